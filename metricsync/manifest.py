@@ -1,0 +1,157 @@
+"""The receiving half of the wire format: check a peer's manifest, and build the value it describes."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metricsync.errors import TransportError
+from metricsync.memory import to_bytes
+
+ALIGNMENT = 16
+MOST_BYTES = 256 * 2**20
+MOST_DEPTH = 64
+_MOST_DIMENSIONS = 64
+
+ON_ACCELERATOR, NEEDS_GRAD, NOT_A_TENSOR = 1, 2, 4
+
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and dtype not in _QUANTIZED
+}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+SEQUENCES: dict[str, Any] = {"l": list, "t": tuple, "s": set, "z": frozenset, "S": torch.Size}
+MAPPINGS: dict[str, Any] = {"d": dict, "o": OrderedDict, "C": Counter}
+
+
+@dataclass(slots=True, eq=False)
+class Leaf:
+    """One tensor's place in a body."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    flags: int
+    start: int
+    stop: int
+
+    def view(self, body: Tensor) -> Tensor:
+        if self.start == self.stop:
+            return torch.empty(self.shape, dtype=self.dtype, device=body.device)
+        return body[self.start : self.stop].view(self.dtype).view(self.shape)
+
+
+@dataclass(slots=True)
+class Manifest:
+    """A peer's value without its bytes. `outline` is the value with a `Leaf` in each tensor's place."""
+
+    tree: Any
+    leaves: list[Leaf]
+    outline: Any
+
+    def build(self, tensors: Sequence[Tensor]) -> Any:
+        """The value, given one tensor for each leaf."""
+        return _build(self.tree, lambda kind, index: _restore(kind, tensors[index]), 0)
+
+
+def align(size: int, multiple: int = ALIGNMENT) -> int:
+    return -(-size // multiple) * multiple
+
+
+def parse(head: bytes, body_size: int) -> Manifest:
+    """Check a manifest against the size of its body. No tensor is allocated."""
+    try:
+        if len(head) > MOST_BYTES:
+            raise ValueError(f"it has {len(head):,} bytes, and the limit is {MOST_BYTES:,}")
+        tree, table = json.loads(head.decode("utf-8", "surrogatepass"))
+        leaves = _place(table)
+        needed = align(leaves[-1].stop) if leaves else 0
+        if needed != body_size:
+            raise ValueError(f"it describes {needed:,} bytes, and its sender announced {body_size:,}")
+        return Manifest(tree, leaves, _build(tree, lambda kind, index: _outline(kind, leaves, index), 0))
+    except (ValueError, TypeError, LookupError, RuntimeError, OverflowError, struct.error) as error:
+        raise TransportError(
+            f"A rank sent a damaged manifest ({error}). Install the same versions of metricsync and torch "
+            "on every rank."
+        ) from None
+
+
+def _place(table: Any) -> list[Leaf]:
+    if type(table) is not list:
+        raise TypeError("its tensors are not in a list")
+    leaves, end = [], 0
+    for name, shape, flags in table:
+        dtype = _DTYPES[name]
+        if type(shape) is not list or len(shape) > _MOST_DIMENSIONS or type(flags) is not int:
+            raise TypeError("a tensor's entry is malformed")
+        extent = dtype.itemsize
+        for length in shape:
+            if type(length) is not int or length < 0 or (extent := extent * (length or 1)) >= 2**63:
+                raise ValueError("a tensor's shape is impossible")
+        start = align(end, dtype.itemsize)
+        end = start + math.prod(shape) * dtype.itemsize
+        leaves.append(Leaf(dtype, tuple(shape), flags, start, end))
+    return leaves
+
+
+def _outline(kind: str, leaves: list[Leaf], index: Any) -> Any:
+    if type(index) is not int or index < 0:
+        raise ValueError("a tensor's number is impossible")
+    leaf = leaves[index]
+    if kind in "AN":
+        torch.empty(0, dtype=leaf.dtype, device="cpu").numpy()  # raises if numpy lacks the dtype
+    return leaf if kind in "TA" else _Placeholder()
+
+
+class _Placeholder:
+    """Stands for bytes or a numpy scalar in an outline."""
+
+
+def _restore(kind: str, tensor: Tensor) -> Any:
+    if kind == "T":
+        return tensor
+    if kind == "B":
+        return to_bytes(tensor)
+    array = tensor.numpy(force=True)
+    return array if kind == "A" else array[()]
+
+
+def _float(digits: str) -> float:
+    value: float = struct.unpack(">d", bytes.fromhex(digits))[0]
+    return value
+
+
+_ATOMS: dict[str, Callable[..., Any]] = {
+    "f": _float,
+    "c": lambda real, imaginary: complex(_float(real), _float(imaginary)),
+    "i": lambda digits: int(digits, 16),
+    "y": lambda name: _DTYPES[name],
+}
+
+
+def _build(node: Any, tensor: Callable[[str, Any], Any], depth: int) -> Any:
+    if type(node) is not list:
+        if type(node) in (dict, float):
+            raise TypeError("a node is malformed")
+        return node
+    if depth > MOST_DEPTH:
+        raise ValueError(f"it nests deeper than {MOST_DEPTH}")
+    kind, *rest = node
+    if kind in ("T", "A", "N", "B"):
+        (index,) = rest
+        return tensor(kind, index)
+    if kind in _ATOMS:
+        return _ATOMS[kind](*rest)
+    items = [_build(item, tensor, depth + 1) for item in rest]
+    if kind in MAPPINGS:
+        return MAPPINGS[kind](dict(zip(items[::2], items[1::2], strict=True)))
+    return SEQUENCES[kind](items)
