@@ -1,0 +1,166 @@
+"""One group's exchanges of values: pack, roll call, and a failure on one rank raised on all."""
+
+from __future__ import annotations
+
+import struct
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.distributed import ProcessGroup
+
+from metricsync import errors, manifest, settings
+from metricsync.delivery import Delivery
+from metricsync.errors import OrderError, SyncError, TransportError, by_rank
+from metricsync.link import Link, own_rank, resolve_group
+from metricsync.loans import Ledger
+from metricsync.rollcall import Request, make_tag
+from metricsync.transport import step_bytes
+from metricsync.wire import Packed
+
+_HEADER = struct.Struct("<BIQI")  # flags, manifest bytes, body bytes, chunk_bytes
+_FAILED, _FOLLOWS_UP, _ON_ACCELERATOR = 1, 2, 4
+_FAULTS = {cls.__name__: cls for cls in (errors.StateError, OrderError, TransportError)}
+
+
+class Channel:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.ledger = Ledger()
+
+    def open(self, request: Request, pack: Callable[[], Packed], dst: int | None = None) -> Delivery | None:
+        """The first round of an exchange. None if the ranks came for different things."""
+
+        def audit_and_pack() -> Packed:
+            self.ledger.audit()
+            return pack()
+
+        return self._post(request, audit_and_pack, dst, 0)
+
+    def follow_up(
+        self, stage: str, label: Callable[[], str], pack: Callable[[], Packed], dst: int | None = None
+    ) -> Delivery:
+        """A later round of an exchange that every rank has opened."""
+        delivery = self._post(Request(make_tag(stage), label), pack, dst, _FOLLOWS_UP)
+        if delivery is None:
+            raise _out_of_step()
+        return delivery
+
+    def share(self, stage: str, label: Callable[[], str], value: Callable[[], Any]) -> list[Any]:
+        """A later round in which each rank tells the others one small value."""
+        delivery = self.follow_up(stage, label, lambda: Packed(value()))
+        delivery.collect()
+        return delivery.values
+
+    def confirm(self, label: Callable[[], str], action: Callable[[], None]) -> None:
+        """Run the action, and raise on every rank if it fails on any."""
+        failure = None
+        try:
+            action()
+        except Exception as error:
+            failure = error
+        flags = _FOLLOWS_UP | (_FAILED if failure else 0)
+        if self._call(Request(make_tag("confirm"), label), bytes([flags]), failure) is None:
+            raise _out_of_step()
+
+    def serves(self, group: Any) -> bool:
+        try:
+            resolved = resolve_group(group)
+        except (TypeError, ValueError):
+            return False
+        return resolved is not None and _channels.get(resolved) is self
+
+    def _post(
+        self, request: Request, pack: Callable[[], Packed], dst: int | None, flags: int
+    ) -> Delivery | None:
+        link, failure = self.link, None
+        try:
+            packed = pack()
+            flags |= _ON_ACCELERATOR if packed.accelerator else 0
+            record = _HEADER.pack(flags, len(packed.head), packed.size, settings.current.chunk_bytes)
+            record += self._inline(packed)
+        except Exception as error:  # the others must hear of it, or they would wait for this rank
+            record, failure = bytes([flags | _FAILED]), error
+        records = self._call(request, record, failure)
+        if records is None:
+            return None
+        flag_sets, head_sizes, sizes, chunks = zip(*map(_HEADER.unpack_from, records))
+        if max(head_sizes) > manifest.MOST_BYTES:
+            raise TransportError(f"A rank announced a manifest of {max(head_sizes):,} bytes, over the limit.")
+        inline = [record[_HEADER.size :] for record in records]
+        device = link.device(max(flag_sets) >= _ON_ACCELERATOR)
+        step = step_bytes(min(chunks), len(records))
+        return Delivery(
+            link, self.confirm, request.label, packed, head_sizes, sizes, inline, device, step, dst
+        )
+
+    def _inline(self, packed: Packed) -> bytes:
+        link = self.link
+        if packed.size and not link.inlines_bodies:
+            return b""
+        if len(packed.head) + packed.size <= link.inline_limit:
+            return packed.head + packed.body()
+        return packed.head if len(packed.head) <= link.inline_limit else b""
+
+    def _call(self, request: Request, record: bytes, failure: Exception | None) -> list[bytes] | None:
+        """The records in rank order. The first byte of each holds its flags."""
+        log = self.link.rollcall.call(request, record, self.link.timeout)
+        records = [log.records[rank] for rank in range(len(log.records))]
+        flags = {record[0] & (_FAILED | _FOLLOWS_UP) for record in records}
+        if len({flag & _FOLLOWS_UP for flag in flags}) > 1:
+            raise _out_of_step()
+        if any(flag & _FAILED for flag in flags):
+            self.ledger.reported()
+            raise self._common_error(request.label, failure) from failure
+        return records if len(set(log.tags.values())) == 1 else None
+
+    def _common_error(self, label: Callable[[], str], failure: Exception | None) -> SyncError:
+        mine = None
+        if type(failure) in _FAULTS.values():
+            mine = type(failure).__name__, str(failure)
+        elif failure is not None:
+            cause = f"{type(failure).__name__}: {str(failure)[:500]}"
+            remedy = "If it ran out of memory, lower chunk_bytes, or gather with dst= or device='cpu'."
+            mine = TransportError.__name__, f"could not get ready for {label()} ({cause}). {remedy}"
+        faults = self.share("faults", label, lambda: mine)
+        found = [(rank, fault) for rank, fault in zip(self.link.ranks, faults) if fault]
+        text = "Nothing was synced:\n" + by_rank((rank, fault[1]) for rank, fault in found)
+        return _FAULTS.get(found[0][1][0], SyncError)(text)
+
+
+def _out_of_step() -> OrderError:
+    return OrderError(
+        "A rank left an exchange halfway, as after an interrupt, and has started another. Read the ranks' "
+        "logs for the first error, then call again on every rank."
+    )
+
+
+_channels: weakref.WeakKeyDictionary[ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+
+
+def channel_for(group: Any) -> Channel | None:
+    """The group's channel, or None if there is no other rank to sync with."""
+    resolved = resolve_group(group)
+    if resolved is None:
+        return None
+    channel = _channels.get(resolved)
+    if channel is None:
+        channel = _channels[resolved] = Channel(Link(resolved))
+    return channel
+
+
+def member_index(channel: Channel | None, dst: object) -> int | None:
+    """The position in the group of the global rank `dst`."""
+    if dst is None:
+        return None
+    if isinstance(dst, bool) or not hasattr(dst, "__index__"):
+        raise TypeError(f"dst={dst!r}: give a global rank, such as dst=0, or None for every rank.")
+    if channel is None:
+        if dst.__index__() != own_rank():
+            raise ValueError(f"dst={dst!r}, but the only rank is {own_rank()}.")
+        return None
+    if dst.__index__() not in channel.link.ranks:
+        raise ValueError(
+            f"dst={dst!r}: give one of the group's global {errors.name_ranks(channel.link.ranks)}."
+        )
+    return channel.link.ranks.index(dst.__index__())
