@@ -1,0 +1,55 @@
+"""Exact torchmetrics values across ranks, from one ordered exchange per compute.
+
+>>> roc = BinaryROC(dist_sync_fn=metricsync.dist_sync_fn)  # any Metric
+>>> metrics = metricsync.wrap(MetricCollection([...]))  # or a collection, or a whole module
+"""
+
+import importlib
+from types import ModuleType
+
+from metricsync.adoption import wrap
+from metricsync.errors import (
+    MismatchError,
+    OrderError,
+    StateError,
+    SyncError,
+    SyncTimeoutError,
+    TransportError,
+    VersionError,
+)
+from metricsync.gather import all_cat, all_gather
+from metricsync.registry import states
+from metricsync.sampler import ShardSampler
+from metricsync.settings import configure
+from metricsync.state import Kind, SyncableState
+from metricsync.sync_fn import dist_sync_fn
+from metricsync.together import compute, synced
+
+__version__ = "0.1.0"
+__all__ = [
+    "Kind",
+    "MismatchError",
+    "OrderError",
+    "ShardSampler",
+    "StateError",
+    "SyncError",
+    "SyncTimeoutError",
+    "SyncableState",
+    "TransportError",
+    "VersionError",
+    "all_cat",
+    "all_gather",
+    "compute",
+    "configure",
+    "dist_sync_fn",
+    "states",
+    "synced",
+    "wrap",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # On first use, so that `import metricsync` imports neither Lightning nor pytest.
+    if name in ("lightning", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

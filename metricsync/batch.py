@@ -1,0 +1,96 @@
+"""One exchange for many metrics: each is handed its result, and installs it inside its own `compute`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import nn
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.wrappers import MetricTracker
+
+from metricsync.channel import Channel, channel_for, member_index
+from metricsync.exchange import eagerly, fetch
+from metricsync.loans import Loan
+from metricsync.participant import Participant
+from metricsync.plan import Purpose
+from metricsync.private import torchmetrics_names as tm
+from metricsync.private.torch_names import children
+
+# Their `compute` computes each child as it stands. Any other parent may change a child first.
+_PLAIN_WRAPPERS = frozenset({
+    "BootStrapper", "ClasswiseWrapper", "CompositionalMetric", "MetricInputTransformer", "MinMaxMetric",
+    "MultioutputWrapper", "MultitaskWrapper",
+})  # fmt: skip
+
+Slotted = Iterable[tuple[str, Participant]]
+
+
+def participant_of(module: nn.Module) -> Participant | None:
+    found = vars(module).get(tm.WRAP_COMPUTE)
+    return found if isinstance(found, Participant) else None
+
+
+def is_plain_wrapper(metric: Metric) -> bool:
+    compute = type(metric).compute
+    return compute.__module__.startswith("torchmetrics.") and compute.__qualname__[:-8] in _PLAIN_WRAPPERS
+
+
+def computed_with(module: nn.Module, slot: str = "") -> Iterator[tuple[str, Participant]]:
+    """The bound metrics that computing the module may sync, in an order that all ranks share."""
+    if participant := participant_of(module):
+        yield slot, participant
+    inner: Iterable[tuple[str, nn.Module]] = children(module).items()
+    if isinstance(module, MetricCollection):
+        inner = module.items(keep_base=True, copy_state=False)  # also brings compute groups up to date
+    elif isinstance(module, MetricTracker):
+        inner = list(inner)[-1:]
+    for name, child in sorted(inner, key=lambda item: item[0]):
+        if child is not None:
+            yield from computed_with(child, slot and f"{slot}.{name}")
+
+
+def can_prefetch(participant: Participant) -> bool:
+    return not participant.nesting and participant.will_ask
+
+
+@contextlib.contextmanager
+def prefetch(
+    slotted: Slotted, dst: int | None = None, keep_cache: bool = False, agreed: bool = False
+) -> Iterator[None]:
+    """One exchange for each process group. Members that cannot take part sync on their own, as ever."""
+    batches: dict[Channel, dict[Participant, str]] = {}
+    for slot, member in slotted:
+        if not can_prefetch(member) or (keep_cache and tm.has_cached_value(member.metric)):
+            continue
+        if member.prefetched and member.is_as_in(member.prefetched.snapshot):
+            continue
+        if channel := channel_for(member.metric.process_group):
+            batches.setdefault(channel, {}).setdefault(member, slot)
+    try:
+        # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
+        for channel in sorted(batches, key=lambda channel: channel.link.ranks):
+            members, slots = list(batches[channel]), list(batches[channel].values())
+            results = eagerly(
+                fetch, channel, members, Purpose.TOTAL, slots, member_index(channel, dst), agreed
+            )
+            for member, result in zip(members, results):
+                member.prefetched = Loan(result, member.snapshot())
+                if not keep_cache:
+                    tm.drop_cached_value(member.metric)
+        yield
+    finally:
+        for batch in batches.values():
+            for member in batch:
+                member.prefetched = None
+
+
+def compute_together(container: nn.Module, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with prefetch(computed_with(container), keep_cache=True):
+        return compute(*args, **kwargs)
+
+
+def compute_collection(collection: MetricCollection, *args: Any, **kwargs: Any) -> Any:
+    """A wrapped collection's `compute`. Pickles name this function."""
+    return compute_together(collection, type(collection).compute, collection, *args, **kwargs)

@@ -1,0 +1,220 @@
+"""A metric's side of an exchange: what it offers, when it may be lent, and how it takes a result."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from metricsync import offer, registry
+from metricsync.channel import Channel, channel_for
+from metricsync.corrections import correction_for
+from metricsync.exchange import eagerly, fetch, unsendable
+from metricsync.identity import Identity
+from metricsync.loans import Loan, Snapshot
+from metricsync.memory import CPU
+from metricsync.offer import Offer, Result
+from metricsync.plan import Answer, Purpose
+from metricsync.private import torchmetrics_names as tm
+from metricsync.state import SyncableState
+from metricsync.wire import Unsendable, own_copy
+
+# How a metric sits in its parent. These values are stored in pickles.
+FREE = ""
+NESTED = "nested"  # in a Metric that may fill it during its own compute
+WINDOWED = "windowed"  # in Running, which does
+
+
+class Participant:
+    identity: Identity
+
+    def __init__(self, metric: Metric, nesting: str) -> None:
+        self.metric = metric
+        self.nesting = nesting
+        self.window: weakref.ref[Any] | None = None  # the Running parent, where it is known
+        self.prefetched: Loan | None = None
+        cls = type(metric)
+        self.overrides_sync = cls.sync is not Metric.sync or tm.has_own_sync_dist(cls)
+        self.syncs_in_compute = tm.syncs_in_compute(cls)
+        self._correction = correction_for(cls)
+        self._declared: dict[str, Any] = {}
+        self._states: Sequence[SyncableState] = ()
+        self._layout = ""
+        self._has_mean = False
+        self._meeting = False
+        self._updates_at_exchange: int | None = None
+        self._had_data = False
+        self.was_reset = False
+        self._warned: set[str] = set()
+
+    @property
+    def states(self) -> Sequence[SyncableState]:
+        if self._meeting:
+            return ()
+        if tm.declared(self.metric) != self._declared:
+            self._declared = dict(tm.declared(self.metric))
+            self._states = [state for _, state in sorted(registry.states(self.metric).items())]
+            self._layout = offer.describe_layout(self._states)
+            self._has_mean = any(state.reduction == "mean" for state in self._states)
+        return self._states
+
+    @property
+    def layout(self) -> str:
+        return self._layout if self.states else ""
+
+    @property
+    def updates(self) -> int:
+        return self.metric.update_count if tm.is_built(self.metric) else 0
+
+    @property
+    def used(self) -> bool:
+        return self.updates > 0 or self._updates_at_exchange is not None
+
+    @property
+    def pending(self) -> bool:
+        return self.updates > 0 and (self.was_reset or self.updates != self._updates_at_exchange)
+
+    @property
+    def will_ask(self) -> bool:
+        """Whether its next `compute` without a cached value would ask for exactly the state it has now."""
+        metric = self.metric
+        plain = self.syncs_in_compute and not self.overrides_sync and tm.compute_would_sync(metric)
+        return plain and bool(self.states) and metric.distributed_available_fn() and not tm.in_forward(metric)
+
+    def readiness(self, channel: Channel) -> Answer:
+        if not (self.will_ask and channel.serves(self.metric.process_group)):
+            return Answer.BUSY
+        if self.nesting and not self.updates:
+            return Answer.UNFINISHED
+        return Answer.CACHED if tm.has_cached_value(self.metric) else Answer.READY
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.metric.update_count, self._values())
+
+    def is_as_in(self, snapshot: Snapshot) -> bool:
+        return snapshot.matches(self.metric.update_count, self._values())
+
+    def offer(self, encoded: dict[Any, Any]) -> Offer:
+        metric, states, forms = self.metric, self.states, []
+        for state in states:
+            value = getattr(metric, state.name)
+            key = id(value), id(state.kind), state.reduction == "sum"
+            if key not in encoded:
+                try:
+                    encoded[key] = state.encode(value)
+                except Unsendable as error:
+                    raise unsendable(self.identity.label, state.name, error) from None
+            forms.append(encoded[key])
+        updates = metric.update_count
+        flags = offer.IDLE if not updates and self._at_defaults() else 0
+        if self._updates_at_exchange is not None and not tm.in_forward(metric):
+            flags |= offer.WAS_RESET if self.was_reset else offer.HOLDS_OLD_DATA * self._had_data
+        names = self._correction.carried
+        carried = {name: getattr(metric, name, None) for name in names} if names else None
+        # Counts differ between ranks, and manifests that are identical merge faster.
+        counted = self._has_mean or self.nesting == WINDOWED
+        return Offer(self._layout if states else "", flags, updates if counted else None, carried, forms)
+
+    def note_exchange(self, idle: bool) -> None:
+        if not self._meeting:
+            self._updates_at_exchange, self._had_data, self.was_reset = self.updates, not idle, False
+
+    def merged(self, group: Any) -> dict[str, Any]:
+        """The values that the metric holds while synced."""
+        if not self.states:
+            return {}
+        channel = channel_for(group)
+        if channel is None:
+            return self._alone()
+        loan = self.prefetched
+        if loan is not None and group is self.metric.process_group and self.is_as_in(loan.snapshot):
+            return self._merge(loan.result)
+        return self._merge(self._fetch(channel))
+
+    def meet(self, group: Any) -> None:
+        """Make sure that every rank has come for this metric, and exchange nothing."""
+        if channel := channel_for(group):
+            self._meeting = True
+            try:
+                self._fetch(channel)
+            finally:
+                self._meeting = False
+
+    def _fetch(self, channel: Channel) -> Result:
+        purpose = Purpose.STEP if tm.in_forward(self.metric) else Purpose.TOTAL
+        return eagerly(fetch, channel, [self], purpose)[0]
+
+    def _alone(self) -> dict[str, Any]:
+        try:
+            forms = [state.encode(value) for state, value in zip(self.states, self._values())]
+        except Unsendable:  # nothing has to be sent, so it may stay as it is
+            return {state.name: own_copy(value, None) for state, value in zip(self.states, self._values())}
+        return self._merge(Result(self.states, Offer("", 0, None, None, forms)))
+
+    def _merge(self, result: Result) -> dict[str, Any]:
+        metric, correction = self.metric, self._correction
+        merged = result.merge([self._home(value) for value in self._values()], metric.dtype)
+        if correction.pool:
+            merged.update(correction.pool(merged))
+        for name in correction.carried:
+            given = (own.carried[name] for own in result.offers if own.carried)
+            if (value := next((value for value in given if value is not None), None)) is not None:
+                merged[name] = own_copy(value, metric.device)
+        if self._has_mean or self.nesting == WINDOWED or correction.inexact_if:
+            self._warn_if_inexact(result)
+        return merged
+
+    def _warn_if_inexact(self, result: Result) -> None:
+        active = [own for own in result.offers if not own.flags & offer.IDLE]
+        if len(result.offers) < 2:
+            return
+        if self._correction.inexact_if and getattr(self.metric, self._correction.inexact_if, None):
+            self._warn_once(self._correction.reason)
+        if self.nesting == WINDOWED and len(active) > 1:
+            window = getattr(self.window and self.window(), "window", 0)
+            if sum(own.updates or 0 for own in active) > window:
+                self._warn_once("Running keeps each rank's own last batches, which have no common order")
+        if len({own.updates for own in active}) > 1:
+            for index, state in enumerate(result.states):
+                forms = [own.forms[index] for own in active] if state.reduction == "mean" else []
+                if any(isinstance(form, Tensor) and not form.cpu().equal(forms[0].cpu()) for form in forms):
+                    self._warn_once(
+                        f"state {state.name!r} is a mean of the ranks' means, and the ranks saw different "
+                        "numbers of batches. Keep a sum and a count instead"
+                    )
+
+    def _warn_once(self, reason: str) -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            text = f"{self.identity.label} may differ from its value in one process: {reason}."
+            warnings.warn(text, stacklevel=2)
+
+    def _values(self) -> list[Any]:
+        metric = self.metric
+        return [getattr(metric, state.name) for state in self.states]
+
+    def _home(self, value: Any) -> torch.device:
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, Tensor):
+            return first.device
+        return CPU if self.metric.compute_on_cpu else self.metric.device
+
+    def _at_defaults(self) -> bool:
+        """`load_state_dict` and `merge_state` bring data without counting an update."""
+        defaults = tm.defaults(self.metric)
+        for state, value in zip(self.states, self._values()):
+            default = defaults.get(state.name)
+            if isinstance(value, Tensor):
+                if not isinstance(default, Tensor) or value.shape != default.shape:
+                    return False
+                default = default.to(value.device)
+                if not bool(((value == default) | (value.isnan() & default.isnan())).all()):
+                    return False
+            elif value:
+                return False
+        return True

@@ -1,0 +1,57 @@
+"""`synced` and `compute`: one exchange for metrics that no collection holds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from metricsync.adoption import wrap
+from metricsync.batch import can_prefetch, computed_with, prefetch
+from metricsync.channel import channel_for, member_index
+from metricsync.link import own_rank
+
+
+@contextlib.contextmanager
+def synced(*metrics: nn.Module) -> Iterator[None]:
+    """Exchange the metrics' states at once. Inside the block, `compute()` on them needs no other rank.
+
+    Every rank must enter the block. Metrics that are not yet wrapped become so.
+    """
+    with prefetch([pair for metric in metrics for pair in computed_with(wrap(metric))]):
+        yield
+
+
+def compute(metrics: Mapping[Any, Any] | nn.Module, dst: int | None = None) -> Any:
+    """Compute a dict of metrics or collections in one exchange, and return a dict with the same keys.
+
+    One metric or collection gives its own value. With `dst`, only that global rank receives the states and
+    computes; the others get None.
+    """
+    if isinstance(metrics, nn.Module) and hasattr(metrics, "compute"):
+        alone = compute({"": metrics}, dst)
+        return None if alone is None else alone[""]
+    if not isinstance(metrics, (Mapping, nn.ModuleDict)):
+        raise TypeError(f"compute() got a {type(metrics).__name__}. Pass a dict, such as {{'roc': roc}}.")
+    member_index(channel_for(None), dst)
+    slotted, needs_everyone = [], set()
+    # In one order on all ranks, however each one's dict is arranged.
+    keys = sorted(metrics, key=str)
+    for key in keys:
+        if not hasattr(wrap(metrics[key]), "compute"):
+            raise TypeError(f"{key!r} is a {type(metrics[key]).__name__}, which has no compute().")
+        members = list(computed_with(metrics[key], str(key) or "."))
+        if dst is not None and any(
+            m.syncs_in_compute and m.states and not can_prefetch(m) for _, m in members
+        ):
+            needs_everyone.add(key)  # it syncs inside its own compute, so every rank has to run that
+        else:
+            slotted += members
+    values = {key: metrics[key].compute() for key in keys if key in needs_everyone}
+    with prefetch(slotted, dst):
+        if dst is not None and dst != own_rank():
+            return None
+        values |= {key: metrics[key].compute() for key in keys if key not in needs_everyone}
+    return {key: values[key] for key in metrics}
