@@ -37,18 +37,20 @@ def is_plain_wrapper(metric: Metric) -> bool:
     return compute.__module__.startswith("torchmetrics.") and compute.__qualname__[:-8] in _PLAIN_WRAPPERS
 
 
-def computed_with(module: nn.Module, slot: str = "") -> Iterator[tuple[str, Participant]]:
+def computed_with(module: nn.Module, slot: str = "") -> list[tuple[str, Participant]]:
     """The bound metrics that computing the module may sync, in an order that all ranks share."""
-    if participant := participant_of(module):
-        yield slot, participant
-    inner: Iterable[tuple[str, nn.Module]] = children(module).items()
-    if isinstance(module, MetricCollection):
-        inner = module.items(keep_base=True, copy_state=False)  # also brings compute groups up to date
-    elif isinstance(module, MetricTracker):
-        inner = list(inner)[-1:]
-    for name, child in sorted(inner, key=lambda item: item[0]):
-        if child is not None:
-            yield from computed_with(child, slot and f"{slot}.{name}")
+    participant, inner = participant_of(module), children(module)
+    found = [(slot, participant)] if participant else []
+    if inner:
+        names = sorted(inner)
+        if isinstance(module, MetricCollection):
+            module.items(keep_base=True, copy_state=False)  # brings its compute groups up to date
+        elif isinstance(module, MetricTracker):
+            names = list(inner)[-1:]
+        for name in names:
+            if inner[name] is not None:
+                found += computed_with(inner[name], slot and f"{slot}.{name}")
+    return found
 
 
 def can_prefetch(participant: Participant) -> bool:
@@ -87,7 +89,10 @@ def prefetch(
 
 
 def compute_together(container: nn.Module, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with prefetch(computed_with(container), keep_cache=True):
+    members = computed_with(container)
+    if len(members) < 2:  # one metric makes its own exchange
+        return compute(*args, **kwargs)
+    with prefetch(members, keep_cache=True):
         return compute(*args, **kwargs)
 
 

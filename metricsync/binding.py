@@ -29,6 +29,27 @@ class _Shadow(functools.partial):  # type: ignore[type-arg]
         return tuple, ()
 
 
+@contextlib.contextmanager
+def _sync_context(
+    metric: Metric,
+    dist_sync_fn: Any = None,
+    process_group: Any = None,
+    should_sync: bool = True,
+    should_unsync: bool = True,
+    distributed_available: Any = None,
+) -> Iterator[None]:
+    metric.sync(
+        dist_sync_fn=dist_sync_fn,
+        process_group=process_group,
+        should_sync=should_sync,
+        distributed_available=distributed_available,
+    )
+    try:
+        yield
+    finally:  # stock stays synced after an error, and the next update would add to everyone's data
+        metric.unsync(should_unsync=tm.is_synced(metric) and should_unsync)
+
+
 def bind(metric: Metric, origin: Origin, path: tuple[str, ...], nesting: str) -> Binding:
     binding = Binding(metric, nesting)
     identity.register.enrol(binding, origin, path, type(metric).__qualname__)
@@ -58,9 +79,11 @@ class Binding(Participant):
             tm.SYNC_DIST: self._sync_dist,
             tm.STEP_FORWARD: self._step_forward,
         }
-        if type(metric).sync_context is Metric.sync_context:
-            shadows["sync_context"] = self._sync_context
+        if type(metric).unsync is Metric.unsync:
+            shadows["unsync"] = self._unsync
         vars(metric).update({name: _Shadow(method) for name, method in shadows.items()})
+        if type(metric).sync_context is Metric.sync_context:
+            vars(metric)["sync_context"] = _Shadow(_sync_context, metric)
         vars(metric)[tm.WRAP_COMPUTE] = self
 
     def __call__(self, compute: Any) -> Any:
@@ -99,26 +122,24 @@ class Binding(Participant):
             raise errors.pop()
         return value
 
-    @contextlib.contextmanager
-    def _sync_context(
-        self,
-        dist_sync_fn: Any = None,
-        process_group: Any = None,
-        should_sync: bool = True,
-        should_unsync: bool = True,
-        distributed_available: Any = None,
-    ) -> Iterator[None]:
+    def _unsync(self, should_unsync: bool = True) -> None:
         metric = self.metric
-        metric.sync(
-            dist_sync_fn=dist_sync_fn,
-            process_group=process_group,
-            should_sync=should_sync,
-            distributed_available=distributed_available,
-        )
-        try:
-            yield
-        finally:  # stock stays synced after an error, and the next update would add to everyone's data
-            metric.unsync(should_unsync=tm.is_synced(metric) and should_unsync)
+        local = tm.saved_state(metric)
+        if should_unsync and tm.is_synced(metric) and local is not None:
+            self._assign(local)
+            tm.forget_saved_state(metric)
+        elif should_unsync:
+            Metric.unsync(metric)  # raises
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        metric = self.metric
+        attributes = vars(metric)
+        # `Module.__setattr__` costs more than a small state's whole exchange.
+        if type(metric).__setattr__ is Metric.__setattr__ and values.keys() <= attributes.keys():
+            attributes.update(values)
+        else:
+            for name, value in values.items():
+                setattr(metric, name, value)
 
     def _sync(
         self,
@@ -159,8 +180,7 @@ class Binding(Participant):
             )
         except Exception:
             if (saved := tm.saved_state(metric)) is not None and saved is not stale:
-                for name, value in saved.items():
-                    setattr(metric, name, value)
+                self._assign(saved)
                 tm.forget_saved_state(metric)
             raise
 
@@ -202,8 +222,7 @@ class Binding(Participant):
         metric = self.metric
         merged = self.merged(metric.process_group if process_group is None else process_group)
         local = {name: getattr(metric, name) for name in merged if hasattr(metric, name)}
-        for name, value in merged.items():
-            setattr(metric, name, value)
+        self._assign(merged)
         return local
 
 

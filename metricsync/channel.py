@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from metricsync import errors, manifest, settings
 from metricsync.delivery import Delivery
 from metricsync.errors import OrderError, SyncError, TransportError, by_rank
-from metricsync.link import Link, own_rank, resolve_group
+from metricsync.link import Link, default_group, own_rank, resolve_group
 from metricsync.loans import Ledger
 from metricsync.rollcall import Request, make_tag
 from metricsync.transport import step_bytes
@@ -27,6 +27,7 @@ class Channel:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.ledger = Ledger()
+        self.repeats: dict[Any, Any] = {}
 
     def open(self, request: Request, pack: Callable[[], Packed], dst: int | None = None) -> Delivery | None:
         """The first round of an exchange. None if the ranks came for different things."""
@@ -60,7 +61,7 @@ class Channel:
         except Exception as error:
             failure = error
         flags = _FOLLOWS_UP | (_FAILED if failure else 0)
-        if self._call(Request(make_tag("confirm"), label), bytes([flags]), failure) is None:
+        if self.call(Request(make_tag("confirm"), label), bytes([flags]), failure) is None:
             raise _out_of_step()
 
     def serves(self, group: Any) -> bool:
@@ -73,17 +74,23 @@ class Channel:
     def _post(
         self, request: Request, pack: Callable[[], Packed], dst: int | None, flags: int
     ) -> Delivery | None:
-        link, failure = self.link, None
+        failure = None
         try:
             packed = pack()
-            flags |= _ON_ACCELERATOR if packed.accelerator else 0
-            record = _HEADER.pack(flags, len(packed.head), packed.size, settings.current.chunk_bytes)
-            record += self._inline(packed)
+            record = _header(packed, flags) + self._inline(packed)
         except Exception as error:  # the others must hear of it, or they would wait for this rank
             record, failure = bytes([flags | _FAILED]), error
-        records = self._call(request, record, failure)
-        if records is None:
-            return None
+        records = self.call(request, record, failure)
+        return None if records is None else self.deliver(request, packed, records, dst)
+
+    def record_prefix(self, packed: Packed) -> bytes | None:
+        """A first round's record up to the body, if the body rides in it."""
+        link = self.link
+        fits = link.inlines_bodies and len(packed.head) + packed.size <= link.inline_limit
+        return _header(packed, 0) + packed.head if fits else None
+
+    def deliver(self, request: Request, packed: Packed, records: list[bytes], dst: int | None) -> Delivery:
+        link = self.link
         flag_sets, head_sizes, sizes, chunks = zip(*map(_HEADER.unpack_from, records))
         if max(head_sizes) > manifest.MOST_BYTES:
             raise TransportError(f"A rank announced a manifest of {max(head_sizes):,} bytes, over the limit.")
@@ -102,16 +109,17 @@ class Channel:
             return packed.head + packed.body()
         return packed.head if len(packed.head) <= link.inline_limit else b""
 
-    def _call(self, request: Request, record: bytes, failure: Exception | None) -> list[bytes] | None:
-        """The records in rank order. The first byte of each holds its flags."""
+    def call(self, request: Request, record: bytes, failure: Exception | None = None) -> list[bytes] | None:
+        """The records in rank order, or None if the requests differ. A record starts with its flags."""
         log = self.link.rollcall.call(request, record, self.link.timeout)
         records = [log.records[rank] for rank in range(len(log.records))]
         flags = {record[0] & (_FAILED | _FOLLOWS_UP) for record in records}
-        if len({flag & _FOLLOWS_UP for flag in flags}) > 1:
-            raise _out_of_step()
-        if any(flag & _FAILED for flag in flags):
-            self.ledger.reported()
-            raise self._common_error(request.label, failure) from failure
+        if flags != {0}:
+            if len({flag & _FOLLOWS_UP for flag in flags}) > 1:
+                raise _out_of_step()
+            if any(flag & _FAILED for flag in flags):
+                self.ledger.reported()
+                raise self._common_error(request.label, failure) from failure
         return records if len(set(log.tags.values())) == 1 else None
 
     def _common_error(self, label: Callable[[], str], failure: Exception | None) -> SyncError:
@@ -128,6 +136,11 @@ class Channel:
         return _FAULTS.get(found[0][1][0], SyncError)(text)
 
 
+def _header(packed: Packed, flags: int) -> bytes:
+    flags |= _ON_ACCELERATOR if packed.accelerator else 0
+    return _HEADER.pack(flags, len(packed.head), packed.size, settings.current.chunk_bytes)
+
+
 def _out_of_step() -> OrderError:
     return OrderError(
         "A rank left an exchange halfway, as after an interrupt, and has started another. Read the ranks' "
@@ -140,13 +153,14 @@ _channels: weakref.WeakKeyDictionary[ProcessGroup, Channel] = weakref.WeakKeyDic
 
 def channel_for(group: Any) -> Channel | None:
     """The group's channel, or None if there is no other rank to sync with."""
+    if group is None and (world := default_group()) is not None and (known := _channels.get(world)):
+        return known
     resolved = resolve_group(group)
     if resolved is None:
         return None
-    channel = _channels.get(resolved)
-    if channel is None:
-        channel = _channels[resolved] = Channel(Link(resolved))
-    return channel
+    if resolved not in _channels:
+        _channels[resolved] = Channel(Link(resolved))
+    return _channels[resolved]
 
 
 def member_index(channel: Channel | None, dst: object) -> int | None:

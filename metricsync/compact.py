@@ -16,6 +16,7 @@ from metricsync.memory import allocate
 
 LARGE = 16_384  # elements; below this, finding a smaller form costs more than it saves
 _SPARSE_SHARE = 8  # an index and a value cost about this many narrowed elements
+_WINDOW = 2**16
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _WIDE = (torch.int16, torch.int32, torch.int64)
 
@@ -60,20 +61,29 @@ def shrink(tensor: Tensor, may_omit_zeros: bool) -> Any:
     """The smallest form of a large integer tensor; any other tensor as it is."""
     if tensor.dtype not in _WIDE or tensor.numel() < LARGE:
         return tensor
-    if may_omit_zeros and tensor.numel() < 2**31:
-        flat = tensor.reshape(-1)
-        index = _find_few_nonzeros(flat)
-        if index is not None:
-            return "block", tensor.dtype, tuple(tensor.shape), _narrow(flat[index]), index.int()
-    return "block", tensor.dtype, tuple(tensor.shape), _narrow(tensor), None
+    few = _few_nonzeros(tensor.reshape(-1)) if may_omit_zeros and tensor.numel() < 2**31 else None
+    values, index = few or (tensor, None)
+    return "block", tensor.dtype, tuple(tensor.shape), _narrow(values), index
 
 
-def _find_few_nonzeros(flat: Tensor) -> Tensor | None:
-    if flat.is_cpu:  # numpy scans several times faster
-        mask = flat.numpy() != 0
-        few = np.count_nonzero(mask) * _SPARSE_SHARE < len(flat)
-        return torch.from_numpy(np.flatnonzero(mask)) if few else None
-    return flat.nonzero().view(-1) if flat.count_nonzero() * _SPARSE_SHARE < len(flat) else None
+def _few_nonzeros(flat: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The values that are not zero and their positions, if that is the smaller form."""
+    allowed = len(flat) // _SPARSE_SHARE
+    if not flat.is_cpu:
+        if flat.count_nonzero() > allowed:
+            return None
+        found = flat.nonzero().view(-1)
+        return flat[found], found.int()
+    # numpy scans faster than torch, and a window is still in the cache when its values are picked.
+    array, values, positions = flat.numpy(), [], []
+    for start in range(0, len(array), _WINDOW):
+        window = array[start : start + _WINDOW]
+        (places,) = (window != 0).nonzero()
+        if (allowed := allowed - len(places)) < 0:
+            return None
+        values.append(window.take(places))
+        positions.append(places + start)
+    return torch.from_numpy(np.concatenate(values)), torch.from_numpy(np.concatenate(positions, dtype=np.int32))
 
 
 def _narrow(tensor: Tensor) -> Tensor:

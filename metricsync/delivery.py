@@ -11,12 +11,11 @@ from torch import Tensor
 
 from metricsync.link import Link
 from metricsync.manifest import Manifest, align, parse
-from metricsync.memory import CPU, allocate, as_bytes, from_bytes
+from metricsync.memory import CPU, allocate, as_bytes, from_bytes, to_bytes
 from metricsync.transport import Fill, Transfer
 from metricsync.wire import Packed, overlaps
 
 CONFIRM_BYTES = 16 * 2**20  # from here on, ranks allocate first and tell each other that it worked
-_STACK_BYTES = 2**20
 
 
 class Confirm(Protocol):
@@ -67,7 +66,7 @@ class Delivery:
         return [parsed[message] for message in zip(self._heads, self.sizes)]
 
     def collect(self) -> None:
-        """Fetch the bodies whole, for `values` and `stack`."""
+        """Fetch the bodies whole, for `values` and `joined_bodies`."""
         if self._inline is None and self._bodies is None:
             self._bodies = self._move(self.sizes, self.packed.fill, self._dst)
 
@@ -81,22 +80,13 @@ class Delivery:
             for rank, (manifest, body) in enumerate(zip(self.manifests, self._arrived()))
         ]
 
-    @property
-    def stackable(self) -> bool:
-        return self.identical and (self._inline is not None or self.packed.size <= _STACK_BYTES)
-
-    def stack(self, tensor: Tensor) -> Tensor:
-        """Every rank's counterpart of one of this rank's tensors, without building their values."""
-        leaf, strides, extent = self.packed.leaf_of(tensor), [], 1
-        for length in reversed(leaf.shape):
-            strides.append(extent)
-            extent *= length
-        width = leaf.dtype.itemsize
-        strides.append(self.packed.size // width)
-        rows = self._rows.view(leaf.dtype)
-        return rows.as_strided(
-            (len(self.sizes), *leaf.shape), strides[::-1], leaf.start // width
-        ).contiguous()
+    def joined_bodies(self) -> bytes:
+        """The ranks' bodies on the host, end to end. For small ones."""
+        if self._inline is not None:
+            return self._inline
+        bodies = list(self._arrived())
+        bodies[self._link.rank] = from_bytes(self.packed.body()).to(self._device)
+        return to_bytes(torch.cat([body.to(self._device) for body in bodies]))
 
     def collect_into(self, make_targets: Callable[[], list[list[Tensor]]]) -> None:
         """Write each rank's tensors straight into the contiguous targets that the function allocates."""
@@ -123,17 +113,9 @@ class Delivery:
             for target, tensor in zip(targets[self._link.rank], self.packed.tensors):
                 target.copy_(tensor.detach())
 
-    @cached_property
-    def _rows(self) -> Tensor:
-        if self._inline is not None:
-            return from_bytes(self._inline)
-        bodies = list(self._arrived())
-        bodies[self._link.rank] = from_bytes(self.packed.body()).to(self._device)
-        return torch.cat(bodies)
-
     def _arrived(self) -> Sequence[Tensor]:
         if self._bodies is None:
-            self._bodies = self._rows.split_with_sizes(list(self.sizes))
+            self._bodies = from_bytes(self._inline or b"").split_with_sizes(list(self.sizes))
         return self._bodies
 
     def _move_heads(self, head_sizes: Sequence[int]) -> list[bytes]:
@@ -153,7 +135,7 @@ class Delivery:
         messages = self._move(whole if together else starts, fill, None)
         if together:
             self._bodies = [message[start:] for message, start in zip(messages, starts)]
-        heads = [message[:size].cpu().numpy().tobytes() for message, size in zip(messages, head_sizes)]
+        heads = [to_bytes(message[:size]) for message, size in zip(messages, head_sizes)]
         heads[self._link.rank] = self.packed.head
         return heads
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import time
@@ -10,8 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
+from torch import Tensor
 
-from metricsync import offer
+from metricsync import offer, settings
 from metricsync.channel import Channel
 from metricsync.delivery import Delivery
 from metricsync.errors import MismatchError, StateError, name_some
@@ -21,12 +21,13 @@ from metricsync.plan import Purpose
 from metricsync.private.torch_names import is_profiling
 from metricsync.rollcall import Request, make_tag
 from metricsync.state import SyncableState
+from metricsync.tally import Repeat, Tally, Totals
 from metricsync.wire import Packed, Unsendable
 
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-_UNLABELLED = contextlib.nullcontext()
+_MOST_REPEATS = 256
 
 
 class Member(Lender, Protocol):
@@ -38,6 +39,9 @@ class Member(Lender, Protocol):
     def offer(self, encoded: dict[Any, Any]) -> Offer:
         """`encoded` lets metrics that share a state encode and send it once."""
 
+    def signature(self, tensors: list[Tensor]) -> Any:
+        """Equal for offers that differ in their numbers alone, which it adds to `tensors`. May be None."""
+
     def note_exchange(self, idle: bool) -> None: ...
 
 
@@ -45,30 +49,31 @@ def eagerly(function: Callable[..., _T], *args: Any) -> _T:
     """Call an exchange outside any `torch.compile` graph, and under our profiler label."""
     if torch.compiler.is_compiling():
         return cast(_T, torch.compiler.disable(eagerly)(function, *args))
-    with torch.profiler.record_function("metricsync::exchange") if is_profiling() else _UNLABELLED:
-        return function(*args)
+    if is_profiling():
+        with torch.profiler.record_function("metricsync::exchange"):
+            return function(*args)
+    return function(*args)
 
 
 def fetch(
     channel: Channel,
-    members: Sequence[Member],
+    members: list[Member],
     purpose: str = Purpose.TOTAL,
-    slots: Sequence[str] | None = None,
+    slots: list[str] | None = None,
     dst: int | None = None,
     agreed: bool = False,
-) -> list[Result]:
+) -> Sequence[Result | Totals]:
     """Each member's result. With `agreed`, the ranks have matched the slots, and identities do not matter."""
-    ledger = channel.ledger
+    ledger, slots = channel.ledger, slots or [""] * len(members)
     while True:
-        waiting = [
-            (member, slot)
-            for member, slot in zip(members, slots or [""] * len(members))
-            if agreed or purpose == Purpose.STEP or member not in ledger
-        ]
+        waiting, their_slots = members, slots
+        if not (ledger.is_clear or agreed or purpose == Purpose.STEP):
+            waiting = [member for member in members if member not in ledger]
+            their_slots = [slot for member, slot in zip(members, slots) if member not in ledger]
         if not waiting:
             return [ledger.take(member) for member in members]
-        served, results = _serve(channel, *zip(*waiting), purpose, dst, agreed)
-        if tuple(served) == tuple(members):
+        served, results = _serve(channel, waiting, their_slots, purpose, dst, agreed)
+        if served == members:
             return results
         if purpose == Purpose.STEP:
             return [results[served.index(member)] for member in members]
@@ -77,19 +82,29 @@ def fetch(
 
 
 def _serve(
-    channel: Channel,
-    members: Sequence[Member],
-    slots: Sequence[str],
-    purpose: str,
-    dst: int | None,
-    agreed: bool,
-) -> tuple[Sequence[Member], list[Result]]:
+    channel: Channel, members: list[Member], slots: list[str], purpose: str, dst: int | None, agreed: bool
+) -> tuple[list[Member], Sequence[Result | Totals]]:
+    """One exchange. It may serve other metrics than `members`, to help the ranks that asked for them."""
     start = time.perf_counter()
     label = functools.partial(_label, members, purpose)
-    keys = "" if agreed else " ".join([member.identity.key for member in members])
-    request = Request(make_tag(f"{purpose} {dst} {keys} {slots}"), label)
+    tensors: list[Tensor] = []
+    signatures = tuple([member.signature(tensors) for member in members])
+    key = purpose, dst, agreed, settings.current.chunk_bytes, *slots, signatures, _sharing(tensors)
+    repeat: Repeat | None = channel.repeats.get(key) if channel.ledger.is_clear else None
     offers: list[Offer] = []
-    delivery = channel.open(request, lambda: _pack(members, offers), dst)
+    if repeat:
+        request = Request(repeat.tag, label)
+        records = channel.call(request, repeat.record(tensors))
+        if records and (totals := repeat.reduce(records)):
+            _conclude(members, purpose, [False] * len(members), repeat.size * len(records), start)
+            return members, totals
+        delivery = channel.deliver(request, _pack(members, offers), records, dst) if records else None
+    else:
+        keys = "" if agreed else " ".join([member.identity.key for member in members])
+        request = Request(make_tag(f"{purpose} {dst} {keys} {slots}"), label)
+        delivery = channel.open(request, lambda: _pack(members, offers), dst)
+
+    repeatable = delivery is not None and None not in signatures
     if delivery is None:
         lenders, dst = negotiate(channel, purpose, label, members, slots, dst)
         members, offers = cast(list[Member], lenders), []
@@ -97,18 +112,35 @@ def _serve(
     if not delivery.identical:
         _check(channel, members, delivery)
     delivery.collect()
+    _conclude(members, purpose, [bool(own.flags & offer.IDLE) for own in offers], sum(delivery.sizes), start)
+
+    states = [member.states for member in members]
+    if not (delivery.identical and delivery.receives and Tally.applies(states, offers)):
+        return members, [Result(*pair, delivery, index) for index, pair in enumerate(zip(states, offers))]
+    tally = Tally(states, offers, delivery.packed)
+    if repeatable and (prefix := channel.record_prefix(delivery.packed)):
+        if len(channel.repeats) >= _MOST_REPEATS:
+            channel.repeats.clear()
+        channel.repeats[key] = Repeat(request.tag, prefix, delivery.packed.size, tally)
+    return members, tally.reduce(delivery.joined_bodies(), len(delivery.sizes))
+
+
+def _sharing(tensors: list[Tensor]) -> tuple[int, ...]:
+    """Which of the tensors are one and the same. Compute groups form and dissolve."""
+    first: dict[int, int] = {}
+    return tuple([first.setdefault(id(tensor), len(first)) for tensor in tensors])
+
+
+def _conclude(members: list[Member], purpose: str, idle: list[bool], size: int, start: float) -> None:
     if purpose == Purpose.TOTAL:
-        for member, own in zip(members, offers):
-            member.note_exchange(bool(own.flags & offer.IDLE))
+        for member, is_idle in zip(members, idle):
+            member.note_exchange(is_idle)
     if logger.isEnabledFor(logging.DEBUG):
-        log_exchange(", ".join(member.identity.label for member in members), delivery, start)
-    pairs = enumerate(zip(members, offers))
-    return members, [Result(member.states, own, delivery, position) for position, (member, own) in pairs]
+        log_exchange(", ".join(member.identity.label for member in members), size, start)
 
 
-def log_exchange(what: str, delivery: Delivery, start: float) -> None:
-    milliseconds = 1000 * (time.perf_counter() - start)
-    logger.debug("Exchanged %s: %d bytes in %.2f ms.", what, sum(delivery.sizes), milliseconds)
+def log_exchange(what: str, size: int, start: float) -> None:
+    logger.debug("Exchanged %s: %d bytes in %.2f ms.", what, size, 1000 * (time.perf_counter() - start))
 
 
 def _label(members: Sequence[Member], purpose: str) -> str:

@@ -70,7 +70,7 @@ def _gather(name: str, value: Any, group: Any, dst: int | None, device: Device, 
     if name == "all_cat":
         receipt.plan_joins()
     delivery.collect_into(receipt.allocate)
-    log_exchange(label, delivery, start)
+    log_exchange(label, sum(delivery.sizes), start)
     if not delivery.receives:
         return None
     if sync_grads and torch.is_grad_enabled():

@@ -23,13 +23,17 @@ _LOG_BYTES = 256 * 2**10
 _FILE_RECORD_BYTES = 4096
 
 
+def default_group() -> dist.ProcessGroup | None:
+    return dist.group.WORLD
+
+
 def own_rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    return 0 if default_group() is None else dist.get_rank()
 
 
 def resolve_group(group: Any) -> dist.ProcessGroup | None:
     """The process group that an argument stands for, or None if there is no other rank to sync with."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if default_group() is None:
         return None
     if group is None:
         group = dist.group.WORLD

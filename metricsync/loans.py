@@ -61,6 +61,10 @@ class Ledger:
         self._loans: dict[Borrower, Loan] = {}
         self._void: list[str] = []
 
+    @property
+    def is_clear(self) -> bool:
+        return not (self._loans or self._void)
+
     def __contains__(self, member: Borrower) -> bool:
         return member in self._loans
 

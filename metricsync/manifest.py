@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from metricsync.errors import TransportError
-from metricsync.memory import to_bytes
 
 ALIGNMENT = 16
 MOST_BYTES = 256 * 2**20
@@ -119,9 +118,9 @@ class _Placeholder:
 def _restore(kind: str, tensor: Tensor) -> Any:
     if kind == "T":
         return tensor
-    if kind == "B":
-        return to_bytes(tensor)
     array = tensor.numpy(force=True)
+    if kind == "B":
+        return array.tobytes()
     return array if kind == "A" else array[()]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
 
@@ -36,7 +37,8 @@ def from_bytes(data: bytes) -> Tensor:
 
 
 def to_bytes(tensor: Tensor) -> bytes:
-    try:
-        return tensor.numpy(force=True).tobytes()
-    except TypeError:  # a dtype that numpy lacks
-        return as_bytes(tensor).numpy(force=True).tobytes()
+    plain = type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous()
+    if not plain or tensor.is_conj() or tensor.is_neg():
+        tensor = as_bytes(tensor).cpu()
+    # Unlike .numpy(), this takes every dtype, and leaves the user's tensor resizable.
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)

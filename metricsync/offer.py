@@ -76,12 +76,8 @@ class Result:
         return self._offers
 
     def merge(self, devices: Sequence[torch.device], empty_dtype: torch.dtype) -> dict[str, Any]:
-        delivery, merged = self._delivery, {}
-        stackable = delivery is not None and delivery.stackable and not self._own.flags & IDLE
-        for index, (state, form, device) in enumerate(zip(self.states, self._own.forms, devices)):
-            if delivery and stackable and state.reduces_as_stack(form):
-                merged[state.name] = state.reduce(delivery.stack(form).to(device))
-            else:
-                parts = _parts(range(len(self.offers)), self.offers, index)
-                merged[state.name] = state.merge(parts, device, empty_dtype)
-        return merged
+        offers = self.offers
+        return {
+            state.name: state.merge(_parts(range(len(offers)), offers, index), device, empty_dtype)
+            for index, (state, device) in enumerate(zip(self.states, devices))
+        }

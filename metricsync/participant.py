@@ -22,6 +22,7 @@ from metricsync.offer import Offer, Result
 from metricsync.plan import Answer, Purpose
 from metricsync.private import torchmetrics_names as tm
 from metricsync.state import SyncableState
+from metricsync.tally import Totals
 from metricsync.wire import Unsendable, own_copy
 
 # How a metric sits in its parent. These values are stored in pickles.
@@ -111,18 +112,36 @@ class Participant:
                     raise unsendable(self.identity.label, state.name, error) from None
             forms.append(encoded[key])
         updates = metric.update_count
-        flags = offer.IDLE if not updates and self._at_defaults() else 0
-        if self._updates_at_exchange is not None and not tm.in_forward(metric):
-            flags |= offer.WAS_RESET if self.was_reset else offer.HOLDS_OLD_DATA * self._had_data
+        flags = self._era() | (offer.IDLE if not updates and self._at_defaults() else 0)
         names = self._correction.carried
         carried = {name: getattr(metric, name, None) for name in names} if names else None
         # Counts differ between ranks, and manifests that are identical merge faster.
         counted = self._has_mean or self.nesting == WINDOWED
         return Offer(self._layout if states else "", flags, updates if counted else None, carried, forms)
 
+    def signature(self, tensors: list[Tensor]) -> Any:
+        metric, states = self.metric, self.states
+        if not metric.update_count or not states or self.nesting == WINDOWED:
+            return None
+        found: list[Any] = [self.identity.key, self._layout, self._era()]
+        for state in states:
+            value = getattr(metric, state.name)
+            if type(value) is not Tensor or not value.is_cpu or value.requires_grad:
+                return None
+            if value.layout is not torch.strided or value.is_nested:
+                return None
+            found += value.dtype, value.shape
+            tensors.append(value)
+        return tuple(found)
+
+    def _era(self) -> int:
+        if self._updates_at_exchange is None or tm.in_forward(self.metric):
+            return 0
+        return offer.WAS_RESET if self.was_reset else offer.HOLDS_OLD_DATA * self._had_data
+
     def note_exchange(self, idle: bool) -> None:
         if not self._meeting:
-            self._updates_at_exchange, self._had_data, self.was_reset = self.updates, not idle, False
+            self._updates_at_exchange, self._had_data, self.was_reset = self.metric.update_count, not idle, False
 
     def merged(self, group: Any) -> dict[str, Any]:
         """The values that the metric holds while synced."""
@@ -145,7 +164,7 @@ class Participant:
             finally:
                 self._meeting = False
 
-    def _fetch(self, channel: Channel) -> Result:
+    def _fetch(self, channel: Channel) -> Result | Totals:
         purpose = Purpose.STEP if tm.in_forward(self.metric) else Purpose.TOTAL
         return eagerly(fetch, channel, [self], purpose)[0]
 
@@ -156,8 +175,14 @@ class Participant:
             return {state.name: own_copy(value, None) for state, value in zip(self.states, self._values())}
         return self._merge(Result(self.states, Offer("", 0, None, None, forms)))
 
-    def _merge(self, result: Result) -> dict[str, Any]:
+    def _merge(self, result: Result | Totals) -> dict[str, Any]:
         metric, correction = self.metric, self._correction
+        if isinstance(result, Totals):
+            totals = result.merge()
+            for name, total in totals.items():
+                if not (local := getattr(metric, name)).is_cpu:
+                    totals[name] = total.to(local.device)
+            return totals
         merged = result.merge([self._home(value) for value in self._values()], metric.dtype)
         if correction.pool:
             merged.update(correction.pool(merged))

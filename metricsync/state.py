@@ -18,7 +18,6 @@ from metricsync.manifest import DTYPE_NAMES
 from metricsync.memory import allocate
 from metricsync.wire import Unsendable, own_copy, require_dense
 
-_ELEMENTWISE = ("sum", "min", "max")
 _SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _SUMMED_IN_PLACE = (*_SHORT_INTEGERS, torch.int64, torch.float32, torch.float64)
 
@@ -99,18 +98,9 @@ class SyncableState:
             # Row r is rank r, as in stock, wherever an idle rank's default fits.
             every = (part.value for part in parts)
             blocks = [block for block in every if isinstance(block, Block) and block.shape == blocks[0].shape]
-        return self.reduce(torch.stack([block.dense(dtype, device) for block in blocks]))
+        return self._reduce(torch.stack([block.dense(dtype, device) for block in blocks]))
 
-    def reduces_as_stack(self, form: Any) -> bool:
-        """Whether `reduce` alone merges this form, if every rank with data sent its like."""
-        return (
-            self.reduction in _ELEMENTWISE
-            and isinstance(form, Tensor)
-            and not form.requires_grad
-            and 0 < form.numel() < compact.LARGE
-        )
-
-    def reduce(self, stack: Tensor) -> Any:
+    def _reduce(self, stack: Tensor) -> Any:
         """Merge tensors that are stacked by rank."""
         if self.reduction == "sum":
             return _restore_dtype(stack.sum(0), stack.dtype)
@@ -188,10 +178,17 @@ def _join(blocks: list[Block], dtype: torch.dtype, device: torch.device) -> Tens
 
 
 def _add_up(blocks: list[Block], dtype: torch.dtype, device: torch.device) -> Tensor:
-    total = allocate(blocks[0].shape, torch.int64 if dtype in _SHORT_INTEGERS else dtype, device).zero_()
+    shape = blocks[0].shape
+    wide = torch.int64 if dtype in _SHORT_INTEGERS else dtype
+    running = wide
+    if all(block.values.dtype in _SHORT_INTEGERS for block in blocks):
+        # A running total that is as narrow as it can be without overflow stays in the cache.
+        bound = sum(torch.iinfo(block.values.dtype).max + 1 for block in blocks)
+        running = next(kind for kind in (torch.int16, torch.int32, torch.int64) if bound < torch.iinfo(kind).max)
+    total = allocate(shape, running, device).zero_()
     for block in blocks:
         block.add_to(total)
-    return _restore_dtype(total, dtype)
+    return _restore_dtype(total if running is wide else allocate(shape, wide, device).copy_(total), dtype)
 
 
 def _restore_dtype(total: Tensor, dtype: torch.dtype) -> Tensor:
