@@ -89,13 +89,12 @@ def prefetch(
 
 
 def compute_together(container: nn.Module, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    members = computed_with(container)
-    if len(members) < 2:  # one metric makes its own exchange
-        return compute(*args, **kwargs)
-    with prefetch(members, keep_cache=True):
+    with prefetch(computed_with(container), keep_cache=True):
         return compute(*args, **kwargs)
 
 
 def compute_collection(collection: MetricCollection, *args: Any, **kwargs: Any) -> Any:
     """A wrapped collection's `compute`. Pickles name this function."""
+    if len(collection) < 2:  # one member makes one exchange by itself
+        return type(collection).compute(collection, *args, **kwargs)
     return compute_together(collection, type(collection).compute, collection, *args, **kwargs)

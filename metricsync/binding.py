@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -29,25 +28,26 @@ class _Shadow(functools.partial):  # type: ignore[type-arg]
         return tuple, ()
 
 
-@contextlib.contextmanager
-def _sync_context(
-    metric: Metric,
-    dist_sync_fn: Any = None,
-    process_group: Any = None,
-    should_sync: bool = True,
-    should_unsync: bool = True,
-    distributed_available: Any = None,
-) -> Iterator[None]:
-    metric.sync(
-        dist_sync_fn=dist_sync_fn,
-        process_group=process_group,
-        should_sync=should_sync,
-        distributed_available=distributed_available,
-    )
-    try:
-        yield
-    finally:  # stock stays synced after an error, and the next update would add to everyone's data
-        metric.unsync(should_unsync=tm.is_synced(metric) and should_unsync)
+class _SyncContext:
+    """Unlike stock's, it unsyncs after an error too, or the next update would add to everyone's data."""
+
+    def __init__(
+        self,
+        metric: Metric,
+        dist_sync_fn: Any = None,
+        process_group: Any = None,
+        should_sync: bool = True,
+        should_unsync: bool = True,
+        distributed_available: Any = None,
+    ) -> None:
+        self._metric, self._should_unsync = metric, should_unsync
+        self._arguments = dist_sync_fn, process_group, should_sync, distributed_available
+
+    def __enter__(self) -> None:
+        self._metric.sync(*self._arguments)
+
+    def __exit__(self, *_: object) -> None:
+        self._metric.unsync(self._should_unsync and tm.is_synced(self._metric))
 
 
 def bind(metric: Metric, origin: Origin, path: tuple[str, ...], nesting: str) -> Binding:
@@ -83,7 +83,7 @@ class Binding(Participant):
             shadows["unsync"] = self._unsync
         vars(metric).update({name: _Shadow(method) for name, method in shadows.items()})
         if type(metric).sync_context is Metric.sync_context:
-            vars(metric)["sync_context"] = _Shadow(_sync_context, metric)
+            vars(metric)["sync_context"] = _Shadow(_SyncContext, metric)
         vars(metric)[tm.WRAP_COMPUTE] = self
 
     def __call__(self, compute: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 import weakref
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from metricsync.wire import Packed
 
 _HEADER = struct.Struct("<BIQI")  # flags, manifest bytes, body bytes, chunk_bytes
 _FAILED, _FOLLOWS_UP, _ON_ACCELERATOR = 1, 2, 4
+_FLAGS = operator.itemgetter(0)
 _FAULTS = {cls.__name__: cls for cls in (errors.StateError, OrderError, TransportError)}
 
 
@@ -112,9 +114,9 @@ class Channel:
     def call(self, request: Request, record: bytes, failure: Exception | None = None) -> list[bytes] | None:
         """The records in rank order, or None if the requests differ. A record starts with its flags."""
         log = self.link.rollcall.call(request, record, self.link.timeout)
-        records = [log.records[rank] for rank in range(len(log.records))]
-        flags = {record[0] & (_FAILED | _FOLLOWS_UP) for record in records}
-        if flags != {0}:
+        records = list(map(log.records.__getitem__, range(len(log.records))))
+        if any(map(_FLAGS, records)):
+            flags = set(map(_FLAGS, records))
             if len({flag & _FOLLOWS_UP for flag in flags}) > 1:
                 raise _out_of_step()
             if any(flag & _FAILED for flag in flags):

@@ -1,17 +1,17 @@
 """The roll call: ranks meet on a store, and either all get every rank's record or all get one error.
 
-It knows no process group, so giving up leaves the group usable, and tests can run it on any `Store`.
+Each round has a `log`, to which ranks append; a `bell`, set once the log holds a verdict; and a `read` key for
+each rank. It knows no process group, so giving up leaves the group usable, and tests can run it on any `Store`.
 """
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import logging
 import struct
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from torch.distributed import Store
@@ -19,7 +19,7 @@ from torch.distributed import Store
 from metricsync import advice
 from metricsync.errors import SyncError, SyncTimeoutError, TransportError, by_rank, name_ranks
 from metricsync.generation import Generation
-from metricsync.rounds import ABORT, ARRIVAL, KEYS, NOTE, Log, Round
+from metricsync.rounds import ABORT, ARRIVAL, NOTE, Log, entry, parse_log
 
 logger = logging.getLogger(__name__)
 
@@ -39,22 +39,6 @@ def make_tag(text: str) -> bytes:
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
 
 
-@dataclass(slots=True)
-class _Wait:
-    request: Request
-    timeout: float
-    start: float
-    warned: bool = False
-
-    @property
-    def warn_at(self) -> float:
-        return self.start + min(_WARN_SECONDS, self.timeout / 3)
-
-    @property
-    def deadline(self) -> float:
-        return self.start + self.timeout
-
-
 class RollCall:
     """One rank's end of a group's rounds.
 
@@ -68,19 +52,24 @@ class RollCall:
         self, store: Store, rank: int, ranks: Sequence[int], host: int | None, clock: Any = time
     ) -> None:
         self._store, self._rank, self._ranks, self._host, self._clock = store, rank, ranks, host, clock
-        self._generation = Generation(store, rank, len(ranks))
+        self._world = len(ranks)
+        self._generation = Generation(store, rank, self._world)
         self._number = 0  # the next round
         self._committed = 0  # every rank has reached this round, so none reads an earlier one
         self._swept = 0
+        self._own_keys = ["bell"] * (rank == 0) + ["log"] * (rank == self._world - 1)
+        self._own_keys += [f"read{rank}"] * (host not in (None, rank))
+        self._start = 0.0
+        self._warned = False
 
     def call(self, request: Request, record: bytes, timeout: float) -> Log:
         """Post a record, and return the log of the round that committed."""
-        wait = _Wait(request, timeout, self._clock.monotonic())
+        self._start, self._warned = self._clock.monotonic(), False
         try:
             if not self._generation.trusted:
-                self._join(wait)
+                self._join(request, timeout)
             while True:
-                log = self._attend(wait, record)
+                log = self._attend(request, record, timeout)
                 if log.abort is None:
                     return log
                 # The others gave up on this very request, so fail as they did. If it was on another,
@@ -92,39 +81,55 @@ class RollCall:
         except (RuntimeError, OSError, struct.error) as error:
             raise store_lost(request.label()) from error
 
-    def _round(self, number: int) -> Round:
-        return Round(self._store, f"{self._generation.prefix}{number}/", self._rank, len(self._ranks))
-
-    def _attend(self, wait: _Wait, record: bytes) -> Log:
-        number = self._number
+    def _attend(self, request: Request, record: bytes, timeout: float) -> Log:
+        number, store, world = self._number, self._store, self._world
         self._number += 1
-        this = self._round(number)
-        this.append(ARRIVAL, wait.request.tag, record)
-        if this.count_in():
-            this.signal("bell")
-            self._sweep(spare=2)  # everyone is waiting for this rank, so it tidies up only when far behind
+        this = f"{self._generation.prefix}{number}/"
+        data = self._append(this, ARRIVAL, request.tag, record)
+        log = parse_log(data, world) if data.count(ARRIVAL) >= world else None
+        if log is not None and len(log.records) == world:
+            store.set(this + "bell", "1")
+            spare = 2  # the last to arrive keeps everyone waiting, so it tidies up only when far behind
         else:
-            self._sweep(spare=0)
-            if not self._await_bell(this, wait):
-                self._give_up(this, wait)
-        log = this.read()
+            log, spare = None, 0
+        if self._committed - self._swept > spare:
+            self._sweep()
+        if log is None:
+            if not self._await_bell(this, request, timeout):
+                self._give_up(this, request, timeout)
+            log = self._read(this)
         if log.abort is None:
             self._committed = number
         self._leave(this, log)
         return log
 
-    def _await_bell(self, this: Round, wait: _Wait) -> bool:
-        # Two waits at most: torch prints a warning for each one that times out.
-        if not wait.warned:
-            if this.await_signal("bell", wait.warn_at - self._clock.monotonic()):
-                return True
-            self._warn(this, wait)
-        return this.await_signal("bell", wait.deadline - self._clock.monotonic())
+    def _append(self, this: str, mark: bytes, tag: bytes, content: bytes = b"") -> bytes:
+        """Add an entry, and return the log with it."""
+        self._store.append(this + "log", entry(mark, self._rank, tag, content))  # type: ignore[arg-type]
+        # A compare_set that cannot match reads in one round trip, where get takes two.
+        return self._store.compare_set(this + "log", "?", "?")
 
-    def _join(self, wait: _Wait) -> None:
+    def _read(self, this: str) -> Log:
+        return parse_log(self._store.compare_set(this + "log", "?", "?"), self._world)
+
+    def _await(self, keys: list[str], seconds: float) -> bool:
+        try:
+            self._store.wait(keys, timedelta(0, max(seconds, 0.005)))  # a FileStore reads zero as for ever
+        except RuntimeError:  # a timeout; if the store is gone, the next operation says so
+            return False
+        return True
+
+    def _await_bell(self, this: str, request: Request, timeout: float) -> bool:
+        # Two waits at most: torch prints a warning for each one that times out.
+        if not self._warned:
+            if self._await([this + "bell"], self._start + _patience(timeout) - self._clock.monotonic()):
+                return True
+            self._warn(this, request, timeout)
+        return self._await([this + "bell"], self._start + timeout - self._clock.monotonic())
+
+    def _join(self, request: Request, timeout: float) -> None:
         """Wait until the generation is trusted. Until then a rank leaves notes, which commit nothing."""
-        prefix, pause = self._generation.prefix, 0.001
-        this: Round | None = None
+        prefix, this, pause = self._generation.prefix, "", 0.001
         doubted: str | None = None  # an abort from before this rank came: it may be a dead job's
         while True:
             try:
@@ -134,30 +139,30 @@ class RollCall:
                     raise
                 raise SyncTimeoutError(doubted) from None  # the host gave up and left
             if self._generation.prefix != prefix:
-                prefix, this, self._number = self._generation.prefix, None, 0
+                prefix, this, self._number = self._generation.prefix, "", 0
             if self._generation.trusted:
                 return
-            if this is None:
-                this, doubted = self._leave_note(wait.request.tag)
-            now = self._clock.monotonic()
-            if doubted is None and now >= wait.deadline:
-                self._give_up(this, wait)
-            if now >= wait.deadline or (doubted is None and this.has_signal("bell")):
-                log = this.read()
+            if not this:
+                this, doubted = self._leave_note(request.tag)
+            waited = self._clock.monotonic() - self._start
+            if doubted is None and waited >= timeout:
+                self._give_up(this, request, timeout)
+            if waited >= timeout or (doubted is None and self._store.check([this + "bell"])):
+                log = self._read(this)
                 self._number += 1
                 self._leave(this, log)
                 raise SyncTimeoutError(log.abort)
-            if not wait.warned and now >= wait.warn_at:
-                self._warn(this, wait)
+            if not self._warned and waited >= _patience(timeout):
+                self._warn(this, request, timeout)
             self._clock.sleep(pause)
-            pause = min(2 * pause, 0.02 + len(self._ranks) / 4000)
+            pause = min(2 * pause, 0.02 + self._world / 4000)
 
-    def _leave_note(self, tag: bytes) -> tuple[Round, str | None]:
+    def _leave_note(self, tag: bytes) -> tuple[str, str | None]:
         while True:
-            this = self._round(self._number)
-            this.append(NOTE, tag)
-            log = this.read()
-            if log.abort is None or self._rank in log.tags:
+            this = f"{self._generation.prefix}{self._number}/"
+            data = self._append(this, NOTE, tag)
+            log = parse_log(data, self._world) if ABORT in data else None
+            if log is None or log.abort is None or self._rank in log.tags:
                 return this, None
             if tag in log.tags.values():
                 return this, log.abort
@@ -167,53 +172,47 @@ class RollCall:
         absent = [rank for index, rank in enumerate(self._ranks) if index not in log.tags]
         return name_ranks(absent) if absent else "a rank that arrived and then stopped"
 
-    def _warn(self, this: Round, wait: _Wait) -> None:
-        wait.warned = True
-        log, label = this.read(), wait.request.label()
-        if wait.request.tag not in log.labels:  # whoever gives up first can then say what we wanted
-            this.append(NOTE, wait.request.tag, label[:_LONGEST_LABEL].encode(errors="backslashreplace"))
-        waited = self._clock.monotonic() - wait.start
-        logger.warning(
-            "%s has waited %.3g s for %s, and gives up at %g s.",
-            label,
-            waited,
-            self._absent(log),
-            wait.timeout,
-        )
+    def _warn(self, this: str, request: Request, timeout: float) -> None:
+        self._warned = True
+        log, label = self._read(this), request.label()
+        if request.tag not in log.labels:  # whoever gives up first can then say what we wanted
+            self._append(this, NOTE, request.tag, label[:_LONGEST_LABEL].encode(errors="backslashreplace"))
+        waited = self._clock.monotonic() - self._start
+        logger.warning("%s has waited %.3g s for %s, and gives up at %g s.", label, waited, self._absent(log), timeout)
 
-    def _give_up(self, this: Round, wait: _Wait) -> None:
-        log = this.read()
+    def _give_up(self, this: str, request: Request, timeout: float) -> None:
+        log = self._read(this)
         if log.abort is None:
-            labels = {**log.labels, wait.request.tag: wait.request.label()[:_LONGEST_LABEL]}
+            labels = {**log.labels, request.tag: request.label()[:_LONGEST_LABEL]}
             asked = by_rank(
                 (self._ranks[index], "asked for " + labels.get(tag, "something else"))
                 for index, tag in sorted(log.tags.items())
             )
-            text = f"Gave up after {wait.timeout:g} s of waiting for {self._absent(log)}.\n{asked}\n"
-            this.append(
-                ABORT, wait.request.tag, (text + advice.on_timeout()).encode(errors="backslashreplace")
-            )
-        this.signal("bell")
+            text = f"Gave up after {timeout:g} s of waiting for {self._absent(log)}.\n{asked}\n"
+            self._append(this, ABORT, request.tag, (text + advice.on_timeout()).encode(errors="backslashreplace"))
+        self._store.set(this + "bell", "1")
 
-    def _leave(self, this: Round, log: Log) -> None:
+    def _leave(self, this: str, log: Log) -> None:
         """Keep the host until the others have read the verdict: it may exit as soon as it returns."""
-        if self._host is None:
-            return
-        readers = len(log.tags) - (self._host in log.tags)
         if self._rank == self._host:
-            if readers:
-                this.await_signal("read", _HOST_SECONDS)
-        elif self._rank in log.tags:
-            with contextlib.suppress(RuntimeError):  # the verdict stands even if the host has gone
-                this.count_out(readers)
+            self._await([f"{this}read{rank}" for rank in log.tags if rank != self._host], _HOST_SECONDS)
+        elif self._host is not None:
+            try:  # noqa: SIM105 - `suppress` is slower, and this runs in every round
+                self._store.set(f"{this}read{self._rank}", "1")
+            except RuntimeError:  # the verdict stands even if the host has gone
+                pass
 
-    def _sweep(self, spare: int) -> None:
+    def _sweep(self) -> None:
         """Delete this rank's share of the keys that nobody reads any more."""
-        if self._committed - self._swept > spare:
-            for number in range(self._swept, self._committed):
-                for key in KEYS[self._rank :: len(self._ranks)]:
-                    self._store.delete_key(f"{self._generation.prefix}{number}/{key}")
-            self._swept = self._committed
+        for number in range(self._swept, self._committed):
+            for key in self._own_keys:
+                self._store.delete_key(f"{self._generation.prefix}{number}/{key}")
+        self._swept = self._committed
+
+
+def _patience(timeout: float) -> float:
+    """The seconds after which a wait is logged."""
+    return min(_WARN_SECONDS, timeout / 3)
 
 
 def store_lost(label: str) -> TransportError:
