@@ -74,6 +74,8 @@ def fetch(
             return [ledger.take(member) for member in members]
         served, results = _serve(channel, waiting, their_slots, purpose, dst, agreed)
         if served == members:
+            if agreed:
+                ledger.supersede(members)
             return results
         if purpose == Purpose.STEP:
             return [results[served.index(member)] for member in members]

@@ -20,6 +20,7 @@ _WITHOUT_STORE = {"fake", "mpi", "xla"}
 # Every rank reads every record, so the store's one thread serves ranks x ranks x bytes in a round.
 _STORE_TRAFFIC = 4 * 2**20
 _LOG_BYTES = 256 * 2**10
+_TINY_BYTES = 16  # a yes or a no fits at any scale
 _FILE_RECORD_BYTES = 4096
 
 
@@ -58,7 +59,7 @@ def resolve_group(group: Any) -> dist.ProcessGroup | None:
 
 def inline_limit(world: int) -> int:
     """The largest message that rides in the roll call."""
-    return min(_LOG_BYTES // world, _STORE_TRAFFIC // world**2)
+    return max(_TINY_BYTES, min(_LOG_BYTES // world, _STORE_TRAFFIC // world**2))
 
 
 class Link:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -77,6 +78,11 @@ class Ledger:
             self._void.append(member.identity.label)
             raise _void_loan(member.identity.label)
         return loan.result
+
+    def supersede(self, members: Iterable[Borrower]) -> None:
+        """Forget these metrics' loans: every rank has exchanged them again."""
+        for member in members:
+            self._loans.pop(member, None)
 
     def audit(self) -> None:
         """Raise while there is a void loan that the other ranks have not heard of."""
