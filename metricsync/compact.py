@@ -83,7 +83,9 @@ def _few_nonzeros(flat: Tensor) -> tuple[Tensor, Tensor] | None:
             return None
         values.append(window.take(places))
         positions.append(places + start)
-    return torch.from_numpy(np.concatenate(values)), torch.from_numpy(np.concatenate(positions, dtype=np.int32))
+    return torch.from_numpy(np.concatenate(values)), torch.from_numpy(
+        np.concatenate(positions, dtype=np.int32)
+    )
 
 
 def _narrow(tensor: Tensor) -> Tensor:

@@ -141,7 +141,11 @@ class Participant:
 
     def note_exchange(self, idle: bool) -> None:
         if not self._meeting:
-            self._updates_at_exchange, self._had_data, self.was_reset = self.metric.update_count, not idle, False
+            self._updates_at_exchange, self._had_data, self.was_reset = (
+                self.metric.update_count,
+                not idle,
+                False,
+            )
 
     def merged(self, group: Any) -> dict[str, Any]:
         """The values that the metric holds while synced."""

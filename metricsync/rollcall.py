@@ -178,7 +178,9 @@ class RollCall:
         if request.tag not in log.labels:  # whoever gives up first can then say what we wanted
             self._append(this, NOTE, request.tag, label[:_LONGEST_LABEL].encode(errors="backslashreplace"))
         waited = self._clock.monotonic() - self._start
-        logger.warning("%s has waited %.3g s for %s, and gives up at %g s.", label, waited, self._absent(log), timeout)
+        logger.warning(
+            "%s has waited %.3g s for %s, and gives up at %g s.", label, waited, self._absent(log), timeout
+        )
 
     def _give_up(self, this: str, request: Request, timeout: float) -> None:
         log = self._read(this)
@@ -189,7 +191,9 @@ class RollCall:
                 for index, tag in sorted(log.tags.items())
             )
             text = f"Gave up after {timeout:g} s of waiting for {self._absent(log)}.\n{asked}\n"
-            self._append(this, ABORT, request.tag, (text + advice.on_timeout()).encode(errors="backslashreplace"))
+            self._append(
+                this, ABORT, request.tag, (text + advice.on_timeout()).encode(errors="backslashreplace")
+            )
         self._store.set(this + "bell", "1")
 
     def _leave(self, this: str, log: Log) -> None:

@@ -184,7 +184,9 @@ def _add_up(blocks: list[Block], dtype: torch.dtype, device: torch.device) -> Te
     if all(block.values.dtype in _SHORT_INTEGERS for block in blocks):
         # A running total that is as narrow as it can be without overflow stays in the cache.
         bound = sum(torch.iinfo(block.values.dtype).max + 1 for block in blocks)
-        running = next(kind for kind in (torch.int16, torch.int32, torch.int64) if bound < torch.iinfo(kind).max)
+        running = next(
+            kind for kind in (torch.int16, torch.int32, torch.int64) if bound < torch.iinfo(kind).max
+        )
     total = allocate(shape, running, device).zero_()
     for block in blocks:
         block.add_to(total)

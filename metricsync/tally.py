@@ -42,7 +42,9 @@ class Totals:
 class Tally:
     """Reduces neighbouring states of one dtype and rule, over all ranks, in one call."""
 
-    def __init__(self, states: Sequence[Sequence[SyncableState]], offers: Sequence[Offer], packed: Packed) -> None:
+    def __init__(
+        self, states: Sequence[Sequence[SyncableState]], offers: Sequence[Offer], packed: Packed
+    ) -> None:
         self._spans: list[list[Any]] = []  # dtype, reducer, first byte, last byte
         self._pieces: list[list[Piece]] = []
         # Where each state's bytes go in the body. Metrics that share a state name the same place.
