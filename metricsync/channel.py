@@ -19,7 +19,7 @@ from metricsync.rollcall import Request, make_tag
 from metricsync.transport import step_bytes
 from metricsync.wire import Packed
 
-_HEADER = struct.Struct("<BIQI")  # flags, manifest bytes, body bytes, chunk_bytes
+HEADER = struct.Struct("<BIQI")  # flags, manifest bytes, body bytes, chunk_bytes
 _FAILED, _FOLLOWS_UP, _ON_ACCELERATOR = 1, 2, 4
 _FLAGS = operator.itemgetter(0)
 _FAULTS = {cls.__name__: cls for cls in (errors.StateError, OrderError, TransportError)}
@@ -93,10 +93,10 @@ class Channel:
 
     def deliver(self, request: Request, packed: Packed, records: list[bytes], dst: int | None) -> Delivery:
         link = self.link
-        flag_sets, head_sizes, sizes, chunks = zip(*map(_HEADER.unpack_from, records))
+        flag_sets, head_sizes, sizes, chunks = zip(*map(HEADER.unpack_from, records))
         if max(head_sizes) > manifest.MOST_BYTES:
             raise TransportError(f"A rank announced a manifest of {max(head_sizes):,} bytes, over the limit.")
-        inline = [record[_HEADER.size :] for record in records]
+        inline = [record[HEADER.size :] for record in records]
         device = link.device(max(flag_sets) >= _ON_ACCELERATOR)
         step = step_bytes(min(chunks), len(records))
         return Delivery(
@@ -140,7 +140,7 @@ class Channel:
 
 def _header(packed: Packed, flags: int) -> bytes:
     flags |= _ON_ACCELERATOR if packed.accelerator else 0
-    return _HEADER.pack(flags, len(packed.head), packed.size, settings.current.chunk_bytes)
+    return HEADER.pack(flags, len(packed.head), packed.size, settings.current.chunk_bytes)
 
 
 def _out_of_step() -> OrderError:

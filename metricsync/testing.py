@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from metricsync.pool import Outcome, RankPool, RanksFailed
+from metricsync.private.torch_names import collectives_started
 
-__all__ = ["Outcome", "RankPool", "RanksFailed", "run"]
+__all__ = ["Outcome", "RankPool", "RanksFailed", "collectives_started", "run"]
 
 
 def run(function: Callable[..., Any], *args: Any, **options: Any) -> list[Any]:
