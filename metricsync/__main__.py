@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument("--scale", type=_positive, default=1, help="multiplies each workload's size")
     timing.add_argument("--seconds", type=_positive, default=2, help="time spent on each contender")
     timing.add_argument("--against", choices=("nothing", "stock", "peers"), default="stock")
+    timing.add_argument("--memory", action="store_true", help="also count what one sync allocates")
     timing.add_argument("--json", metavar="FILE", help="also write the times there")
     commands.add_parser("bench-overhead", help=overhead.__doc__)
     commands.add_parser("bench-roll-call", help=crowd.__doc__).add_argument(

@@ -115,8 +115,7 @@ class Channel:
         """The records in rank order, or None if the requests differ. A record starts with its flags."""
         log = self.link.rollcall.call(request, record, self.link.timeout)
         records = list(map(log.records.__getitem__, range(len(log.records))))
-        if any(map(_FLAGS, records)):
-            flags = set(map(_FLAGS, records))
+        if (flags := set(map(_FLAGS, records))) != {0}:
             if len({flag & _FOLLOWS_UP for flag in flags}) > 1:
                 raise _out_of_step()
             if any(flag & _FAILED for flag in flags):

@@ -16,7 +16,7 @@ from metricsync.memory import allocate
 
 LARGE = 16_384  # elements; below this, finding a smaller form costs more than it saves
 _SPARSE_SHARE = 8  # an index and a value cost about this many narrowed elements
-_WINDOW = 2**16
+_WINDOW = 2**17
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _WIDE = (torch.int16, torch.int32, torch.int64)
 
@@ -78,7 +78,7 @@ def _few_nonzeros(flat: Tensor) -> tuple[Tensor, Tensor] | None:
     array, values, positions = flat.numpy(), [], []
     for start in range(0, len(array), _WINDOW):
         window = array[start : start + _WINDOW]
-        (places,) = (window != 0).nonzero()
+        places = _true_places(window != 0)
         if (allowed := allowed - len(places)) < 0:
             return None
         values.append(window.take(places))
@@ -86,6 +86,14 @@ def _few_nonzeros(flat: Tensor) -> tuple[Tensor, Tensor] | None:
     return torch.from_numpy(np.concatenate(values)), torch.from_numpy(
         np.concatenate(positions, dtype=np.int32)
     )
+
+
+def _true_places(mask: Any) -> Any:
+    """`mask.nonzero()`, eight elements at a time: numpy is quicker on a short dense mask than a long sparse one."""
+    octets = np.packbits(mask)
+    (filled,) = (octets != 0).nonzero()
+    (bits,) = np.unpackbits(octets.take(filled)).view(bool).nonzero()
+    return (filled.take(bits >> 3) << 3) + (bits & 7)
 
 
 def _narrow(tensor: Tensor) -> Tensor:

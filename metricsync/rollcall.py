@@ -1,7 +1,7 @@
 """The roll call: ranks meet on a store, and either all get every rank's record or all get one error.
 
-Each round has a `log`, to which ranks append; a `bell`, set once the log holds a verdict; and a `read` key for
-each rank. It knows no process group, so giving up leaves the group usable, and tests can run it on any `Store`.
+Each round has a `log`, to which ranks append; a `bell`, set by the last to arrive or the first to give up;
+and a `read` key for each other rank. It knows no process group, so giving up leaves the group usable, and tests can run it on any `Store`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from metricsync.rounds import ABORT, ARRIVAL, NOTE, Log, entry, parse_log
 logger = logging.getLogger(__name__)
 
 _WARN_SECONDS = 30.0
-_HOST_SECONDS = 1.0  # how long the store's host stays for a reader that may have died
+_HOST_SECONDS = 1.5  # how long the store's host stays for a reader that may have died
+_SPARE_KEYS = 2  # that a rank leaves for later when others are waiting for it
 _LONGEST_LABEL = 1000
 
 
@@ -55,10 +56,8 @@ class RollCall:
         self._world = len(ranks)
         self._generation = Generation(store, rank, self._world)
         self._number = 0  # the next round
-        self._committed = 0  # every rank has reached this round, so none reads an earlier one
-        self._swept = 0
-        self._own_keys = ["bell"] * (rank == 0) + ["log"] * (rank == self._world - 1)
-        self._own_keys += [f"read{rank}"] * (host not in (None, rank))
+        self._made: list[str] = []  # keys that this rank is to delete, once a later round has committed
+        self._stale: list[str] = []
         self._start = 0.0
         self._warned = False
 
@@ -82,24 +81,17 @@ class RollCall:
             raise store_lost(request.label()) from error
 
     def _attend(self, request: Request, record: bytes, timeout: float) -> Log:
-        number, store, world = self._number, self._store, self._world
+        this = f"{self._generation.prefix}{self._number}/"
         self._number += 1
-        this = f"{self._generation.prefix}{number}/"
         data = self._append(this, ARRIVAL, request.tag, record)
-        log = parse_log(data, world) if data.count(ARRIVAL) >= world else None
-        if log is not None and len(log.records) == world:
-            store.set(this + "bell", "1")
-            spare = 2  # the last to arrive keeps everyone waiting, so it tidies up only when far behind
-        else:
-            log, spare = None, 0
-        if self._committed - self._swept > spare:
-            self._sweep()
-        if log is None:
+        log = parse_log(data, self._world) if data.count(ARRIVAL) >= self._world else None
+        if log is None or len(log.records) < self._world:
+            self._sweep()  # there is time: a rank is missing
             if not self._await_bell(this, request, timeout):
                 self._give_up(this, request, timeout)
             log = self._read(this)
-        if log.abort is None:
-            self._committed = number
+        elif len(self._stale) > _SPARE_KEYS:
+            self._sweep()
         self._leave(this, log)
         return log
 
@@ -129,7 +121,8 @@ class RollCall:
 
     def _join(self, request: Request, timeout: float) -> None:
         """Wait until the generation is trusted. Until then a rank leaves notes, which commit nothing."""
-        prefix, this, pause = self._generation.prefix, "", 0.001
+        prefix, this = self._generation.prefix, ""
+        pause = self._world / 4000  # all ranks together poll the store a few thousand times a second at most
         doubted: str | None = None  # an abort from before this rank came: it may be a dead job's
         while True:
             try:
@@ -197,21 +190,27 @@ class RollCall:
         self._store.set(this + "bell", "1")
 
     def _leave(self, this: str, log: Log) -> None:
-        """Keep the host until the others have read the verdict: it may exit as soon as it returns."""
-        if self._rank == self._host:
-            self._await([f"{this}read{rank}" for rank in log.tags if rank != self._host], _HOST_SECONDS)
-        elif self._host is not None:
+        """Say that this rank has read the verdict. The host waits for all to, as it may exit on returning."""
+        me, host, last = self._rank, self._host, None
+        if log.abort is None:  # every rank has got this far, so none will read an earlier round
+            self._stale += self._made
+            first, *_, last = log.records
+            self._made = [this + "log"] if me == first else []
+        else:
+            self._made += this + "log", this + "bell"
+        if me == last or host not in (None, me):
+            self._made.append(this + ("bell" if me == last else f"read{me}"))
             try:  # noqa: SIM105 - `suppress` is slower, and this runs in every round
-                self._store.set(f"{this}read{self._rank}", "1")
+                self._store.set(self._made[-1], "1")
             except RuntimeError:  # the verdict stands even if the host has gone
                 pass
+        if me == host:
+            keys = [this + ("bell" if rank == last else f"read{rank}") for rank in log.tags if rank != me]
+            self._await(keys, _HOST_SECONDS)
 
     def _sweep(self) -> None:
-        """Delete this rank's share of the keys that nobody reads any more."""
-        for number in range(self._swept, self._committed):
-            for key in self._own_keys:
-                self._store.delete_key(f"{self._generation.prefix}{number}/{key}")
-        self._swept = self._committed
+        while self._stale:
+            self._store.delete_key(self._stale.pop())
 
 
 def _patience(timeout: float) -> float:

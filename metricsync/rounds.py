@@ -28,6 +28,12 @@ def entry(mark: bytes, rank: int, tag: bytes, content: bytes = b"") -> bytes:
 
 
 def parse_log(data: bytes, world: int) -> Log:
+    length = _FRAME.unpack_from(data)[3]
+    if len(data) == world * (_FRAME.size + length):  # the usual log, which is read in bulk
+        fields = struct.unpack("<" + f"{_FRAME.format[1:]}{length}s" * world, data)
+        if fields[0::5].count(ARRIVAL) == fields[3::5].count(length) == world:
+            ranks = fields[1::5]
+            return Log(dict(zip(ranks, fields[4::5])), dict(zip(ranks, fields[2::5])), {}, None)
     records, tags, labels, abort = {}, {}, {}, None
     position, end, unpack, header = 0, len(data), _FRAME.unpack_from, _FRAME.size
     while position < end:

@@ -76,14 +76,13 @@ class Tally:
             for state, form in pairs
         )
 
+    @np.errstate(all="ignore")  # inf and nan pass silently, as they do in torch
     def reduce(self, bodies: bytes, world: int) -> list[Totals]:
         """`bodies` holds the ranks' bodies, end to end."""
-        size = len(bodies) // world
-        with np.errstate(all="ignore"):  # inf and nan pass silently, as they do in torch
-            spans = []
-            for dtype, reducer, start, stop in self._spans:
-                shape = world, (stop - start) // dtype.itemsize
-                spans.append(reducer.reduce(np.ndarray(shape, dtype, bodies, start, (size, dtype.itemsize))))
+        size, spans = len(bodies) // world, []
+        for dtype, reducer, start, stop in self._spans:
+            shape = world, (stop - start) // dtype.itemsize
+            spans.append(reducer.reduce(np.ndarray(shape, dtype, bodies, start, (size, dtype.itemsize))))
         return [Totals(pieces, spans) for pieces in self._pieces]
 
 

@@ -44,7 +44,9 @@ def run(device: torch.device, options: argparse.Namespace) -> int:
             contender: round(1000 * statistics.median(found), 2) for contender, found in times.items()
         }
         columns = "".join(f"{contender} {found:.2f}  " for contender, found in table[name].items())
-        say(f"{name:12}{columns}| metricsync allocates {_allocated(syncs['metricsync']) / 2**20:.2f} MiB")
+        if options.memory:
+            columns += f"| metricsync allocates {_allocated(syncs['metricsync']) / 2**20:.2f} MiB"
+        say(f"{name:12}{columns}")
     if options.json and dist.get_rank() == 0:
         Path(options.json).write_text(json.dumps(table, indent=2) + "\n")
     return 0
