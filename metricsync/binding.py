@@ -70,7 +70,6 @@ class Binding(Participant):
     def __init__(self, metric: Metric, nesting: str) -> None:
         tm.verify()
         super().__init__(metric, nesting)
-        self._was_reset_before = False
         self._step_errors: list[SyncError] | None = None
         self._gathers: Callable[..., Any] | None = None
         shadows: dict[str, Callable[..., Any]] = {
@@ -105,7 +104,7 @@ class Binding(Participant):
         return restore, (_FORMAT, *fields, self.nesting)
 
     def _reset(self, *args: Any, **kwargs: Any) -> Any:
-        self._was_reset_before, self.was_reset = self.was_reset, True
+        self.note_reset()
         return type(self.metric).reset(self.metric, *args, **kwargs)
 
     def _step_forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -150,7 +149,7 @@ class Binding(Participant):
     ) -> None:
         metric = self.metric
         if tm.in_forward(metric):  # the reset that `forward` has just made ends no epoch
-            self.was_reset = self._was_reset_before
+            self.forget_reset()
         if tm.is_synced(metric) and should_sync:
             raise TorchMetricsUserError("The Metric has already been synced.")
         try:

@@ -29,6 +29,7 @@ class Channel:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.ledger = Ledger()
+        self.in_step = False  # whether every rank came to the latest exchange, and for the same thing
         self.repeats: dict[Any, Any] = {}
 
     def open(self, request: Request, pack: Callable[[], Packed], dst: int | None = None) -> Delivery | None:
@@ -113,7 +114,11 @@ class Channel:
 
     def call(self, request: Request, record: bytes, failure: Exception | None = None) -> list[bytes] | None:
         """The records in rank order, or None if the requests differ. A record starts with its flags."""
+        opening = not record[0] & _FOLLOWS_UP
+        self.in_step &= not opening
         log = self.link.rollcall.call(request, record, self.link.timeout)
+        alike = len(set(log.tags.values())) == 1
+        self.in_step |= opening and alike
         records = list(map(log.records.__getitem__, range(len(log.records))))
         if (flags := set(map(_FLAGS, records))) != {0}:
             if len({flag & _FOLLOWS_UP for flag in flags}) > 1:
@@ -121,7 +126,7 @@ class Channel:
             if any(flag & _FAILED for flag in flags):
                 self.ledger.reported()
                 raise self._common_error(request.label, failure) from failure
-        return records if len(set(log.tags.values())) == 1 else None
+        return records if alike else None
 
     def _common_error(self, label: Callable[[], str], failure: Exception | None) -> SyncError:
         mine = None

@@ -14,7 +14,7 @@ from torch import Tensor
 from metricsync import offer, settings
 from metricsync.channel import Channel
 from metricsync.delivery import Delivery
-from metricsync.errors import MismatchError, StateError, name_some
+from metricsync.errors import MismatchError, StateError, SyncError, name_some
 from metricsync.negotiation import Lender, negotiate
 from metricsync.offer import Offer, Result
 from metricsync.plan import Purpose
@@ -44,6 +44,8 @@ class Member(Lender, Protocol):
 
     def note_exchange(self, idle: bool) -> None: ...
 
+    def note_failure(self, everywhere: bool) -> None: ...
+
 
 def eagerly(function: Callable[..., _T], *args: Any) -> _T:
     """Call an exchange outside any `torch.compile` graph, and under our profiler label."""
@@ -72,7 +74,12 @@ def fetch(
             their_slots = [slot for member, slot in zip(members, slots) if member not in ledger]
         if not waiting:
             return [ledger.take(member) for member in members]
-        served, results = _serve(channel, waiting, their_slots, purpose, dst, agreed)
+        try:
+            served, results = _serve(channel, waiting, their_slots, purpose, dst, agreed)
+        except SyncError:
+            for member in waiting if purpose == Purpose.TOTAL else ():
+                member.note_failure(everywhere=channel.in_step)
+            raise
         if served == members:
             if agreed:
                 ledger.supersede(members)

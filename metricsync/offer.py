@@ -13,8 +13,11 @@ from metricsync.errors import MismatchError, by_rank, name_ranks
 from metricsync.state import Part, SyncableState
 
 IDLE = 1  # no update, and every state at its default
-HOLDS_OLD_DATA = 2  # had data at the metric's last exchange, and was not reset since
-WAS_RESET = 4  # since that exchange
+# The rest tell what has happened since the metric's last exchange.
+HOLDS_OLD_DATA = 2  # it had data then, and was not reset
+WAS_RESET = 4
+FAILED = 8  # an attempt to sync it raised, on this rank and perhaps not on the others
+RESETS = 16  # times the number of resets
 
 
 class Offer(NamedTuple):
@@ -52,6 +55,13 @@ def check(states: Sequence[SyncableState], ranks: Sequence[int], offers: Sequenc
         raise MismatchError(
             f"since its last sync it was reset on {name_ranks(new)} but not on {name_ranks(old)}, "
             "so a merge would mix two epochs. Call reset() on every rank."
+        )
+    # A rank that swallowed the error and went on may be an epoch ahead of one that never saw it.
+    if any(offer.flags & FAILED for offer in offers) and len({offer.flags // RESETS for offer in offers}) > 1:
+        facts = by_rank((rank, f"reset {offer.flags // RESETS} times") for rank, offer in zip(ranks, offers))
+        raise MismatchError(
+            f"an earlier sync failed, and the ranks may be in different epochs:\n{facts}\nAfter an error, "
+            "retry on every rank. To go on, call reset() on the ranks that are behind."
         )
     for index, state in enumerate(states):
         if conflict := state.find_conflict(_parts(ranks, offers, index)):

@@ -50,7 +50,9 @@ class Participant:
         self._meeting = False
         self._updates_at_exchange: int | None = None
         self._had_data = False
-        self.was_reset = False
+        self._resets = self._resets_before = 0  # since the last exchange
+        self._attempted = False
+        self._failed_at: tuple[int, int] | None = None  # resets and updates
         self._warned: set[str] = set()
 
     @property
@@ -78,7 +80,7 @@ class Participant:
 
     @property
     def pending(self) -> bool:
-        return self.updates > 0 and (self.was_reset or self.updates != self._updates_at_exchange)
+        return self.updates > 0 and (self._resets > 0 or self.updates != self._updates_at_exchange)
 
     @property
     def will_ask(self) -> bool:
@@ -89,6 +91,8 @@ class Participant:
 
     def readiness(self, channel: Channel) -> Answer:
         if not (self.will_ask and channel.serves(self.metric.process_group)):
+            return Answer.BUSY
+        if self._failed_at == (self._resets, self.updates):  # the program may never ask for it again
             return Answer.BUSY
         if self.nesting and not self.updates:
             return Answer.UNFINISHED
@@ -135,17 +139,32 @@ class Participant:
         return tuple(found)
 
     def _era(self) -> int:
-        if self._updates_at_exchange is None or tm.in_forward(self.metric):
+        if tm.in_forward(self.metric):
             return 0
-        return offer.WAS_RESET if self.was_reset else offer.HOLDS_OLD_DATA * self._had_data
+        flags = 0 if self.nesting else offer.FAILED * bool(self._failed_at) + offer.RESETS * self._resets
+        if self._updates_at_exchange is None:
+            return flags
+        return flags | (offer.WAS_RESET if self._resets else offer.HOLDS_OLD_DATA * self._had_data)
 
     def note_exchange(self, idle: bool) -> None:
         if not self._meeting:
-            self._updates_at_exchange, self._had_data, self.was_reset = (
-                self.metric.update_count,
-                not idle,
-                False,
-            )
+            self._updates_at_exchange, self._had_data = self.metric.update_count, not idle
+            self._resets, self._failed_at = 0, None
+
+    def note_failure(self, everywhere: bool) -> None:
+        self._attempted = True
+        if not everywhere:
+            self._failed_at = self._resets, self.updates
+
+    def note_reset(self) -> None:
+        """Counts epochs, so a reset straight after another is the same one."""
+        self._resets_before = self._resets
+        if self._attempted or not self._resets or self.metric.update_count:
+            self._resets += 1
+        self._attempted = False
+
+    def forget_reset(self) -> None:
+        self._resets = self._resets_before
 
     def merged(self, group: Any) -> dict[str, Any]:
         """The values that the metric holds while synced."""

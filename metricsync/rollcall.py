@@ -92,7 +92,7 @@ class RollCall:
             log = self._read(this)
         elif len(self._stale) > _SPARE_KEYS:
             self._sweep()
-        self._leave(this, log)
+        self._leave(this, log, request)
         return log
 
     def _append(self, this: str, mark: bytes, tag: bytes, content: bytes = b"") -> bytes:
@@ -143,7 +143,7 @@ class RollCall:
             if waited >= timeout or (doubted is None and self._store.check([this + "bell"])):
                 log = self._read(this)
                 self._number += 1
-                self._leave(this, log)
+                self._leave(this, log, request)
                 raise SyncTimeoutError(log.abort)
             if not self._warned and waited >= _patience(timeout):
                 self._warn(this, request, timeout)
@@ -163,6 +163,8 @@ class RollCall:
 
     def _absent(self, log: Log) -> str:
         absent = [rank for index, rank in enumerate(self._ranks) if index not in log.tags]
+        if not absent and log.records:
+            absent = [rank for index, rank in enumerate(self._ranks) if index not in log.records]
         return name_ranks(absent) if absent else "a rank that arrived and then stopped"
 
     def _warn(self, this: str, request: Request, timeout: float) -> None:
@@ -189,7 +191,7 @@ class RollCall:
             )
         self._store.set(this + "bell", "1")
 
-    def _leave(self, this: str, log: Log) -> None:
+    def _leave(self, this: str, log: Log, request: Request) -> None:
         """Say that this rank has read the verdict. The host waits for all to, as it may exit on returning."""
         me, host, last = self._rank, self._host, None
         if log.abort is None:  # every rank has got this far, so none will read an earlier round
@@ -204,7 +206,7 @@ class RollCall:
                 self._store.set(self._made[-1], "1")
             except RuntimeError:  # the verdict stands even if the host has gone
                 pass
-        if me == host:
+        if me == host and request.tag in log.tags.values():  # else it is only passing through
             keys = [this + ("bell" if rank == last else f"read{rank}") for rank in log.tags if rank != me]
             self._await(keys, _HOST_SECONDS)
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 _LONGEST_TIMEOUT = 1_000_000  # the store counts milliseconds in 32 bits
-_CHUNK_RANGE = (1, 2**30)
+_LARGEST_CHUNK = 2**30  # gloo counts a message's elements in 32 bits
 _UNCHANGED: Any = object()
 
 
@@ -35,14 +35,18 @@ def configure(
     current.timeout, current.chunk_bytes = seconds, size
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def _checked_timeout(timeout: object) -> float | None:
     if timeout is None:
         return None
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    seconds: Any = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     advice = f"timeout={timeout!r}: give seconds above 0 and up to {_LONGEST_TIMEOUT:,}, such as timeout=60."
-    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+    if not _is_number(seconds):
         raise TypeError(advice)
-    if not 0 < float(seconds) <= _LONGEST_TIMEOUT:
+    if not 0 < seconds <= _LONGEST_TIMEOUT:
         raise ValueError(advice)
     return float(seconds)
 
@@ -51,9 +55,9 @@ def _checked_chunk(chunk_bytes: object) -> int:
     if chunk_bytes is None:
         return Settings.chunk_bytes
     advice = f"chunk_bytes={chunk_bytes!r}: give a whole number of bytes from 1 to 2**30, such as 2**24."
-    if isinstance(chunk_bytes, bool) or not isinstance(chunk_bytes, numbers.Real):
+    if not _is_number(chunk_bytes):
         raise TypeError(advice)
-    size = float(chunk_bytes)
-    if not (_CHUNK_RANGE[0] <= size <= _CHUNK_RANGE[1] and size.is_integer()):
+    size: Any = chunk_bytes
+    if not 1 <= size <= _LARGEST_CHUNK or size % 1:
         raise ValueError(advice)
     return int(size)
