@@ -62,6 +62,18 @@ def prefetch(
     slotted: Slotted, dst: int | None = None, keep_cache: bool = False, agreed: bool = False
 ) -> Iterator[None]:
     """One exchange for each process group. Members that cannot take part sync on their own, as ever."""
+    served: list[Participant] = []
+    try:
+        eagerly(_hand_out, served, slotted, dst, keep_cache, agreed)
+        yield
+    finally:
+        for member in served:
+            member.prefetched = None
+
+
+def _hand_out(
+    served: list[Participant], slotted: Slotted, dst: int | None, keep_cache: bool, agreed: bool
+) -> None:
     batches: dict[Channel, dict[Participant, str]] = {}
     for slot, member in slotted:
         if not can_prefetch(member) or (keep_cache and tm.has_cached_value(member.metric)):
@@ -70,22 +82,15 @@ def prefetch(
             continue
         if channel := channel_for(member.metric.process_group):
             batches.setdefault(channel, {}).setdefault(member, slot)
-    try:
-        # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
-        for channel in sorted(batches, key=lambda channel: channel.link.ranks):
-            members, slots = list(batches[channel]), list(batches[channel].values())
-            results = eagerly(
-                fetch, channel, members, Purpose.TOTAL, slots, member_index(channel, dst), agreed
-            )
-            for member, result in zip(members, results):
-                member.prefetched = Loan(result, member.snapshot())
-                if not keep_cache:
-                    tm.drop_cached_value(member.metric)
-        yield
-    finally:
-        for batch in batches.values():
-            for member in batch:
-                member.prefetched = None
+    # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
+    for channel in sorted(batches, key=lambda channel: channel.link.ranks):
+        members, slots = list(batches[channel]), list(batches[channel].values())
+        results = fetch(channel, list(members), Purpose.TOTAL, slots, member_index(channel, dst), agreed)
+        served += members
+        for member, result in zip(members, results):
+            member.prefetched = Loan(result, member.snapshot())
+            if not keep_cache:
+                tm.drop_cached_value(member.metric)
 
 
 def compute_together(container: nn.Module, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from metricsync import identity
 from metricsync.batch import compute_together, is_plain_wrapper
 from metricsync.errors import SyncError, VersionError
+from metricsync.exchange import eagerly
 from metricsync.identity import Identity, Origin, Run, find_origin
 from metricsync.participant import WINDOWED, Participant
 from metricsync.private import torchmetrics_names as tm
@@ -154,10 +155,10 @@ class Binding(Participant):
             raise TorchMetricsUserError("The Metric has already been synced.")
         try:
             if self.overrides_sync or not self._is_ours(dist_sync_fn):
-                self._class_sync(dist_sync_fn, process_group, should_sync, distributed_available)
+                eagerly(self._class_sync, dist_sync_fn, process_group, should_sync, distributed_available)
             elif should_sync and (distributed_available or metric.distributed_available_fn or bool)():
                 # Stock clones the local state first. No merged value shares its storage, so we need not.
-                tm.mark_synced(metric, self._install(process_group))
+                tm.mark_synced(metric, eagerly(self._install, process_group))
         except SyncError as error:
             if self._step_errors is not None:
                 self._step_errors.append(error)

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from metricsync import offer, registry
 from metricsync.channel import Channel, channel_for
 from metricsync.corrections import correction_for
-from metricsync.exchange import eagerly, fetch, unsendable
+from metricsync.exchange import fetch, unsendable
 from metricsync.identity import Identity
 from metricsync.loans import Loan, Snapshot
 from metricsync.memory import CPU
@@ -189,7 +189,7 @@ class Participant:
 
     def _fetch(self, channel: Channel) -> Result | Totals:
         purpose = Purpose.STEP if tm.in_forward(self.metric) else Purpose.TOTAL
-        return eagerly(fetch, channel, [self], purpose)[0]
+        return fetch(channel, [self], purpose)[0]
 
     def _alone(self) -> dict[str, Any]:
         try:

@@ -1,0 +1,186 @@
+import importlib
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import logged, on_ranks, rank, refusal, same
+from lightning_models import (
+    EVALUATED,
+    LABELS,
+    SCORES,
+    TRAINED,
+    Base,
+    Evaluating,
+    build,
+    check_logged,
+    make_trainer,
+)
+from torchmetrics import SumMetric
+from torchmetrics.functional.classification import binary_roc
+
+import metricsync
+
+pl = pytest.importorskip("lightning.pytorch")
+
+
+def callback():
+    return metricsync.lightning.MetricSyncCallback()
+
+
+def roc_beside_two_sums(cure):
+    options = {"dist_sync_fn": metricsync.dist_sync_fn} if cure == "argument" else {}
+    if cure is None:  # a short timeout, in case stock hangs instead of crashing
+        options["process_group"] = dist.new_group(timeout=timedelta(seconds=5))
+    model, trainer = build(pl, Base, **options), make_trainer(pl, [callback()] if cure == "callback" else [])
+    trainer.fit(model)
+    same(model.curves, [binary_roc(SCORES[:24], LABELS[:24])] * 2)
+    check_logged(trainer.callback_metrics, TRAINED)
+
+
+def test_a_roc_beside_two_sums_breaks_stock(ranks):
+    outcomes = ranks.attempt(roc_beside_two_sums, None)
+    assert all(outcome.status != "returned" for outcome in outcomes)
+    assert any(outcome.status == "crashed" or "gather_all_tensors" in outcome.detail for outcome in outcomes)
+
+
+@pytest.mark.parametrize("cure", ["argument", "callback"])
+def test_a_roc_beside_two_sums_is_cured(ranks, cure):
+    ranks.run(roc_beside_two_sums, cure)
+
+
+def fit_validate_and_test(package, bar, options):
+    pl = importlib.import_module(package)
+    # With "rank 0", the ranks' lists of callbacks differ.
+    bars = [] if bar == "rank 0" and rank() else [getattr(pl.callbacks, bar, pl.callbacks.TQDMProgressBar)()]
+    model, trainer = (
+        build(pl, Evaluating),
+        make_trainer(pl, [*bars, callback()], enable_progress_bar=bool(bars), **options),
+    )
+    trainer.fit(model)
+    check_logged(trainer.callback_metrics, {**TRAINED, **EVALUATED, "loss_epoch": SCORES[:24].mean()})
+    for stage in (trainer.validate, trainer.test):
+        first, second = stage(model, verbose=False)
+        check_logged({**first, **second}, EVALUATED)
+
+
+@pytest.mark.parametrize(
+    ("package", "bar", "options"),
+    [
+        ("lightning.pytorch", "TQDMProgressBar", {}),
+        ("lightning.pytorch", "RichProgressBar", {"val_check_interval": 1, "num_sanity_val_steps": 0}),
+        ("pytorch_lightning", "rank 0", {"val_check_interval": 2}),
+    ],
+)
+def test_every_logged_value_is_exact(ranks, package, bar, options):
+    ranks.run(fit_validate_and_test, package, bar, options)
+
+
+def test_one_device():
+    fit_validate_and_test("lightning.pytorch", "TQDMProgressBar", {})
+
+
+@on_ranks()
+def test_logged_metrics_take_one_exchange_an_epoch():
+    with logged(10) as exchanges:
+        make_trainer(pl, [callback()]).fit(build(pl, Base))
+    assert ["'scores'" in line and "'labels'" in line for line in exchanges] == [
+        True,
+        False,
+    ] * 2  # then the ROC
+
+
+class Monitored(Base):
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        if rank() == 1:
+            self.log("quality", [1.0, 3.0, 2.0, 2.5, 9.0][self.current_epoch], sync_dist=True)
+
+
+def checkpoint_stop_and_resume(folder):
+    def fit(epochs, path):
+        saver = pl.callbacks.ModelCheckpoint(folder, monitor="quality", mode="max")
+        stopper = pl.callbacks.EarlyStopping("quality", mode="max", patience=2)
+        trainer = make_trainer(pl, [saver, stopper, callback()], max_epochs=epochs, enable_checkpointing=True)
+        trainer.fit(build(pl, Monitored), ckpt_path=path)
+        return trainer
+
+    trainer = fit(5, fit(2, None).checkpoint_callback.best_model_path)
+    check_logged(trainer.callback_metrics, TRAINED)
+    assert (trainer.current_epoch, trainer.checkpoint_callback.best_model_score) == (4, 3)
+    with open(trainer.checkpoint_callback.best_model_path, "rb") as file:
+        assert b"metricsync" not in file.read()
+
+
+def test_checkpointing_early_stopping_and_resuming(ranks, tmp_path):
+    ranks.run(checkpoint_stop_and_resume, tmp_path)
+
+
+class Counts(pl.Callback):
+    def __init__(self):
+        self.metrics = {"batches": SumMetric()}
+
+    def on_train_batch_end(self, *_):
+        if rank():
+            self.metrics["batches"].update(1)
+
+
+@on_ranks()
+def test_a_callbacks_own_metrics_are_wrapped():
+    counts = Counts()
+    make_trainer(pl, [counts, callback()]).fit(build(pl, Base))
+    with logged(10) as exchanges:
+        assert counts.metrics["batches"].compute() == 6
+    assert "Counts.metrics.batches" in exchanges[0]
+
+
+class Lazy(Base):
+    def log_more(self, scores, labels):
+        if rank() == 0:
+            self.extra = SumMetric()
+            self.log("extra", self.extra, on_step=False, on_epoch=True, metric_attribute="extra")
+
+
+@on_ranks()
+def test_a_logged_metric_that_a_rank_lacks_is_named():
+    message = refusal(metricsync.StateError, make_trainer(pl, [callback()]).fit, build(pl, Lazy))
+    assert "rank 1: has no metric 'extra'" in message
+
+
+class WithSyncedLoss(Base):
+    log_more = Evaluating.log_more
+
+    def training_step(self, batch):
+        self.log_more(*batch)
+        return super().training_step(batch)
+
+
+def without_the_callback():
+    metricsync.configure(timeout=1)
+    make_trainer(pl).fit(build(pl, WithSyncedLoss, dist_sync_fn=metricsync.dist_sync_fn))
+
+
+def test_without_the_callback_a_timeout_names_it(ranks):
+    detail = ranks.attempt(without_the_callback)[1].detail
+    assert "SyncTimeoutError" in detail and "MetricSyncCallback()" in detail
+
+
+class Spawned(Base, pl.LightningModule):
+    def on_train_end(self):
+        same(self.curves, [binary_roc(SCORES[:24], LABELS[:24])] * 2)
+        check_logged(self.trainer.callback_metrics, TRAINED)
+
+
+@on_ranks(world=1, deadline=180)
+def test_ddp_spawn():
+    dist.destroy_process_group()
+    trainer = make_trainer(pl, [callback()], devices=2, strategy="ddp_spawn")
+    trainer.fit(Spawned())
+    assert torch.equal(trainer.callback_metrics["labels"], torch.tensor(12.0))
+
+
+def test_a_missing_private_name_fails_at_setup(monkeypatch):
+    trainer = make_trainer(pl, [callback()])
+    monkeypatch.delattr(type(trainer._logger_connector), "epoch_end_reached")
+    with pytest.raises(metricsync.VersionError, match=f"lightning {pl.__version__}"):
+        trainer.fit(build(pl, Base))

@@ -1,0 +1,61 @@
+"""Installed outside the checkout, the package syncs a metric. And its layout is as the docs say."""
+
+import ast
+import re
+import shutil
+
+import pytest
+from commands import PYTHON, ROOT, run_together
+
+SOURCES = sorted((ROOT / "metricsync").rglob("*.py"))
+SCRIPT = """
+import metricsync, torchmetrics
+
+def total():
+    metric = torchmetrics.SumMetric(dist_sync_fn=metricsync.dist_sync_fn)
+    metric.update(21)
+    return metric.compute().item(), metricsync.__file__
+
+if __name__ == "__main__":
+    print(metricsync.testing.run(total))
+"""
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_syncs(route, tmp_path):
+    source, target = tmp_path / "source", tmp_path / "installed"
+    shutil.copytree(ROOT / "metricsync", source / "metricsync", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.py", "setup.cfg", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    if route == "wheel":
+        run_together([PYTHON, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source])
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+        for step in (["init"], ["add", "."], [*author, "commit", "-m", "test"]):
+            run_together(["git", *step], cwd=source)
+        requirement = f"git+{source.as_uri()}"
+    run_together([PYTHON, "-m", "pip", "install", "--no-deps", "--target", target, requirement])
+    (tmp_path / "script.py").write_text(SCRIPT)
+    output = run_together([PYTHON, "script.py"], cwd=tmp_path, PYTHONPATH=str(target))
+    assert output.count(f"(42.0, '{target}") == 2 and (target / "metricsync" / "py.typed").exists()
+
+
+def test_imports_run_down_the_architectures_table():
+    table = (ROOT / "docs" / "architecture.md").read_text().partition("## Modules")[2].partition("\n## ")[0]
+    order = [name for row in table.splitlines() for name in re.findall(r"`(\w+)/?`", row.partition(" | ")[0])]
+    for path in SOURCES:
+        own = path.relative_to(ROOT / "metricsync").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("metricsync") and own[:2] != "__":
+                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    assert order.index(name) <= order.index(own), f"{own} imports {name}"
+
+
+def test_other_libraries_private_names_stay_in_one_place():
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "private" else ():
+            if isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z]\w*", node.attr):
+                assert ast.unparse(node.value) == "self" or node.attr in ("_replace", "_exit"), (
+                    f"{path}:{node.lineno}"
+                )
