@@ -111,9 +111,8 @@ def main() -> int:
     reports = run(on_each_rank, *data, world=len(SHARD_ENDS) - 1, deadline=120)
     expected = reference(data[-1], reports[0]["scores"])
     for rank, report in enumerate(reports):
-        print(
-            f"rank {rank}: {SHARD_ENDS[rank + 1] - SHARD_ENDS[rank]} samples, computed {', '.join(report['order'])}"
-        )
+        size = SHARD_ENDS[rank + 1] - SHARD_ENDS[rank]
+        print(f"rank {rank}: {size} samples, computed {', '.join(report['order'])}")
         report["values"]["roc"] = torch.stack(report["values"]["roc"][:2])
 
     print(f"\n{'':10}{'metricsync':>12}{'scikit-learn':>14}  on every rank")

@@ -118,7 +118,7 @@ def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> Non
     if child is None:
         return
     is_wrapped = parent in _wrapped or _is_wrapped_copy(parent)
-    if is_wrapped or isinstance(child, (Metric, nn.ModuleDict, nn.ModuleList)):
+    if is_wrapped or (identity.register and isinstance(child, (Metric, nn.ModuleDict, nn.ModuleList))):
         nesting = _nesting_under(parent, _wrapped.get(parent, FREE))
         _extend_paths(parent, name, child, nesting)
         if is_wrapped:

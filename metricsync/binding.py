@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +30,7 @@ class _Shadow(functools.partial):  # type: ignore[type-arg]
         return tuple, ()
 
 
-class _SyncContext:
+class _SyncContext(contextlib.ContextDecorator):
     """Unlike stock's, it unsyncs after an error too, or the next update would add to everyone's data."""
 
     def __init__(
@@ -66,7 +67,7 @@ def unshare(metric: Metric) -> None:
 
 
 class Binding(Participant):
-    """Lives in the metric, in the place of the method that torchmetrics calls on every new or restored one."""
+    """Lives in the metric, as the method that torchmetrics calls on every new or restored instance."""
 
     def __init__(self, metric: Metric, nesting: str) -> None:
         tm.verify()
@@ -203,7 +204,7 @@ class Binding(Participant):
             tm.stock_sync_dist(self.metric, dist_sync_fn, process_group)
 
     def _checked_gather(self) -> Callable[..., Any]:
-        """`dist_sync_fn` for a class's own sync. Gathers are anonymous, so the ranks meet on the metric first."""
+        """`dist_sync_fn` for a class's own sync. Gathers are anonymous, so ranks first meet on the metric."""
         met: list[Any] = []
 
         def gather(result: Any, group: Any = None) -> Any:

@@ -54,7 +54,8 @@ class Run:
     lengths: Tensor
 
     def split(self, device: torch.device) -> list[Tensor]:
-        return list(torch.split_with_sizes_copy(self.rows.to(device), self.lengths.tolist()))
+        split: Any = torch.split_with_sizes_copy  # its stub says that it returns None
+        return list(split(self.rows.to(device), self.lengths.tolist()))
 
 
 def shrink(tensor: Tensor, may_omit_zeros: bool) -> Any:
@@ -89,7 +90,7 @@ def _few_nonzeros(flat: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def _true_places(mask: Any) -> Any:
-    """`mask.nonzero()`, eight elements at a time: numpy is quicker on a short dense mask than a long sparse one."""
+    """`mask.nonzero()` in two passes: numpy is quicker on short dense masks than on a long sparse one."""
     octets = np.packbits(mask)
     (filled,) = (octets != 0).nonzero()
     (bits,) = np.unpackbits(octets.take(filled)).view(bool).nonzero()

@@ -27,6 +27,7 @@ from metricsync.wire import Packed, Unsendable
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
+_MOST_TALLIED_BYTES = 2**26
 _MOST_REPEATS = 256
 
 
@@ -124,7 +125,8 @@ def _serve(
     _conclude(members, purpose, [bool(own.flags & offer.IDLE) for own in offers], sum(delivery.sizes), start)
 
     states = [member.states for member in members]
-    if not (delivery.identical and delivery.receives and Tally.applies(states, offers)):
+    small = sum(delivery.sizes) < _MOST_TALLIED_BYTES
+    if not (small and delivery.identical and delivery.receives and Tally.applies(states, offers)):
         return members, [Result(*pair, delivery, index) for index, pair in enumerate(zip(states, offers))]
     tally = Tally(states, offers, delivery.packed)
     if repeatable and (prefix := channel.record_prefix(delivery.packed)):

@@ -29,10 +29,8 @@ def connect(channel: Channel, label: Callable[[], str], outputs: Sequence[Output
     """The outputs, as results of their sources."""
     # A rank whose own batch is empty must still take part in the backward pass.
     anchor = torch.empty(0, device=CPU, requires_grad=True)
-    connected: Sequence[Tensor] = _Gathered.apply(
-        channel, label, outputs, anchor, *(o.source for o in outputs)
-    )
-    return connected
+    apply: Callable[..., Sequence[Tensor]] = _Gathered.apply
+    return apply(channel, label, outputs, anchor, *(output.source for output in outputs))
 
 
 class _Gathered(torch.autograd.Function):

@@ -87,6 +87,9 @@ class Register:
     def __iter__(self) -> Iterator[Any]:
         return iter(list(self._live.values()))
 
+    def __len__(self) -> int:
+        return len(self._live)
+
     def born(self, family: str) -> int:
         return self._families[family].born if family in self._families else 0
 

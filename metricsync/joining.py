@@ -34,7 +34,7 @@ def join(parts: Parts, ranks: Sequence[int], join_arrays: Callable[[Parts], Any]
     first = filled[0][1]
     if isinstance(first, _ARRAYS):
         if isinstance(first, Leaf) and not _joinable([leaf for _, leaf in filled]):
-            remedy = "Only the first dimension may differ, and the dtypes must have a common type. Pad, or use all_gather."
+            remedy = "Only dim 0 may differ, and dtypes need a common type. Pad them, or use all_gather."
             raise refuse(lambda leaf: f"shape {leaf.shape}, {DTYPE_NAMES[leaf.dtype]}", remedy)
         return join_arrays(filled)
 

@@ -70,7 +70,7 @@ class Link:
         self.rank = group.rank()
         self.ranks: list[int] = dist.get_process_group_ranks(group)
         pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        self._backends: dict[str, str] = {device: backend for device, backend in pairs}
+        self._backends: dict[str, str] = dict(pairs)
         if unusable := _WITHOUT_STORE & set(self._backends.values()):
             raise TransportError(
                 f"The {min(unusable)!r} backend has no store that ranks can meet on. Pass a gloo or NCCL "
@@ -109,7 +109,7 @@ class Link:
             return CPU
         return self.group.bound_device_id or torch.device(kind, getattr(torch, kind).current_device())
 
-    def _own_connection(self, store: dist.Store, root: dist.Store) -> dist.Store:
+    def _own_connection(self, store: Any, root: Any) -> Any:
         """Waiting locks a connection, and NCCL's monitor thread uses the group's."""
         if not hasattr(store, "clone"):  # before torch 2.8
             return store

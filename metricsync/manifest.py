@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -106,22 +107,21 @@ def _outline(kind: str, leaves: list[Leaf], index: Any) -> Any:
     if type(index) is not int or index < 0:
         raise ValueError("a tensor's number is impossible")
     leaf = leaves[index]
-    if kind in "AN":
-        torch.empty(0, dtype=leaf.dtype, device="cpu").numpy()  # raises if numpy lacks the dtype
-    return leaf if kind in "TA" else _Placeholder()
+    if kind == "A":
+        _numpy_dtype(leaf.dtype)
+    return leaf if kind != "B" else b""
 
 
-class _Placeholder:
-    """Stands for bytes or a numpy scalar in an outline."""
+def _numpy_dtype(dtype: torch.dtype) -> Any:
+    """Raises if numpy lacks it."""
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
 def _restore(kind: str, tensor: Tensor) -> Any:
     if kind == "T":
         return tensor
     array = tensor.numpy(force=True)
-    if kind == "B":
-        return array.tobytes()
-    return array if kind == "A" else array[()]
+    return array if kind == "A" else array.tobytes()
 
 
 def _float(digits: str) -> float:
@@ -133,6 +133,8 @@ _ATOMS: dict[str, Callable[..., Any]] = {
     "f": _float,
     "c": lambda real, imaginary: complex(_float(real), _float(imaginary)),
     "i": lambda digits: int(digits, 16),
+    "b": bytes.fromhex,
+    "n": lambda name, digits: np.frombuffer(bytes.fromhex(digits), _numpy_dtype(_DTYPES[name]))[0],
     "y": lambda name: _DTYPES[name],
 }
 
@@ -145,7 +147,7 @@ def _build(node: Any, tensor: Callable[[str, Any], Any], depth: int) -> Any:
     if depth > MOST_DEPTH:
         raise ValueError(f"it nests deeper than {MOST_DEPTH}")
     kind, *rest = node
-    if kind in ("T", "A", "N", "B"):
+    if kind in ("T", "A", "B"):
         (index,) = rest
         return tensor(kind, index)
     if kind in _ATOMS:

@@ -34,7 +34,7 @@ class Lender(Borrower, Protocol):
 def in_call_order(
     channel: Channel, what: str, label: Callable[[], str], pack: Callable[[], Packed], dst: int | None = None
 ) -> Delivery:
-    """Open an exchange that has no identity and no stand-in: every rank must have come for the same `what`."""
+    """Open an exchange that no loan can serve: every rank must have come for the same `what`."""
     delivery = channel.open(Request(make_tag(what), label), pack, dst)
     if delivery is None:
         raise plan.refuse_other(_share_wishes(channel, Purpose.OTHER, label, [], dst))

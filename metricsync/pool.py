@@ -99,8 +99,8 @@ class RankPool:
             job = pickle.dumps((function, args))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TypeError(
-                f"Cannot send {function!r} to the ranks ({error}). Define it at the top of a module, and pass "
-                "arguments that can be pickled."
+                f"Cannot send {function!r} to the ranks ({error}). Define it at the top of a module, and "
+                "pass arguments that can be pickled."
             ) from error
         try:
             with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,8 @@
 """The roll call: ranks meet on a store, and either all get every rank's record or all get one error.
 
 Each round has a `log`, to which ranks append; a `bell`, set by the last to arrive or the first to give up;
-and a `read` key for each other rank. It knows no process group, so giving up leaves the group usable, and tests can run it on any `Store`.
+and a `read` key for each other rank. The roll call knows no process group, so giving up leaves the group
+usable, and tests can run it on any store.
 """
 
 from __future__ import annotations
@@ -13,8 +14,6 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
-
-from torch.distributed import Store
 
 from metricsync import advice
 from metricsync.errors import SyncError, SyncTimeoutError, TransportError, by_rank, name_ranks
@@ -44,13 +43,14 @@ class RollCall:
     """One rank's end of a group's rounds.
 
     Args:
+        store: A torch Store, whose type stubs lack `append`.
         ranks: The global rank of each member, for messages.
         host: The member whose process serves the store, if any. It leaves each round last.
         clock: Has `monotonic` and `sleep`.
     """
 
     def __init__(
-        self, store: Store, rank: int, ranks: Sequence[int], host: int | None, clock: Any = time
+        self, store: Any, rank: int, ranks: Sequence[int], host: int | None, clock: Any = time
     ) -> None:
         self._store, self._rank, self._ranks, self._host, self._clock = store, rank, ranks, host, clock
         self._world = len(ranks)
@@ -97,9 +97,10 @@ class RollCall:
 
     def _append(self, this: str, mark: bytes, tag: bytes, content: bytes = b"") -> bytes:
         """Add an entry, and return the log with it."""
-        self._store.append(this + "log", entry(mark, self._rank, tag, content))  # type: ignore[arg-type]
+        self._store.append(this + "log", entry(mark, self._rank, tag, content))
         # A compare_set that cannot match reads in one round trip, where get takes two.
-        return self._store.compare_set(this + "log", "?", "?")
+        data: bytes = self._store.compare_set(this + "log", "?", "?")
+        return data
 
     def _read(self, this: str) -> Log:
         return parse_log(self._store.compare_set(this + "log", "?", "?"), self._world)

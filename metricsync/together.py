@@ -36,22 +36,23 @@ def compute(metrics: Mapping[Any, Any] | nn.Module, dst: int | None = None) -> A
     if not isinstance(metrics, (Mapping, nn.ModuleDict)):
         raise TypeError(f"compute() got a {type(metrics).__name__}. Pass a dict, such as {{'roc': roc}}.")
     member_index(channel_for(None), dst)
+    named: dict[Any, Any] = dict(metrics.items())
     slotted, needs_everyone = [], set()
     # In one order on all ranks, however each one's dict is arranged.
-    keys = sorted(metrics, key=str)
+    keys = sorted(named, key=str)
     for key in keys:
-        if not hasattr(wrap(metrics[key]), "compute"):
-            raise TypeError(f"{key!r} is a {type(metrics[key]).__name__}, which has no compute().")
-        members = list(computed_with(metrics[key], str(key) or "."))
+        if not hasattr(wrap(named[key]), "compute"):
+            raise TypeError(f"{key!r} is a {type(named[key]).__name__}, which has no compute().")
+        members = list(computed_with(named[key], str(key) or "."))
         if dst is not None and any(
             m.syncs_in_compute and m.states and not can_prefetch(m) for _, m in members
         ):
             needs_everyone.add(key)  # it syncs inside its own compute, so every rank has to run that
         else:
             slotted += members
-    values = {key: metrics[key].compute() for key in keys if key in needs_everyone}
+    values = {key: named[key].compute() for key in keys if key in needs_everyone}
     with prefetch(slotted, dst):
         if dst is not None and dst != own_rank():
             return None
-        values |= {key: metrics[key].compute() for key in keys if key not in needs_everyone}
-    return {key: values[key] for key in metrics}
+        values |= {key: named[key].compute() for key in keys if key not in needs_everyone}
+    return {key: values[key] for key in named}

@@ -88,9 +88,23 @@ class Packed:
         if tag := _SEQUENCE_TAGS.get(kind):
             return [tag, *[self._node(item, depth + 1) for item in value]]
         if isinstance(value, Mapping):
-            items = [self._node(part, depth + 1) for item in value.items() for part in item]
+            items = [
+                node
+                for key, item in value.items()
+                for node in (self._key(key, depth + 1), self._node(item, depth + 1))
+            ]
             return [_MAPPING_TAGS.get(kind, "d"), *items]
         return self._atom(value)
+
+    def _key(self, key: Any, depth: int) -> Any:
+        """Keys stay whole in the manifest, so that ranks can match them before any body moves."""
+        if type(key) is tuple and depth <= manifest.MOST_DEPTH:
+            return ["t", *[self._key(item, depth + 1) for item in key]]
+        if type(key) is bytes:
+            return "b", key.hex()
+        if isinstance(key, Tensor):
+            raise Unsendable("a tensor as a dict key, which no other rank could look up. Use .item().")
+        return self._node(key, depth)
 
     def _atom(self, value: Any) -> Any:
         kind = type(value)
@@ -111,7 +125,9 @@ class Packed:
                 tensor = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
             except TypeError:
                 raise Unsendable(f"a numpy array of {value.dtype}. Convert it with .tolist().") from None
-            return "A" if kind is np.ndarray else "N", self._add(tensor, manifest.NOT_A_TENSOR)
+            if kind is np.ndarray:
+                return "A", self._add(tensor, manifest.NOT_A_TENSOR)
+            return "n", DTYPE_NAMES[tensor.dtype], to_bytes(tensor).hex()
         raise Unsendable(f"a value of type {kind.__qualname__}. {_CONVERT}")
 
     def _add(self, tensor: Tensor, flags: int) -> int:

@@ -1,4 +1,4 @@
-"""Runs the real roll call, plan and loans under a seeded scheduler that switches ranks at every store operation.
+"""The real roll call, plan and loans, under a seeded scheduler that switches ranks at each store operation.
 
     python tests/simulation.py 100000 [FIRST_SEED]
 

@@ -218,8 +218,6 @@ def test_a_missing_private_name_fails_at_once(monkeypatch, name):
 
 
 def test_importing_is_light():
-    code = "import sys, metricsync; print(sorted({'lightning', 'pytorch_lightning', 'pytest'} & set(sys.modules)))"
-    assert (
-        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout
-        == "[]\n"
-    )
+    code = "import sys, metricsync; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
+    assert "metricsync" in modules and not {"lightning", "pytorch_lightning", "pytest"} & set(modules)

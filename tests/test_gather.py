@@ -89,6 +89,8 @@ def test_what_all_cat_accepts():
     exactly(
         all_cat([{"boxes": torch.ones(rank(), 4)}] * rank()), [{"boxes": torch.ones(n, 4)} for n in (1, 2, 2)]
     )
+    keys = [np.int64(3), b"id", (1.5, b"x")]
+    exactly(all_cat(dict.fromkeys(keys, torch.ones(1))), dict.fromkeys(keys, torch.ones(3)))
     assert all_cat({"seen": rank(), "none": None}) == {"seen": [0, 1, 2], "none": None}
 
 

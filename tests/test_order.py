@@ -72,7 +72,7 @@ def test_metrics_built_in_rank_branches_pair_by_call_order(on_step):
     if rank():
         metrics = {key: ours(SumMetric, dist_sync_on_step=on_step) for key in ANIMALS}
     else:
-        metrics = dict(cat=ours(SumMetric, dist_sync_on_step=on_step))
+        metrics = {"cat": ours(SumMetric, dist_sync_on_step=on_step)}
         metrics["dog"] = ours(SumMetric, dist_sync_on_step=on_step)
     for key, value in ANIMALS.items():
         assert metrics[key](value) == value * (1 + on_step)

@@ -56,7 +56,8 @@ def test_bad_arguments_start_nothing():
 
 @pytest.mark.parametrize("ending", ["pass", "os._exit(1)"])
 def test_no_rank_outlives_its_parent(ending):
-    code = f"import os, metricsync; pool = metricsync.testing.RankPool(); print(*pool.run(os.getpid, world=1), flush=True); {ending}"
+    code = "import os, metricsync; pool = metricsync.testing.RankPool()\n"
+    code += f"print(*pool.run(os.getpid, world=1), flush=True); {ending}"
     pid = int(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=90).stdout)
     deadline = time.monotonic() + 10
     while not is_gone(pid):

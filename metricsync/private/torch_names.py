@@ -17,7 +17,7 @@ require(nn.Module(), ["_modules"], "torch")
 is_profiling = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
 
 
-def group_store(group: dist.ProcessGroup) -> dist.Store:
+def group_store(group: dist.ProcessGroup) -> Any:
     require(dist.distributed_c10d, ["_get_process_group_store"], "torch")
     return dist.distributed_c10d._get_process_group_store(group)
 
@@ -56,7 +56,7 @@ def is_virtual(tensor: Tensor) -> bool:
 
 def children(module: nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, this neither hashes a metric's states nor skips a repeated child."""
-    return vars(module)["_modules"]  # type: ignore[no-any-return]
+    return vars(module).get("_modules", {})  # type: ignore[no-any-return]
 
 
 def decline_child(module: nn.Module, name: str) -> None:

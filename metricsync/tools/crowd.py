@@ -29,9 +29,8 @@ def run(ranks: int) -> int:
         spans = pool.run(_simulate, server.port, ranks, record, world=_PROCESSES, deadline=600)
     first, *later = (max(end for _, end in one) - min(start for start, _ in one) for one in zip(*spans))
     posted = len(entry(ARRIVAL, 0, bytes(8), record))
-    print(
-        f"{ranks} ranks: {statistics.median(later):.2f} s a round (median of {len(later)}), slowest {max(later):.2f} s"
-    )
+    print(f"{ranks} ranks: {statistics.median(later):.2f} s a round, the median of {len(later)}")
+    print(f"slowest round: {max(later):.2f} s")
     print(f"first round, with its handshake: {first:.2f} s")
     print(f"each rank posts {posted} bytes a round, and reads {2 * ranks * posted:,} at most")
     return 0

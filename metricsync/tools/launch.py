@@ -26,7 +26,7 @@ def launch(command: Callable[[torch.device, Any], int], options: argparse.Namesp
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         if options.backend not in (None, "gloo"):
             return _fail(
-                f"--backend {options.backend} needs torchrun, as in: torchrun --nproc-per-node 2 -m metricsync ..."
+                f"--backend {options.backend} needs torchrun: torchrun --nproc-per-node 2 -m metricsync"
             )
         try:
             with RankPool() as pool:
