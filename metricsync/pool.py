@@ -7,7 +7,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import socket
 import sys
 import tempfile
 import threading
@@ -196,18 +195,9 @@ def _serve_one(rank: int, pipe: Connection) -> None:
         held["function"], held["args"] = pickle.loads(job)
         if rank or file:
             return 0
-        # The system picks the port and we keep it, so that pools running side by side cannot collide.
-        listener = socket.create_server(("127.0.0.1", 0))
-        port: int = listener.getsockname()[1]
-        held["store"] = dist.TCPStore(
-            "127.0.0.1",
-            port,
-            world,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        return port
+        # The system picks the port, so that pools running side by side cannot collide.
+        held["store"] = dist.TCPStore("127.0.0.1", 0, world, is_master=True, wait_for_workers=False)
+        return int(held["store"].port)
 
     def form_group(port: int) -> None:
         if "store" not in held:
