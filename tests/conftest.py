@@ -1,6 +1,6 @@
 from hypothesis import settings
 
-pytest_plugins = ["metricsync.testing", "pytester"]
+pytest_plugins = ["metricsync.testing"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

@@ -22,7 +22,7 @@ from helpers import (
 )
 from torchmetrics import CatMetric, MaxMetric, MeanMetric, MetricCollection, MinMetric, SumMetric
 from torchmetrics.classification import BinaryAUROC, BinaryROC, BinaryStatScores
-from torchmetrics.regression import MeanSquaredError, R2Score
+from torchmetrics.regression import MeanSquaredError
 
 import metricsync
 from metricsync.testing import collectives_started
@@ -150,10 +150,10 @@ def test_cat_states():
 
 @on_ranks(world=3)
 def test_an_idle_rank_guesses_nothing():
-    metric, reference = ours(R2Score, multioutput="raw_values"), alone(R2Score, multioutput="raw_values")
-    batch = torch.arange(24.0).view(2, 4, 3).double().sin().unbind()
-    feed(metric, reference, [[], [batch], []])
-    same(metric.compute(), reference.compute())
+    grown = ours(Holder, torch.tensor(0), "sum")
+    if rank() == 1:
+        grown.update(torch.ones(3).double())
+    exactly(synced_value(grown), torch.ones(3).double())
     for reduction, expected in [
         (None, [0.0, 1, 2]),
         ("mean", 1.5),

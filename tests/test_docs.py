@@ -1,0 +1,83 @@
+"""The docs' examples run, and their tables match the code."""
+
+import logging
+import os
+import re
+import runpy
+from unittest import mock
+
+import pytest
+from commands import PYTHON, ROOT, run_together
+from helpers import rank
+
+import metricsync
+
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+def run_page(page):
+    os.environ.update(LOCAL_RANK=str(rank()), NODE_RANK="0", WORLD_SIZE="2")  # Lightning then starts no ranks
+    exec(compile(code_of(page), str(page), "exec"), {"__name__": "page"})
+    logging.getLogger("metricsync").setLevel(logging.NOTSET)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def test_a_pages_code_runs_on_two_ranks(ranks, page):
+    ranks.run(run_page, page)
+
+
+def test_the_guides_test_passes_with_the_plugin_under_xdist(tmp_path):
+    code = code_of(DOCS / "guide.md")
+    imports = "import metricsync\nfrom torchmetrics import SumMetric\n"
+    (tmp_path / "test_own.py").write_text(imports + code[code.index("def count_ranks") :])
+    (tmp_path / "conftest.py").write_text('pytest_plugins = ["metricsync.testing"]')
+    assert "1 passed" in run_together([PYTHON, "-m", "pytest", "-n", 1], cwd=tmp_path)
+
+
+def test_the_example(tmp_path):
+    output = run_together([PYTHON, DOCS / "example.py"], cwd=tmp_path)
+    assert output.count(" same\n") == 4 and re.search(r"metricsync 0, stock torchmetrics \d\d", output)
+    assert (tmp_path / "roc.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_example_fails_if_a_value_differs(tmp_path):
+    main = runpy.run_path(DOCS / "example.py")["main"]
+    example = main.__globals__
+
+    def run_with_half_the_data(function, train_x, test_x, train_y, test_y, **_):
+        scores, labels = example["torch"].rand(len(test_y)), example["torch"].from_numpy(test_y)
+        values = {
+            name: metric(scores[::2], labels[::2]) for name, metric in example["build_metrics"]().items()
+        }
+        return [{"values": values, "order": [], "scores": scores.numpy(), "collectives": {}}]
+
+    with (
+        mock.patch.dict(example, run=run_with_half_the_data),
+        mock.patch("sys.argv", ["", tmp_path / "roc.png"]),
+    ):
+        assert main() == 1
+
+
+def test_the_api_page_lists_every_public_name():
+    text = (DOCS / "api.md").read_text()
+    assert [
+        name for name in [*metricsync.__all__, *metricsync.testing.__all__] if f"`{name}" not in text
+    ] == []
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text() for path in (ROOT / "metricsync").rglob("*.py"))
+    source = re.sub(r'"\s*\n\s*f?"', "", source)  # strings that continue on the next line
+    quoted = re.findall(r"^\| `([^`]+)` \|", (DOCS / "troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(quoted) > 20 and [text for text in quoted if text not in source] == []
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
