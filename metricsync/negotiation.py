@@ -118,6 +118,7 @@ def _ask(member: Lender, slot: str) -> Ask:
         run=(found.run.start, found.run.length),
         layout=member.layout,
         updates=member.updates,
+        pending=member.pending,
         slot=slot,
     )
 
@@ -165,6 +166,8 @@ def _can_lend(channel: Channel, copy: Lender, ask: Ask, own: Sequence[Lender]) -
         return Answer.BUSY
     if (readiness := copy.readiness(channel)) is not Answer.READY:
         return readiness
+    if ask.pending and copy.updates and not copy.pending:  # its count comes from an earlier epoch
+        return Answer.UNFINISHED
     # Shards may be uneven, so fewer updates than the asker's will do if this rank's own request has no more.
     finished = copy.updates >= ask.updates > 0 or copy.updates >= max(member.updates for member in own)
     return Answer.READY if finished else Answer.UNFINISHED

@@ -34,6 +34,7 @@ class Ask(NamedTuple):
     run: tuple[int, int]
     layout: str
     updates: int
+    pending: bool  # has data that its last exchange did not cover
     slot: str  # its key in the dict given to `compute`
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torchmetrics
 from helpers import Holder, binary, exactly, logged, on_ranks, ours, rank, same
-from torchmetrics import CatMetric, Metric, MetricCollection, SumMetric
+from torchmetrics import CatMetric, Metric, MetricCollection, SumMetric, wrappers
 from torchmetrics.classification import BinaryAccuracy
 from torchmetrics.regression import MeanSquaredError
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
@@ -142,6 +142,21 @@ def test_sync_unsync_and_their_errors():
     with pytest.raises(KeyError), metric.sync_context():
         raise KeyError
     assert metric.sum_value == 1 and metric.compute() == 2
+
+
+@on_ranks()
+def test_forward_on_wrappers_gives_what_stock_gives():
+    def drive(metric):
+        torch.manual_seed(rank())
+        return [*(metric(*binary(rank() + step, 9)) for step in range(3)), metric.compute()]
+
+    for build in (
+        lambda: wrappers.MinMaxMetric(BinaryAccuracy()),
+        lambda: wrappers.BootStrapper(BinaryAccuracy(), 3),
+        lambda: BinaryAccuracy() + BinaryAccuracy(dist_sync_on_step=True),
+        lambda: MetricCollection([BinaryAccuracy(dist_sync_on_step=True), MeanSquaredError()]),
+    ):
+        same(drive(metricsync.wrap(build())), drive(build()))
 
 
 @on_ranks()

@@ -121,6 +121,16 @@ def test_a_dead_rank_or_host(ranks, victim, words):
     assert words in outcomes[0].value[0] and outcomes[0].value[1] == 1
 
 
+def die_after_the_roll_call():
+    if rank():
+        dist.all_to_all_single = lambda *_, **__: os._exit(1)
+    return refusal(TransportError, metricsync.all_cat, torch.ones(10**6))
+
+
+def test_a_rank_that_dies_in_the_collective(ranks):
+    assert "A collective failed" in ranks.attempt(die_after_the_roll_call)[0].value
+
+
 def host_leaves_at_once():
     total = total_of_one(warm=True)
     time.sleep(0 if rank() else 0.2)

@@ -127,6 +127,20 @@ def test_a_rank_waits_for_a_metric_that_another_has_yet_to_update():
             assert metrics[key].compute() == 2 * ANIMALS[key]
 
 
+@on_ranks()
+def test_last_epochs_updates_do_not_make_a_metric_look_finished():
+    metrics = filled({key: ours(SumMetric, compute_with_cache=False) for key in ANIMALS})
+    filled(metrics)
+    totals(metrics, ANIMALS)
+    metrics["dog"].reset()
+    for key in ANIMALS if rank() == 0 else ["dog"]:
+        metrics[key].update(1)
+    if rank() == 1:
+        assert metrics["dog"].compute() == 2
+        metrics["cat"].update(1)
+    assert metrics["cat"].compute() == 6
+
+
 def neither_finished():
     metrics = {key: ours(SumMetric) for key in ANIMALS}
     metrics[my_order(ANIMALS)[0]].update(1)
