@@ -174,9 +174,8 @@ class RollCall:
         if request.tag not in log.labels:  # whoever gives up first can then say what we wanted
             self._append(this, NOTE, request.tag, label[:_LONGEST_LABEL].encode(errors="backslashreplace"))
         waited = self._clock.monotonic() - self._start
-        logger.warning(
-            "%s has waited %.3g s for %s, and gives up at %g s.", label, waited, self._absent(log), timeout
-        )
+        whom = self._absent(log) if log.abort is None else "ranks that gave up before it came"
+        logger.warning("%s has waited %.3g s for %s, and gives up at %g s.", label, waited, whom, timeout)
 
     def _give_up(self, this: str, request: Request, timeout: float) -> None:
         log = self._read(this)
