@@ -88,7 +88,8 @@ class Link:
         host = None
         if isinstance(root, dist.TCPStore):
             host = self.ranks.index(0) if 0 in self.ranks else None
-            store = self._own_connection(store, root)
+            if set(self._backends.values()) != {"gloo"}:
+                store = self._own_connection(store, root)
         self.rollcall = RollCall(store, self.rank, self.ranks, host)
 
     @property
@@ -110,7 +111,10 @@ class Link:
         return self.group.bound_device_id or torch.device(kind, getattr(torch, kind).current_device())
 
     def _own_connection(self, store: Any, root: Any) -> Any:
-        """Waiting locks a connection, and NCCL's monitor thread uses the group's."""
+        """Waiting locks a connection, and NCCL's monitor thread uses the group's.
+
+        gloo has no such thread, and is spared the name lookup that connecting makes, which can stall.
+        """
         if not hasattr(store, "clone"):  # before torch 2.8
             return store
         patience = root.timeout

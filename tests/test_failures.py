@@ -229,6 +229,14 @@ def test_the_default_timeout_is_just_under_the_groups():
     assert channel_for(dist.new_group(timeout=timedelta(seconds=50))).link.timeout == 45
 
 
+@pytest.mark.skipif(not hasattr(dist.Store, "clone"), reason="too old")
+@on_ranks()
+def test_beside_another_backend_the_roll_call_has_its_own_connection():
+    with mock.patch.object(dist, "get_backend_config", return_value="cpu:other"):
+        assert total_of_one().compute() == 2
+    assert channel_for(None).link.rollcall._store is not group_store(dist.group.WORLD)
+
+
 @on_ranks(world=1)
 def test_a_backend_without_a_store_is_refused():
     from torch.testing._internal.distributed.fake_pg import FakeStore
