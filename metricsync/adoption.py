@@ -88,7 +88,7 @@ def _adopt_metric(metric: Metric, origin: Origin, path: Path, nesting: str) -> N
         binding = bind(metric, origin, path, nesting)
         vars(metric)["dist_sync_fn"] = dist_sync_fn
         if "compute" in vars(metric):  # else `__init__` is still running, and will call the binding
-            vars(metric)["compute"] = binding.batched(metric.compute)
+            vars(metric)["compute"] = binding.around(metric.compute)
     else:
         warnings.warn(
             f"{type(metric).__name__} has a dist_sync_fn of its own, so metricsync leaves it alone. Remove "
@@ -123,7 +123,7 @@ def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> Non
         _extend_paths(parent, name, child, nesting)
         if is_wrapped:
             _adopt(child, find_origin(parent), (name,), nesting)
-        _note_parent(child, nesting, parent)
+            _note_parent(child, nesting, parent)
 
 
 def _is_wrapped_copy(module: nn.Module) -> bool:

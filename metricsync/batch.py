@@ -34,7 +34,8 @@ def participant_of(module: nn.Module) -> Participant | None:
 
 def is_plain_wrapper(metric: Metric) -> bool:
     compute = type(metric).compute
-    return compute.__module__.startswith("torchmetrics.") and compute.__qualname__[:-8] in _PLAIN_WRAPPERS
+    owner = compute.__qualname__.removesuffix(".compute")
+    return compute.__module__.startswith("torchmetrics.") and owner in _PLAIN_WRAPPERS
 
 
 def computed_with(module: nn.Module, slot: str = "") -> list[tuple[str, Participant]]:
@@ -85,7 +86,7 @@ def _hand_out(
     # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
     for channel in sorted(batches, key=lambda channel: channel.link.ranks):
         members, slots = list(batches[channel]), list(batches[channel].values())
-        results = fetch(channel, list(members), Purpose.TOTAL, slots, member_index(channel, dst), agreed)
+        results = fetch(channel, members, Purpose.TOTAL, slots, member_index(channel, dst), agreed)
         served += members
         for member, result in zip(members, results):
             member.prefetched = Loan(result, member.snapshot())
@@ -100,6 +101,6 @@ def compute_together(container: nn.Module, compute: Callable[..., Any], *args: A
 
 def compute_collection(collection: MetricCollection, *args: Any, **kwargs: Any) -> Any:
     """A wrapped collection's `compute`. Pickles name this function."""
-    if len(collection) < 2:  # one member makes one exchange by itself
+    if len(children(collection)) < 2:  # one member makes one exchange by itself
         return type(collection).compute(collection, *args, **kwargs)
     return compute_together(collection, type(collection).compute, collection, *args, **kwargs)

@@ -18,6 +18,7 @@ from metricsync.exchange import eagerly
 from metricsync.identity import Identity, Origin, Run, find_origin
 from metricsync.participant import WINDOWED, Participant
 from metricsync.private import torchmetrics_names as tm
+from metricsync.replay import replaying
 from metricsync.sync_fn import dist_sync_fn
 
 _FORMAT = 1
@@ -90,11 +91,12 @@ class Binding(Participant):
     def __call__(self, compute: Any) -> Any:
         if compute.__self__ is not self.metric:  # copy.copy hands the copy this very object
             return _Stored(self.identity, self.nesting, keep=False)(compute)
-        return self.batched(getattr(type(self.metric), tm.WRAP_COMPUTE)(self.metric, compute))
+        return self.around(getattr(type(self.metric), tm.WRAP_COMPUTE)(self.metric, compute))
 
-    def batched(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+    def around(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        """What to call in place of `compute`, which torchmetrics has wrapped."""
         if not is_plain_wrapper(self.metric):
-            return compute
+            return replaying(self, compute)
         return functools.update_wrapper(functools.partial(compute_together, self.metric, compute), compute)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Stored:
@@ -106,7 +108,7 @@ class Binding(Participant):
         return restore, (_FORMAT, *fields, self.nesting)
 
     def _reset(self, *args: Any, **kwargs: Any) -> Any:
-        self.note_reset()
+        self.epochs.note_reset(self.metric.update_count)
         return type(self.metric).reset(self.metric, *args, **kwargs)
 
     def _step_forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -125,22 +127,10 @@ class Binding(Participant):
 
     def _unsync(self, should_unsync: bool = True) -> None:
         metric = self.metric
-        local = tm.saved_state(metric)
-        if should_unsync and tm.is_synced(metric) and local is not None:
-            self._assign(local)
-            tm.forget_saved_state(metric)
+        if should_unsync and tm.is_synced(metric) and tm.saved_state(metric) is not None:
+            tm.leave_sync(metric)
         elif should_unsync:
             Metric.unsync(metric)  # raises
-
-    def _assign(self, values: dict[str, Any]) -> None:
-        metric = self.metric
-        attributes = vars(metric)
-        # `Module.__setattr__` costs more than a small state's whole exchange.
-        if type(metric).__setattr__ is Metric.__setattr__ and values.keys() <= attributes.keys():
-            attributes.update(values)
-        else:
-            for name, value in values.items():
-                setattr(metric, name, value)
 
     def _sync(
         self,
@@ -151,15 +141,14 @@ class Binding(Participant):
     ) -> None:
         metric = self.metric
         if tm.in_forward(metric):  # the reset that `forward` has just made ends no epoch
-            self.forget_reset()
+            self.epochs.forget_reset()
         if tm.is_synced(metric) and should_sync:
             raise TorchMetricsUserError("The Metric has already been synced.")
         try:
             if self.overrides_sync or not self._is_ours(dist_sync_fn):
                 eagerly(self._class_sync, dist_sync_fn, process_group, should_sync, distributed_available)
             elif should_sync and (distributed_available or metric.distributed_available_fn or bool)():
-                # Stock clones the local state first. No merged value shares its storage, so we need not.
-                tm.mark_synced(metric, eagerly(self._install, process_group))
+                eagerly(self._enter_sync, process_group)
         except SyncError as error:
             if self._step_errors is not None:
                 self._step_errors.append(error)
@@ -180,9 +169,8 @@ class Binding(Participant):
                 distributed_available=available,
             )
         except Exception:
-            if (saved := tm.saved_state(metric)) is not None and saved is not stale:
-                self._assign(saved)
-                tm.forget_saved_state(metric)
+            if tm.saved_state(metric) is not stale:
+                tm.leave_sync(metric)
             raise
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
@@ -190,7 +178,7 @@ class Binding(Participant):
         if not self._is_ours(dist_sync_fn):
             getattr(type(metric), tm.SYNC_DIST)(metric, dist_sync_fn, process_group=process_group)
         elif not tm.has_own_sync_dist(type(metric)):
-            self._install(process_group)
+            tm.assign(self.metric, self._merged_on(process_group))
         else:
             self._gathers = self._checked_gather()
             with tm.exchange_beneath_override(metric) as override:
@@ -199,7 +187,7 @@ class Binding(Participant):
     def beneath_override(self, dist_sync_fn: Any, process_group: Any) -> None:
         """Stands in for the stock sync when a class's own calls `super()`."""
         if self._is_ours(dist_sync_fn):
-            self._install(process_group)
+            tm.assign(self.metric, self._merged_on(process_group))
         else:
             tm.stock_sync_dist(self.metric, dist_sync_fn, process_group)
 
@@ -218,13 +206,11 @@ class Binding(Participant):
     def _is_ours(self, function: Any) -> bool:
         return function is dist_sync_fn or function in (None, tm.stock_gather, self._gathers)
 
-    def _install(self, process_group: Any) -> dict[str, Any]:
-        """Put the merged states in place, and return the local ones."""
-        metric = self.metric
-        merged = self.merged(metric.process_group if process_group is None else process_group)
-        local = {name: getattr(metric, name) for name in merged if hasattr(metric, name)}
-        self._assign(merged)
-        return local
+    def _merged_on(self, process_group: Any) -> dict[str, Any]:
+        return self.merged(self.metric.process_group if process_group is None else process_group)
+
+    def _enter_sync(self, process_group: Any) -> None:
+        tm.enter_sync(self.metric, self._merged_on(process_group))
 
 
 class _Stored:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import struct
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from torch.distributed import ProcessGroup
 
@@ -23,6 +24,9 @@ HEADER = struct.Struct("<BIQI")  # flags, manifest bytes, body bytes, chunk_byte
 _FAILED, _FOLLOWS_UP, _ON_ACCELERATOR = 1, 2, 4
 _FLAGS = operator.itemgetter(0)
 _FAULTS = {cls.__name__: cls for cls in (errors.StateError, OrderError, TransportError)}
+_T = TypeVar("_T")
+
+Records = Sequence[bytes]
 
 
 class Channel:
@@ -31,6 +35,7 @@ class Channel:
         self.ledger = Ledger()
         self.in_step = False  # whether every rank came to the latest exchange, and for the same thing
         self.repeats: dict[Any, Any] = {}
+        self._held: tuple[Records, bool] | None = None
 
     def open(self, request: Request, pack: Callable[[], Packed], dst: int | None = None) -> Delivery | None:
         """The first round of an exchange. None if the ranks came for different things."""
@@ -56,16 +61,17 @@ class Channel:
         delivery.collect()
         return delivery.values
 
-    def confirm(self, label: Callable[[], str], action: Callable[[], None]) -> None:
+    def confirm(self, label: Callable[[], str], action: Callable[[], _T]) -> _T:
         """Run the action, and raise on every rank if it fails on any."""
         failure = None
         try:
-            action()
+            result = action()
         except Exception as error:
             failure = error
         flags = _FOLLOWS_UP | (_FAILED if failure else 0)
         if self.call(Request(make_tag("confirm"), label), bytes([flags]), failure) is None:
             raise _out_of_step()
+        return result
 
     def serves(self, group: Any) -> bool:
         try:
@@ -88,11 +94,9 @@ class Channel:
 
     def record_prefix(self, packed: Packed) -> bytes | None:
         """A first round's record up to the body, if the body rides in it."""
-        link = self.link
-        fits = link.inlines_bodies and len(packed.head) + packed.size <= link.inline_limit
-        return _header(packed, 0) + packed.head if fits else None
+        return _header(packed, 0) + packed.head if self._rides_whole(packed) else None
 
-    def deliver(self, request: Request, packed: Packed, records: list[bytes], dst: int | None) -> Delivery:
+    def deliver(self, request: Request, packed: Packed, records: Records, dst: int | None) -> Delivery:
         link = self.link
         flag_sets, head_sizes, sizes, chunks = zip(*map(HEADER.unpack_from, records))
         if max(head_sizes) > manifest.MOST_BYTES:
@@ -104,29 +108,41 @@ class Channel:
             link, self.confirm, request.label, packed, head_sizes, sizes, inline, device, step, dst
         )
 
-    def _inline(self, packed: Packed) -> bytes:
+    def _rides_whole(self, packed: Packed) -> bool:
         link = self.link
-        if packed.size and not link.inlines_bodies:
-            return b""
-        if len(packed.head) + packed.size <= link.inline_limit:
-            return packed.head + packed.body()
-        return packed.head if len(packed.head) <= link.inline_limit else b""
+        return (link.inlines_bodies or not packed.size) and len(
+            packed.head
+        ) + packed.size <= link.inline_limit
 
-    def call(self, request: Request, record: bytes, failure: Exception | None = None) -> list[bytes] | None:
+    def _inline(self, packed: Packed) -> bytes:
+        if self._rides_whole(packed):
+            return packed.head + packed.body()
+        return packed.head if self.link.inlines_bodies and len(packed.head) <= self.link.inline_limit else b""
+
+    def call(self, request: Request, record: bytes, failure: Exception | None = None) -> Records | None:
         """The records in rank order, or None if the requests differ. A record starts with its flags."""
-        opening = not record[0] & _FOLLOWS_UP
+        link, opening = self.link, not record[0] & _FOLLOWS_UP
         self.in_step &= not opening
-        log = self.link.rollcall.call(request, record, self.link.timeout)
-        alike = len(set(log.tags.values())) == 1
+        held, self._held = self._held, None
+        records, alike = held or link.rollcall.call(request, record, link.timeout)
         self.in_step |= opening and alike
-        records = list(map(log.records.__getitem__, range(len(log.records))))
-        if (flags := set(map(_FLAGS, records))) != {0}:
+        if any(map(_FLAGS, records)):
+            flags = set(map(_FLAGS, records))
             if len({flag & _FOLLOWS_UP for flag in flags}) > 1:
                 raise _out_of_step()
             if any(flag & _FAILED for flag in flags):
                 self.ledger.reported()
                 raise self._common_error(request.label, failure) from failure
         return records if alike else None
+
+    @contextlib.contextmanager
+    def resuming(self, records: Records, alike: bool) -> Iterator[None]:
+        """Within this, the first `call` takes the outcome of a roll call that has been held for it."""
+        self._held = records, alike
+        try:
+            yield
+        finally:
+            self._held = None
 
     def _common_error(self, label: Callable[[], str], failure: Exception | None) -> SyncError:
         mine = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,9 +17,11 @@ from metricsync.wire import Packed, overlaps
 
 CONFIRM_BYTES = 16 * 2**20  # from here on, ranks allocate first and tell each other that it worked
 
+_T = TypeVar("_T")
+
 
 class Confirm(Protocol):
-    def __call__(self, label: Callable[[], str], action: Callable[[], None]) -> None:
+    def __call__(self, label: Callable[[], str], action: Callable[[], _T]) -> _T:
         """Run the action, and raise on every rank if it fails on any."""
 
 
@@ -90,22 +92,19 @@ class Delivery:
 
     def collect_into(self, make_targets: Callable[[], list[list[Tensor]]]) -> None:
         """Write each rank's tensors straight into the contiguous targets that the function allocates."""
-        targets: list[list[Tensor]] = []
-        transfers: list[Transfer] = []
+        pending = self._inline is None and self._bodies is None
 
-        def prepare() -> None:
-            if self.receives:
-                targets.extend(make_targets())
-            if self._inline is None and self._bodies is None:
-                transfers.append(self._transfer(self.sizes, self._dst))
+        def prepare() -> tuple[list[list[Tensor]], Transfer | None]:
+            targets = make_targets() if self.receives else []
+            return targets, self._transfer(self.sizes, self._dst) if pending else None
 
-        self._prepare(sum(self.sizes), prepare)
+        targets, transfer = self._prepare(sum(self.sizes), prepare)
         pieces: Iterator[tuple[int, int, Tensor]]
-        if transfers:
-            pieces = transfers[0].run(self.packed.fill, self._label)
+        if transfer:
+            pieces = transfer.run(self.packed.fill, self._label)
         else:
             pieces = ((r, 0, body) for r, body in enumerate(self._arrived()) if r != self._link.rank)
-        for rank, offset, piece in pieces if transfers or self.receives else ():
+        for rank, offset, piece in pieces if transfer or self.receives else ():
             leaves = self.manifests[rank].leaves
             for index, inner, outer in overlaps(leaves, offset, len(piece)):
                 _write(targets[rank][index], leaves[index].dtype, inner, piece[outer])
@@ -143,17 +142,15 @@ class Delivery:
         """Each peer's bytes, whole. This rank's entry is empty."""
         buffers = [torch.empty(0, dtype=torch.uint8, device=CPU)] * len(sizes)
         in_steps = max(sizes) > self._step
-        transfers: list[Transfer] = []
 
-        def prepare() -> None:
-            transfers.append(self._transfer(sizes, dst))
+        def prepare() -> Transfer:
             if in_steps and dst in (None, self._link.rank):
                 for rank, size in enumerate(sizes):
                     if rank != self._link.rank:
                         buffers[rank] = allocate((size,), torch.uint8, self._home)
+            return self._transfer(sizes, dst)
 
-        self._prepare(sum(sizes), prepare)
-        for rank, offset, piece in transfers[0].run(fill, self._label):
+        for rank, offset, piece in self._prepare(sum(sizes), prepare).run(fill, self._label):
             if in_steps:
                 buffers[rank][offset : offset + len(piece)].copy_(piece)
             else:
@@ -169,11 +166,8 @@ class Delivery:
         self.packed.flatten()
         return Transfer(self._link.group, self._device, sizes, self._step, dst)
 
-    def _prepare(self, size: int, action: Callable[[], None]) -> None:
-        if size < CONFIRM_BYTES:
-            action()
-        else:
-            self._confirm(self._label, action)
+    def _prepare(self, size: int, action: Callable[[], _T]) -> _T:
+        return action() if size < CONFIRM_BYTES else self._confirm(self._label, action)
 
 
 def _write(target: Tensor, dtype: torch.dtype, span: slice, data: Tensor) -> None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
-from torch import Tensor
 
-from metricsync import offer, settings
+from metricsync import offer, repeats
 from metricsync.channel import Channel
 from metricsync.delivery import Delivery
 from metricsync.errors import MismatchError, StateError, SyncError, name_some
@@ -19,19 +18,18 @@ from metricsync.negotiation import Lender, negotiate
 from metricsync.offer import Offer, Result
 from metricsync.plan import Purpose
 from metricsync.private.torch_names import is_profiling
+from metricsync.repeats import Repeater
 from metricsync.rollcall import Request, make_tag
 from metricsync.state import SyncableState
-from metricsync.tally import Repeat, Tally, Totals
+from metricsync.tally import Tally, Totals
 from metricsync.wire import Packed, Unsendable
 
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-_MOST_TALLIED_BYTES = 2**26
-_MOST_REPEATS = 256
 
 
-class Member(Lender, Protocol):
+class Member(Lender, Repeater, Protocol):
     """A metric, as an exchange sees it."""
 
     @property
@@ -39,9 +37,6 @@ class Member(Lender, Protocol):
 
     def offer(self, encoded: dict[Any, Any]) -> Offer:
         """`encoded` lets metrics that share a state encode and send it once."""
-
-    def signature(self, tensors: list[Tensor]) -> Any:
-        """Equal for offers that differ in their numbers alone, which it adds to `tensors`. May be None."""
 
     def note_exchange(self, idle: bool) -> None: ...
 
@@ -58,9 +53,14 @@ def eagerly(function: Callable[..., _T], *args: Any) -> _T:
     return function(*args)
 
 
+def is_watched() -> bool:
+    """Whether a profiler or a log would show an exchange."""
+    return is_profiling() or logger.isEnabledFor(logging.DEBUG)
+
+
 def fetch(
     channel: Channel,
-    members: list[Member],
+    members: Sequence[Member],
     purpose: str = Purpose.TOTAL,
     slots: list[str] | None = None,
     dst: int | None = None,
@@ -69,7 +69,7 @@ def fetch(
     """Each member's result. With `agreed`, the ranks have matched the slots, and identities do not matter."""
     ledger, slots = channel.ledger, slots or [""] * len(members)
     while True:
-        waiting, their_slots = members, slots
+        waiting, their_slots = list(members), slots
         if not (ledger.is_clear or agreed or purpose == Purpose.STEP):
             waiting = [member for member in members if member not in ledger]
             their_slots = [slot for member, slot in zip(members, slots) if member not in ledger]
@@ -81,7 +81,7 @@ def fetch(
             for member in waiting if purpose == Purpose.TOTAL else ():
                 member.note_failure(everywhere=channel.in_step)
             raise
-        if served == members:
+        if served == list(members):
             if agreed:
                 ledger.supersede(members)
             return results
@@ -97,16 +97,13 @@ def _serve(
     """One exchange. It may serve other metrics than `members`, to help the ranks that asked for them."""
     start = time.perf_counter()
     label = functools.partial(_label, members, purpose)
-    tensors: list[Tensor] = []
-    signatures = tuple([member.signature(tensors) for member in members])
-    key = purpose, dst, agreed, settings.current.chunk_bytes, *slots, signatures, _sharing(tensors)
-    repeat: Repeat | None = channel.repeats.get(key) if channel.ledger.is_clear else None
+    key, tensors = repeats.describe(members, purpose, slots, dst, agreed)
     offers: list[Offer] = []
-    if repeat:
-        request = Request(repeat.tag, label)
+    if channel.ledger.is_clear and (repeat := channel.repeats.get(key)):
+        request = repeat.request
         records = channel.call(request, repeat.record(tensors))
         if records and (totals := repeat.reduce(records)):
-            _conclude(members, purpose, [False] * len(members), repeat.size * len(records), start)
+            _conclude(members, purpose, (), repeat.size, start)
             return members, totals
         delivery = channel.deliver(request, _pack(members, offers), records, dst) if records else None
     else:
@@ -114,38 +111,29 @@ def _serve(
         request = Request(make_tag(f"{purpose} {dst} {keys} {slots}"), label)
         delivery = channel.open(request, lambda: _pack(members, offers), dst)
 
-    repeatable = delivery is not None and None not in signatures
     if delivery is None:
         lenders, dst = negotiate(channel, purpose, label, members, slots, dst)
-        members, offers = cast(list[Member], lenders), []
+        members, offers, key = cast(list[Member], lenders), [], None
         delivery = channel.follow_up("offers", label, lambda: _pack(members, offers), dst)
     if not delivery.identical:
         _check(channel, members, delivery)
     delivery.collect()
-    _conclude(members, purpose, [bool(own.flags & offer.IDLE) for own in offers], sum(delivery.sizes), start)
+    idle = {member for member, own in zip(members, offers) if own.flags & offer.IDLE}
+    _conclude(members, purpose, idle, sum(delivery.sizes), start)
 
     states = [member.states for member in members]
-    small = sum(delivery.sizes) < _MOST_TALLIED_BYTES
-    if not (small and delivery.identical and delivery.receives and Tally.applies(states, offers)):
+    if not Tally.applies(states, offers, delivery):
         return members, [Result(*pair, delivery, index) for index, pair in enumerate(zip(states, offers))]
     tally = Tally(states, offers, delivery.packed)
-    if repeatable and (prefix := channel.record_prefix(delivery.packed)):
-        if len(channel.repeats) >= _MOST_REPEATS:
-            channel.repeats.clear()
-        channel.repeats[key] = Repeat(request.tag, prefix, delivery.packed.size, tally)
-    return members, tally.reduce(delivery.joined_bodies(), len(delivery.sizes))
+    if key:
+        repeats.remember(channel, key, request, delivery, tally)
+    return members, tally.reduce(delivery.joined_bodies())
 
 
-def _sharing(tensors: list[Tensor]) -> tuple[int, ...]:
-    """Which of the tensors are one and the same. Compute groups form and dissolve."""
-    first: dict[int, int] = {}
-    return tuple([first.setdefault(id(tensor), len(first)) for tensor in tensors])
-
-
-def _conclude(members: list[Member], purpose: str, idle: list[bool], size: int, start: float) -> None:
+def _conclude(members: list[Member], purpose: str, idle: Container[Member], size: int, start: float) -> None:
     if purpose == Purpose.TOTAL:
-        for member, is_idle in zip(members, idle):
-            member.note_exchange(is_idle)
+        for member in members:
+            member.note_exchange(member in idle)
     if logger.isEnabledFor(logging.DEBUG):
         log_exchange(", ".join(member.identity.label for member in members), size, start)
 

@@ -18,7 +18,7 @@ _FIELD = 1 << 21
 class Generation:
     def __init__(self, store: Store, rank: int, world: int) -> None:
         self._store, self._rank, self._world = store, rank, world
-        self._pointer = f"metricsync/1/{world}"
+        self._pointer = f"metricsync/2/{world}"
         self._confirmed = False
         self.prefix = ""
         self.trusted = False

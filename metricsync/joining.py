@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from metricsync.errors import MismatchError, by_rank
-from metricsync.manifest import DTYPE_NAMES, NOT_A_TENSOR, Leaf
+from metricsync.manifest import NOT_A_TENSOR, Leaf, common_dtype, describe_tensor
 
 Parts = list[tuple[int, Any]]  # a rank's position in the group, and its value
 _ARRAYS = (Tensor, np.ndarray, Leaf)
@@ -35,7 +34,7 @@ def join(parts: Parts, ranks: Sequence[int], join_arrays: Callable[[Parts], Any]
     if isinstance(first, _ARRAYS):
         if isinstance(first, Leaf) and not _joinable([leaf for _, leaf in filled]):
             remedy = "Only dim 0 may differ, and dtypes need a common type. Pad them, or use all_gather."
-            raise refuse(lambda leaf: f"shape {leaf.shape}, {DTYPE_NAMES[leaf.dtype]}", remedy)
+            raise refuse(lambda leaf: describe_tensor(leaf.shape, leaf.dtype), remedy)
         return join_arrays(filled)
 
     def at(key: Any) -> Any:
@@ -55,7 +54,7 @@ def joined_layout(leaves: Sequence[Leaf]) -> tuple[list[int], tuple[int, ...], t
     shaped = [leaf for leaf in leaves if leaf.shape != (0,)] or leaves
     # An empty tensor on an idle rank, such as torch.tensor([]), does not widen the others' dtype.
     typed = [leaf for leaf in leaves if leaf.stop > leaf.start] or shaped
-    dtype = functools.reduce(torch.promote_types, dict.fromkeys(leaf.dtype for leaf in typed))
+    dtype = common_dtype(leaf.dtype for leaf in typed)
     return [leaf.shape[0] if leaf.shape else 1 for leaf in leaves], shaped[0].shape[1:], dtype
 
 

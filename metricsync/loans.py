@@ -6,11 +6,11 @@ import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from metricsync.errors import OrderError
 from metricsync.identity import Identity
+from metricsync.memory import same_numbers
 from metricsync.private.torch_names import write_count
 
 
@@ -38,7 +38,7 @@ def _unchanged(old: Any, new: Any) -> bool:
     # Indexing a MetricCollection replaces its members' states with copies, which is no change.
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
-        return alike and bool(((old == new) | (torch.isnan(old) & torch.isnan(new))).all())
+        return alike and same_numbers(old, new)
     return False
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import struct
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +66,15 @@ class Manifest:
 
 def align(size: int, multiple: int = ALIGNMENT) -> int:
     return -(-size // multiple) * multiple
+
+
+def common_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Raises RuntimeError if there is none."""
+    return functools.reduce(torch.promote_types, dict.fromkeys(dtypes))
+
+
+def describe_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> str:
+    return f"shape {shape}, {DTYPE_NAMES[dtype]}"
 
 
 def parse(head: bytes, body_size: int) -> Manifest:

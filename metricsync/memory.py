@@ -1,4 +1,4 @@
-"""Allocating tensors, and seeing them as bytes."""
+"""Allocating and comparing tensors, and seeing them as bytes."""
 
 from __future__ import annotations
 
@@ -21,6 +21,11 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
         return torch.empty(tuple(shape), dtype=dtype, device=device)
     # numpy asks the kernel for huge pages. With small ones, first touch costs more than the copy.
     return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(tuple(shape))
+
+
+def same_numbers(one: Tensor, other: Tensor) -> bool:
+    """Unlike `torch.equal`, this takes nan as equal to itself."""
+    return bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from metricsync import offer, registry
+from metricsync import inexact, offer, registry
 from metricsync.channel import Channel, channel_for
 from metricsync.corrections import correction_for
+from metricsync.epochs import Epochs
 from metricsync.exchange import fetch, unsendable
 from metricsync.identity import Identity
 from metricsync.loans import Loan, Snapshot
-from metricsync.memory import CPU
+from metricsync.memory import CPU, same_numbers
 from metricsync.offer import Offer, Result
 from metricsync.plan import Answer, Purpose
 from metricsync.private import torchmetrics_names as tm
+from metricsync.repeats import traits_of
 from metricsync.state import SyncableState
 from metricsync.tally import Totals
 from metricsync.wire import Unsendable, own_copy
@@ -39,6 +41,8 @@ class Participant:
         self.nesting = nesting
         self.window: weakref.ref[Any] | None = None  # the Running parent, where it is known
         self.prefetched: Loan | None = None
+        self.epochs = Epochs()
+        self.names: list[str] = []  # of `states`, when those were last read
         cls = type(metric)
         self.overrides_sync = cls.sync is not Metric.sync or tm.has_own_sync_dist(cls)
         self.syncs_in_compute = tm.syncs_in_compute(cls)
@@ -48,11 +52,6 @@ class Participant:
         self._layout = ""
         self._has_mean = False
         self._meeting = False
-        self._updates_at_exchange: int | None = None
-        self._had_data = False
-        self._resets = self._resets_before = 0  # since the last exchange
-        self._attempted = False
-        self._failed_at: tuple[int, int] | None = None  # resets and updates
         self._warned: set[str] = set()
 
     @property
@@ -62,6 +61,7 @@ class Participant:
         if tm.declared(self.metric) != self._declared:
             self._declared = dict(tm.declared(self.metric))
             self._states = [state for _, state in sorted(registry.states(self.metric).items())]
+            self.names = sorted(self._declared)
             self._layout = offer.describe_layout(self._states)
             self._has_mean = any(state.reduction == "mean" for state in self._states)
         return self._states
@@ -76,11 +76,11 @@ class Participant:
 
     @property
     def used(self) -> bool:
-        return self.updates > 0 or self._updates_at_exchange is not None
+        return self.updates > 0 or self.epochs.updates_at_exchange is not None
 
     @property
     def pending(self) -> bool:
-        return self.updates > 0 and (self._resets > 0 or self.updates != self._updates_at_exchange)
+        return self.epochs.has_news(self.updates)
 
     @property
     def will_ask(self) -> bool:
@@ -92,7 +92,7 @@ class Participant:
     def readiness(self, channel: Channel) -> Answer:
         if not (self.will_ask and channel.serves(self.metric.process_group)):
             return Answer.BUSY
-        if self._failed_at == (self._resets, self.updates):  # the program may never ask for it again
+        if self.epochs.has_just_failed(self.updates):  # the program may never ask for it again
             return Answer.BUSY
         if self.nesting and not self.updates:
             return Answer.UNFINISHED
@@ -124,47 +124,33 @@ class Participant:
         return Offer(self._layout if states else "", flags, updates if counted else None, carried, forms)
 
     def signature(self, tensors: list[Tensor]) -> Any:
-        metric, states = self.metric, self.states
-        if not metric.update_count or not states or self.nesting == WINDOWED:
+        metric = self.metric
+        if not (self.states and metric.update_count) or self.nesting == WINDOWED:
             return None
-        found: list[Any] = [self.identity.key, self._layout, self._era()]
-        for state in states:
-            value = getattr(metric, state.name)
-            if type(value) is not Tensor or not value.is_cpu or value.requires_grad:
-                return None
-            if value.layout is not torch.strided or value.is_nested:
-                return None
-            found += value.dtype, value.shape
-            tensors.append(value)
-        return tuple(found)
+        values: list[Any] = list(map(vars(metric).get, self.names))
+        try:
+            traits = tuple(map(traits_of, values))
+        except (AttributeError, RuntimeError):  # a list, or a nested tensor
+            return None
+        tensors += values
+        return self.identity.key, self._layout, self._era(), traits
 
     def _era(self) -> int:
         if tm.in_forward(self.metric):
             return 0
-        flags = 0 if self.nesting else offer.FAILED * bool(self._failed_at) + offer.RESETS * self._resets
-        if self._updates_at_exchange is None:
-            return flags
-        return flags | (offer.WAS_RESET if self._resets else offer.HOLDS_OLD_DATA * self._had_data)
+        # A parent resets its child as often as it likes.
+        return (
+            self.epochs.flags & (offer.HOLDS_OLD_DATA | offer.WAS_RESET)
+            if self.nesting
+            else self.epochs.flags
+        )
 
     def note_exchange(self, idle: bool) -> None:
         if not self._meeting:
-            self._updates_at_exchange, self._had_data = self.metric.update_count, not idle
-            self._resets, self._failed_at = 0, None
+            self.epochs.note_exchange(self.metric.update_count, idle)
 
     def note_failure(self, everywhere: bool) -> None:
-        self._attempted = True
-        if not everywhere:
-            self._failed_at = self._resets, self.updates
-
-    def note_reset(self) -> None:
-        """Counts epochs, so a reset straight after another is the same one."""
-        self._resets_before = self._resets
-        if self._attempted or not self._resets or self.metric.update_count:
-            self._resets += 1
-        self._attempted = False
-
-    def forget_reset(self) -> None:
-        self._resets = self._resets_before
+        self.epochs.note_failure(self.updates, everywhere)
 
     def merged(self, group: Any) -> dict[str, Any]:
         """The values that the metric holds while synced."""
@@ -218,29 +204,17 @@ class Participant:
         return merged
 
     def _warn_if_inexact(self, result: Result) -> None:
-        active = [own for own in result.offers if not own.flags & offer.IDLE]
         if len(result.offers) < 2:
             return
+        window = getattr(self.window and self.window(), "window", 0) if self.nesting == WINDOWED else None
+        reasons = list(inexact.reasons(result, window))
         if self._correction.inexact_if and getattr(self.metric, self._correction.inexact_if, None):
-            self._warn_once(self._correction.reason)
-        if self.nesting == WINDOWED and len(active) > 1:
-            window = getattr(self.window and self.window(), "window", 0)
-            if sum(own.updates or 0 for own in active) > window:
-                self._warn_once("Running keeps each rank's own last batches, which have no common order")
-        if len({own.updates for own in active}) > 1:
-            for index, state in enumerate(result.states):
-                forms = [own.forms[index] for own in active] if state.reduction == "mean" else []
-                if any(isinstance(form, Tensor) and not form.cpu().equal(forms[0].cpu()) for form in forms):
-                    self._warn_once(
-                        f"state {state.name!r} is a mean of the ranks' means, and the ranks saw different "
-                        "numbers of batches. Keep a sum and a count instead"
-                    )
-
-    def _warn_once(self, reason: str) -> None:
-        if reason not in self._warned:
-            self._warned.add(reason)
-            text = f"{self.identity.label} may differ from its value in one process: {reason}."
-            warnings.warn(text, stacklevel=2)
+            reasons.append(self._correction.reason)
+        for reason in reasons:
+            if reason not in self._warned:
+                self._warned.add(reason)
+                text = f"{self.identity.label} may differ from its value in one process: {reason}."
+                warnings.warn(text, stacklevel=2)
 
     def _values(self) -> list[Any]:
         metric = self.metric
@@ -260,8 +234,7 @@ class Participant:
             if isinstance(value, Tensor):
                 if not isinstance(default, Tensor) or value.shape != default.shape:
                     return False
-                default = default.to(value.device)
-                if not bool(((value == default) | (value.isnan() & default.isnan())).all()):
+                if not same_numbers(value, default.to(value.device)):
                     return False
             elif value:
                 return False

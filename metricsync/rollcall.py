@@ -7,8 +7,11 @@ usable, and tests can run it on any store.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import logging
+import operator
+import os
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -18,14 +21,17 @@ from typing import Any, NamedTuple
 from metricsync import advice
 from metricsync.errors import SyncError, SyncTimeoutError, TransportError, by_rank, name_ranks
 from metricsync.generation import Generation
-from metricsync.rounds import ABORT, ARRIVAL, NOTE, Log, entry, parse_log
+from metricsync.rounds import ABORT, ARRIVAL, NOTE, Log, alike_records, entry, parse_log
 
 logger = logging.getLogger(__name__)
 
 _WARN_SECONDS = 30.0
-_HOST_SECONDS = 1.5  # how long the store's host stays for a reader that may have died
+_HOST_STAY = timedelta(seconds=1.5)  # how long the store's host waits for a reader that may have died
 _SPARE_KEYS = 2  # that a rank leaves for later when others are waiting for it
 _LONGEST_LABEL = 1000
+
+# Where ranks outnumber cores, this lets the store's thread and the others get on first, which spares a wait.
+_give_way: Callable[[], None] = getattr(os, "sched_yield", lambda: None)
 
 
 class Request(NamedTuple):
@@ -54,6 +60,7 @@ class RollCall:
     ) -> None:
         self._store, self._rank, self._ranks, self._host, self._clock = store, rank, ranks, host, clock
         self._world = len(ranks)
+        self._in_rank_order = operator.itemgetter(*range(self._world))
         self._generation = Generation(store, rank, self._world)
         self._number = 0  # the next round
         self._made: list[str] = []  # keys that this rank is to delete, once a later round has committed
@@ -61,64 +68,74 @@ class RollCall:
         self._start = 0.0
         self._warned = False
 
-    def call(self, request: Request, record: bytes, timeout: float) -> Log:
-        """Post a record, and return the log of the round that committed."""
+    def call(self, request: Request, record: bytes, timeout: float) -> tuple[Sequence[bytes], bool]:
+        """Post a record. Return every rank's, in rank order, and whether all came with the same request."""
         self._start, self._warned = self._clock.monotonic(), False
+        arrival, patience = entry(ARRIVAL, self._rank, request.tag, record), _patience(timeout)
         try:
             if not self._generation.trusted:
                 self._join(request, timeout)
+                patience = self._left_of(patience.total_seconds())
             while True:
-                log = self._attend(request, record, timeout)
-                if log.abort is None:
-                    return log
-                # The others gave up on this very request, so fail as they did. If it was on another,
-                # they have moved on, and so do we.
-                if request.tag in log.tags.values():
-                    raise SyncTimeoutError(log.abort)
+                this = f"{self._generation.prefix}{self._number}/"
+                self._number += 1
+                data = self._append(this, arrival)
+                records, alike = alike_records(data, arrival, self._world), True
+                if not records and (data.count(ARRIVAL) < self._world or not self._is_full(data)):
+                    self._sweep()  # there is time: a rank is missing
+                    if self._warned or not self._await([this + "bell"], patience):
+                        self._wait_out(this, request, timeout)
+                    data = self._read(this)
+                    records = alike_records(data, arrival, self._world)
+                elif len(self._stale) > _SPARE_KEYS:
+                    self._sweep()
+                if not records:
+                    log = parse_log(data, self._world)
+                    if log.abort is not None:
+                        self._leave_aborted(this, log, request)
+                        patience = self._left_of(_patience(timeout).total_seconds())
+                        continue
+                    records, alike = log.records, len(set(log.tags.values())) == 1
+                self._leave_committed(this, records)
+                return self._in_rank_order(records), alike
         except SyncError:
             raise
         except (RuntimeError, OSError, struct.error) as error:
             raise store_lost(request.label()) from error
 
-    def _attend(self, request: Request, record: bytes, timeout: float) -> Log:
-        this = f"{self._generation.prefix}{self._number}/"
-        self._number += 1
-        data = self._append(this, ARRIVAL, request.tag, record)
-        log = parse_log(data, self._world) if data.count(ARRIVAL) >= self._world else None
-        if log is None or len(log.records) < self._world:
-            self._sweep()  # there is time: a rank is missing
-            if not self._await_bell(this, request, timeout):
-                self._give_up(this, request, timeout)
-            log = self._read(this)
-        elif len(self._stale) > _SPARE_KEYS:
-            self._sweep()
-        self._leave(this, log, request)
-        return log
-
-    def _append(self, this: str, mark: bytes, tag: bytes, content: bytes = b"") -> bytes:
+    def _append(self, this: str, new_entry: bytes) -> bytes:
         """Add an entry, and return the log with it."""
-        self._store.append(this + "log", entry(mark, self._rank, tag, content))
+        self._store.append(this + "log", new_entry)
+        _give_way()
+        return self._read(this)
+
+    def _read(self, this: str) -> bytes:
         # A compare_set that cannot match reads in one round trip, where get takes two.
         data: bytes = self._store.compare_set(this + "log", "?", "?")
         return data
 
-    def _read(self, this: str) -> Log:
-        return parse_log(self._store.compare_set(this + "log", "?", "?"), self._world)
+    def _log(self, this: str) -> Log:
+        return parse_log(self._read(this), self._world)
 
-    def _await(self, keys: list[str], seconds: float) -> bool:
+    def _is_full(self, data: bytes) -> bool:
+        return len(parse_log(data, self._world).records) == self._world
+
+    def _left_of(self, seconds: float) -> timedelta:
+        return _wait_of(self._start + seconds - self._clock.monotonic())
+
+    def _await(self, keys: list[str], wait: timedelta) -> bool:
         try:
-            self._store.wait(keys, timedelta(0, max(seconds, 0.005)))  # a FileStore reads zero as for ever
+            self._store.wait(keys, wait)
         except RuntimeError:  # a timeout; if the store is gone, the next operation says so
             return False
         return True
 
-    def _await_bell(self, this: str, request: Request, timeout: float) -> bool:
-        # Two waits at most: torch prints a warning for each one that times out.
+    def _wait_out(self, this: str, request: Request, timeout: float) -> None:
+        """The second and last wait for a bell: torch prints a warning for each one that times out."""
         if not self._warned:
-            if self._await([this + "bell"], self._start + _patience(timeout) - self._clock.monotonic()):
-                return True
             self._warn(this, request, timeout)
-        return self._await([this + "bell"], self._start + timeout - self._clock.monotonic())
+        if not self._await([this + "bell"], self._left_of(timeout)):
+            self._give_up(this, request, timeout)
 
     def _join(self, request: Request, timeout: float) -> None:
         """Wait until the generation is trusted. Until then a rank leaves notes, which commit nothing."""
@@ -142,11 +159,11 @@ class RollCall:
             if doubted is None and waited >= timeout:
                 self._give_up(this, request, timeout)
             if waited >= timeout or (doubted is None and self._store.check([this + "bell"])):
-                log = self._read(this)
+                log = self._log(this)
                 self._number += 1
-                self._leave(this, log, request)
+                self._leave_aborted(this, log, request)
                 raise SyncTimeoutError(log.abort)
-            if not self._warned and waited >= _patience(timeout):
+            if not self._warned and waited >= _patience(timeout).total_seconds():
                 self._warn(this, request, timeout)
             self._clock.sleep(pause)
             pause = min(2 * pause, 0.02 + self._world / 4000)
@@ -154,7 +171,7 @@ class RollCall:
     def _leave_note(self, tag: bytes) -> tuple[str, str | None]:
         while True:
             this = f"{self._generation.prefix}{self._number}/"
-            data = self._append(this, NOTE, tag)
+            data = self._append(this, entry(NOTE, self._rank, tag))
             log = parse_log(data, self._world) if ABORT in data else None
             if log is None or log.abort is None or self._rank in log.tags:
                 return this, None
@@ -170,15 +187,15 @@ class RollCall:
 
     def _warn(self, this: str, request: Request, timeout: float) -> None:
         self._warned = True
-        log, label = self._read(this), request.label()
+        log, label = self._log(this), request.label()
         if request.tag not in log.labels:  # whoever gives up first can then say what we wanted
-            self._append(this, NOTE, request.tag, label[:_LONGEST_LABEL].encode(errors="backslashreplace"))
+            self._say(this, NOTE, request, label[:_LONGEST_LABEL])
         waited = self._clock.monotonic() - self._start
         whom = self._absent(log) if log.abort is None else "ranks that gave up before it came"
         logger.warning("%s has waited %.3g s for %s, and gives up at %g s.", label, waited, whom, timeout)
 
     def _give_up(self, this: str, request: Request, timeout: float) -> None:
-        log = self._read(this)
+        log = self._log(this)
         if log.abort is None:
             labels = {**log.labels, request.tag: request.label()[:_LONGEST_LABEL]}
             asked = by_rank(
@@ -186,38 +203,58 @@ class RollCall:
                 for index, tag in sorted(log.tags.items())
             )
             text = f"Gave up after {timeout:g} s of waiting for {self._absent(log)}.\n{asked}\n"
-            self._append(
-                this, ABORT, request.tag, (text + advice.on_timeout()).encode(errors="backslashreplace")
-            )
+            self._say(this, ABORT, request, text + advice.on_timeout())
         self._store.set(this + "bell", "1")
 
-    def _leave(self, this: str, log: Log, request: Request) -> None:
+    def _say(self, this: str, mark: bytes, request: Request, text: str) -> None:
+        self._append(this, entry(mark, self._rank, request.tag, text.encode(errors="backslashreplace")))
+
+    def _leave_committed(self, this: str, records: dict[int, bytes]) -> None:
         """Say that this rank has read the verdict. The host waits for all to, as it may exit on returning."""
-        me, host, last = self._rank, self._host, None
-        if log.abort is None:  # every rank has got this far, so none will read an earlier round
-            self._stale += self._made
-            first, *_, last = log.records
-            self._made = [this + "log"] if me == first else []
-        else:
-            self._made += this + "log", this + "bell"
-        if me == last or host not in (None, me):
-            self._made.append(this + ("bell" if me == last else f"read{me}"))
-            try:  # noqa: SIM105 - `suppress` is slower, and this runs in every round
-                self._store.set(self._made[-1], "1")
-            except RuntimeError:  # the verdict stands even if the host has gone
-                pass
-        if me == host and request.tag in log.tags.values():  # else it is only passing through
-            keys = [this + ("bell" if rank == last else f"read{rank}") for rank in log.tags if rank != me]
-            self._await(keys, _HOST_SECONDS)
+        me, host = self._rank, self._host
+        first, *_, last = records
+        self._stale += self._made  # every rank has got this far, so none will read an earlier round
+        self._made = [this + "log"] if me == first else []
+        if me == last:
+            self._signal(this + "bell")
+        elif host not in (None, me):
+            self._signal(f"{this}read{me}")
+        if me == host:
+            keys = [this + "bell" if rank == last else f"{this}read{rank}" for rank in records if rank != me]
+            self._await(keys, _HOST_STAY)
+
+    def _leave_aborted(self, this: str, log: Log, request: Request) -> None:
+        """If the others gave up on this very request, fail as they did. Else they have moved on, as we do."""
+        me, host = self._rank, self._host
+        self._made += this + "log", this + "bell"
+        if host not in (None, me):
+            self._signal(f"{this}read{me}")
+        if request.tag in log.tags.values():
+            if me == host:
+                self._await([f"{this}read{rank}" for rank in log.tags if rank != me], _HOST_STAY)
+            raise SyncTimeoutError(log.abort)
+
+    def _signal(self, key: str) -> None:
+        self._made.append(key)
+        try:
+            self._store.set(key, "1")
+        except RuntimeError:  # the verdict stands even if the host has gone
+            return
+        _give_way()
 
     def _sweep(self) -> None:
         while self._stale:
             self._store.delete_key(self._stale.pop())
 
 
-def _patience(timeout: float) -> float:
-    """The seconds after which a wait is logged."""
-    return min(_WARN_SECONDS, timeout / 3)
+@functools.lru_cache(maxsize=8)
+def _patience(timeout: float) -> timedelta:
+    """The time after which a wait is logged."""
+    return _wait_of(min(_WARN_SECONDS, timeout / 3))
+
+
+def _wait_of(seconds: float) -> timedelta:
+    return timedelta(seconds=max(seconds, 0.005))  # a FileStore reads zero as for ever
 
 
 def store_lost(label: str) -> TransportError:

@@ -6,16 +6,18 @@ who finds a verdict finds the same one.
 
 from __future__ import annotations
 
+import functools
 import struct
 from typing import NamedTuple
 
 # Each kind of entry starts with its own mark, so that counting marks tells cheaply that a log is not full.
 ARRIVAL, NOTE, ABORT = b"\xfeA", b"\xfeN", b"\xfeX"
-_FRAME = struct.Struct("<2sI8sI")  # mark, rank, tag, length of the record or text that follows
+_FRAME = struct.Struct("<2s8sII")  # mark, tag, length of the record or text that follows, rank
+_BEFORE_RANK = _FRAME.size - 4
 
 
 class Log(NamedTuple):
-    """A round's entries up to its verdict, each by rank."""
+    """A round's entries up to its verdict, each by rank, in the order of their coming."""
 
     records: dict[int, bytes]  # of the ranks that arrived
     tags: dict[int, bytes]  # of those, and of any that left only a note
@@ -24,20 +26,29 @@ class Log(NamedTuple):
 
 
 def entry(mark: bytes, rank: int, tag: bytes, content: bytes = b"") -> bytes:
-    return _FRAME.pack(mark, rank, tag, len(content)) + content
+    return _FRAME.pack(mark, tag, len(content), rank) + content
+
+
+def alike_records(data: bytes, arrival: bytes, world: int) -> dict[int, bytes] | None:
+    """The usual log, read in bulk: every rank arrived with the tag and the length of this `arrival`."""
+    if len(data) != world * len(arrival):
+        return None
+    fields = _arrivals(len(arrival), world).unpack(data)
+    if fields[::3].count(arrival[:_BEFORE_RANK]) != world:
+        return None
+    return dict(zip(fields[1::3], fields[2::3]))
+
+
+@functools.lru_cache(maxsize=32)
+def _arrivals(size: int, world: int) -> struct.Struct:
+    return struct.Struct("<" + f"{_BEFORE_RANK}sI{size - _FRAME.size}s" * world)
 
 
 def parse_log(data: bytes, world: int) -> Log:
-    length = _FRAME.unpack_from(data)[3]
-    if len(data) == world * (_FRAME.size + length):  # the usual log, which is read in bulk
-        fields = struct.unpack("<" + f"{_FRAME.format[1:]}{length}s" * world, data)
-        if fields[0::5].count(ARRIVAL) == fields[3::5].count(length) == world:
-            ranks = fields[1::5]
-            return Log(dict(zip(ranks, fields[4::5])), dict(zip(ranks, fields[2::5])), {}, None)
     records, tags, labels, abort = {}, {}, {}, None
     position, end, unpack, header = 0, len(data), _FRAME.unpack_from, _FRAME.size
     while position < end:
-        mark, rank, tag, length = unpack(data, position)
+        mark, tag, length, rank = unpack(data, position)
         tags[rank] = tag
         start = position + header
         position = start + length

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from torch import Tensor
 from metricsync import compact
 from metricsync.compact import Block, Run
 from metricsync.errors import by_rank
-from metricsync.manifest import DTYPE_NAMES
+from metricsync.manifest import common_dtype, describe_tensor
 from metricsync.memory import allocate
 from metricsync.wire import Unsendable, own_copy, require_dense
 
@@ -89,7 +88,7 @@ class SyncableState:
         blocks = [value for value in values if isinstance(value, Block)]
         if not blocks:
             return self._merge_lists(values, device, empty_dtype)
-        dtype = _common_dtype(blocks)
+        dtype = common_dtype(block.dtype for block in blocks)
         if self.kind is Kind.CAT:
             return _join(blocks, dtype, device)
         if self.reduction == "sum" and blocks[0].shape and _is_large(blocks[0]) and dtype in _SUMMED_IN_PLACE:
@@ -131,16 +130,12 @@ def _contributing(parts: Sequence[Part]) -> list[Part]:
 
 
 def _describe(value: Block | Run | list[Any]) -> str:
-    return f"shape {value.shape}, {DTYPE_NAMES[value.dtype]}" if isinstance(value, Block) else "a list"
-
-
-def _common_dtype(blocks: list[Block]) -> torch.dtype:
-    return functools.reduce(torch.promote_types, dict.fromkeys(block.dtype for block in blocks))
+    return describe_tensor(value.shape, value.dtype) if isinstance(value, Block) else "a list"
 
 
 def _promotable(blocks: list[Block]) -> bool:
     try:
-        _common_dtype(blocks)
+        common_dtype(block.dtype for block in blocks)
     except RuntimeError:
         return False
     return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import json
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -169,21 +169,16 @@ def overlaps(leaves: list[Leaf], offset: int, size: int) -> Iterator[tuple[int, 
             yield index, slice(low - leaf.start, high - leaf.start), slice(low - offset, high - offset)
 
 
-def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """A copy of a sendable value, as the wire would deliver it, with each tensor changed."""
+def own_copy(value: Any, device: torch.device | None) -> Any:
+    """The value as the wire would deliver it: a copy that shares no storage, and keeps its autograd graph."""
     kind = type(value)
     if isinstance(value, Tensor):
-        return change(value)
+        return value.to(device or value.device, copy=True)
     if kind in _SEQUENCE_TAGS:
-        return kind([map_tensors(item, change) for item in value])
+        return kind([own_copy(item, device) for item in value])
     if isinstance(value, Mapping):
-        items = {key: map_tensors(item, change) for key, item in value.items()}
+        items = {key: own_copy(item, device) for key, item in value.items()}
         return kind(items) if kind in _MAPPING_TAGS else items
     if isinstance(value, bytearray):
         return bytes(value)
     return value.copy() if kind is np.ndarray else value
-
-
-def own_copy(value: Any, device: torch.device | None) -> Any:
-    """A copy that shares no storage with the value, and keeps its autograd graph."""
-    return map_tensors(value, lambda tensor: tensor.to(device or tensor.device, copy=True))

@@ -106,11 +106,17 @@ class RecordedRollCall(RollCall):
             if took > TIMEOUT + 2 and not rank.world.stopping:
                 raise Violation(f"blocked: a roll call took {took:.2f} s")
 
-    def _leave(self, this, log, request):
-        verdict = log.abort, log.records
+    def _leave_committed(self, this, records):
+        self._compare(this, None, records)
+        super()._leave_committed(this, records)
+
+    def _leave_aborted(self, this, log, request):
+        self._compare(this, log.abort, log.records)
+        super()._leave_aborted(this, log, request)
+
+    def _compare(self, this, *verdict):
         if self._store.world.verdicts.setdefault(this, verdict) != verdict:
             raise Violation(f"disagreement on round {this}")
-        super()._leave(this, log, request)
 
 
 class Link:

@@ -48,9 +48,7 @@ def test_the_self_test_alone():
 def check_with_a_broken_sum():
     reduce = Tally.reduce
     with (
-        mock.patch.object(
-            Tally, "reduce", lambda self, bodies, world: reduce(self, bytes(len(bodies)), world)
-        ),
+        mock.patch.object(Tally, "reduce", lambda self, bodies: reduce(self, bytes(len(bodies)))),
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
         return check.run(torch.device("cpu"), 30), output.getvalue()

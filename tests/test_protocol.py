@@ -1,5 +1,6 @@
 """Seeded schedules of the real protocol, and proof that they notice a missing guard."""
 
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -33,7 +34,7 @@ def ignore_aborts_once_full(data, world):
         (Snapshot, "matches", lambda *_: True, "wrong value"),
         (offer, "FAILED", 0, "wrong value"),
         (rollcall.RollCall, "_sweep", lambda _: None, "unbounded"),
-        (rollcall, "_HOST_SECONDS", 60, "blocked"),
+        (rollcall, "_HOST_STAY", timedelta(seconds=60), "blocked"),
     ],
     ids=["generations", "log order", "void loans", "failed syncs", "sweeping", "the host's limit"],
 )

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor
 from torchmetrics import Metric, SumMetric
 from torchmetrics.metric import CompositionalMetric
 from torchmetrics.utilities import data
@@ -77,9 +78,60 @@ def compute_would_sync(metric: Metric) -> bool:
     return metric._to_sync and not metric._is_synced
 
 
-def mark_synced(metric: Metric, local: dict[str, Any]) -> None:
-    """`unsync` will put back `local`."""
-    vars(metric).update(_cache=local, _is_synced=True)
+def compute_syncs_now(metric: Metric) -> bool:
+    """Whether `compute` would sync, run and unsync, with no warning and no value from the cache."""
+    ready = metric._to_sync and metric._should_unsync and not metric._is_synced and metric._computed is None
+    available = metric.distributed_available_fn
+    return bool(ready and metric._update_count and available and available())
+
+
+def compute_on(
+    metric: Metric,
+    merged: dict[str, Any],
+    local: dict[str, Any],
+    compute: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """What stock's wrapper does once the states are merged, for a metric that `unwrapped_compute` accepts."""
+    attributes = vars(metric)
+    attributes.update(merged, _cache=local, _is_synced=True)
+    try:
+        value = compute(*args, **kwargs)
+    finally:
+        if metric._is_synced:  # unless `compute` has reset it
+            attributes.update(local, _cache=None, _is_synced=False)
+    if type(value) not in (int, float):
+        value = data.apply_to_collection(value, Tensor, _squeezed_copy)
+    if metric.compute_with_cache:
+        attributes["_computed"] = value
+    return value
+
+
+def _squeezed_copy(tensor: Tensor) -> Tensor:
+    return (tensor.squeeze() if tensor.numel() == 1 else tensor).clone()
+
+
+def assign(metric: Metric, values: dict[str, Any]) -> None:
+    attributes = vars(metric)
+    # `Module.__setattr__` costs more than a small state's whole exchange.
+    if type(metric).__setattr__ is Metric.__setattr__ and values.keys() <= attributes.keys():
+        attributes.update(values)
+    else:
+        for name, value in values.items():
+            setattr(metric, name, value)
+
+
+def enter_sync(metric: Metric, merged: dict[str, Any]) -> None:
+    """Stock clones the local state first. No merged value shares its storage, so we need not."""
+    local = {name: getattr(metric, name) for name in merged if hasattr(metric, name)}
+    assign(metric, dict(merged, _cache=local, _is_synced=True))
+
+
+def leave_sync(metric: Metric) -> None:
+    """Put back the local state, if any is saved."""
+    if metric._cache is not None:
+        assign(metric, dict(metric._cache, _cache=None, _is_synced=False))
 
 
 def saved_state(metric: Metric) -> dict[str, Any] | None:
@@ -87,8 +139,12 @@ def saved_state(metric: Metric) -> dict[str, Any] | None:
     return metric._cache
 
 
-def forget_saved_state(metric: Metric) -> None:
-    vars(metric).update(_cache=None, _is_synced=False)
+def unwrapped_compute(metric: Metric, wrapped: Callable[..., Any]) -> Callable[..., Any] | None:
+    """The class's `compute`, if `wrapped` is that in stock's own wrapper, and states are set as usual."""
+    inner = getattr(wrapped, "__wrapped__", None)
+    cls = type(metric)
+    plain = cls._wrap_compute is Metric._wrap_compute and cls.__setattr__ is Metric.__setattr__
+    return inner if plain and getattr(inner, "__self__", None) is metric else None
 
 
 def syncs_in_compute(cls: type[Metric]) -> bool:
