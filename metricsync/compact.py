@@ -1,10 +1,11 @@
-"""Lossless forms that make a state smaller or quicker to send.
+"""Lossless forms that make a state smaller or quicker to send, and their sum.
 
 A state travels as a tensor, as a list, or as a tuple that holds one of the forms below.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from metricsync.memory import allocate
 
 LARGE = 16_384  # elements; below this, finding a smaller form costs more than it saves
 _SPARSE_SHARE = 8  # an index and a value cost about this many narrowed elements
+_BITMAP_SHARE = 40  # and this many bits
 _WINDOW = 2**17
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _WIDE = (torch.int16, torch.int32, torch.int64)
@@ -23,27 +25,51 @@ _WIDE = (torch.int16, torch.int32, torch.int64)
 
 @dataclass(slots=True)
 class Block:
-    """One rank's tensor: `values` may have a narrower dtype and, with `index`, omit the zeros."""
+    """One rank's tensor: `values` may have a narrower dtype and, with `index`, omit the zeros.
+
+    With `ones`, a bit for each element, they omit the ones too. Most cells of a large table of counts hold
+    one or the other.
+    """
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     values: Tensor
     index: Tensor | None = None
+    ones: Tensor | None = None
 
     def dense(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         """The tensor itself, which may be a view of the message."""
         if self.index is None:
             return self.values.to(device, dtype)
-        total = torch.zeros(self.shape, dtype=dtype, device=device)
-        self.add_to(total)
-        return total
+        return add_up([self], dtype, device)
 
-    def add_to(self, total: Tensor) -> None:
-        values = self.values.to(total.device, total.dtype)
-        if self.index is None:
+
+def add_up(blocks: list[Block], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The sum of blocks of one shape, in their order."""
+    shape, running = blocks[0].shape, dtype
+    bitmaps = [block.ones for block in blocks if block.ones is not None]
+    many = sum(block.values.numel() for block in blocks) * _SPARSE_SHARE > math.prod(shape)
+    if many and all(block.values.dtype in _NARROW for block in blocks):
+        # A narrow running total stays in the cache, which repays widening it if there is much to add.
+        bound = len(bitmaps) + sum(max(map(abs, _extremes(block.values))) for block in blocks)
+        running = next(kind for kind in _WIDE if bound <= torch.iinfo(kind).max)
+    total = allocate(shape, running, device)
+    flat = total.view(-1).copy_(_count_ones(bitmaps, total.numel())) if bitmaps else total.view(-1).zero_()
+    for block in blocks:
+        values = block.values.to(device, running)
+        if block.index is None:
             total.add_(values)
         else:
-            total.view(-1).scatter_add_(0, self.index.to(total.device, torch.int64), values)
+            flat.scatter_add_(0, block.index.to(device, torch.int64), values)
+    return total if running is dtype else allocate(shape, dtype, device).copy_(total)
+
+
+def _count_ones(bitmaps: list[Tensor], length: int) -> Tensor:
+    rows = (np.unpackbits(bitmap.numpy(force=True), count=length) for bitmap in bitmaps)
+    counts = next(rows).astype(np.uint8 if len(bitmaps) < 256 else np.int32, copy=False)
+    for row in rows:
+        counts += row
+    return torch.from_numpy(counts)
 
 
 @dataclass(slots=True)
@@ -62,43 +88,44 @@ def shrink(tensor: Tensor, may_omit_zeros: bool) -> Any:
     """The smallest form of a large integer tensor; any other tensor as it is."""
     if tensor.dtype not in _WIDE or tensor.numel() < LARGE:
         return tensor
-    few = _few_nonzeros(tensor.reshape(-1)) if may_omit_zeros and tensor.numel() < 2**31 else None
-    values, index = few or (tensor, None)
-    return "block", tensor.dtype, tuple(tensor.shape), _narrow(values), index
+    few = _sparse_form(tensor.reshape(-1)) if may_omit_zeros and tensor.numel() < 2**31 else None
+    values, index, ones = few or (tensor, None, None)
+    return "block", tensor.dtype, tuple(tensor.shape), _narrow(values), index, ones
 
 
-def _few_nonzeros(flat: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The values that are not zero and their positions, if that is the smaller form."""
+def _sparse_form(flat: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """A block's values, index and ones, if that is the smaller form."""
     allowed = len(flat) // _SPARSE_SHARE
     if not flat.is_cpu:
         if flat.count_nonzero() > allowed:
             return None
         found = flat.nonzero().view(-1)
-        return flat[found], found.int()
-    # numpy scans faster than torch, and a window is still in the cache when its values are picked.
-    array, values, positions = flat.numpy(), [], []
+        return flat[found], found.int(), None
+    # numpy scans faster than torch, and a window is still in the cache when it is read again.
+    array = flat.numpy().view(f"u{flat.itemsize}")  # so that negative numbers are above one
+    bits, positions, ones = [], [], 0
     for start in range(0, len(array), _WINDOW):
         window = array[start : start + _WINDOW]
-        places = _true_places(window != 0)
+        (places,) = (window > 1).nonzero()
         if (allowed := allowed - len(places)) < 0:
             return None
-        values.append(window.take(places))
         positions.append(places + start)
-    return torch.from_numpy(np.concatenate(values)), torch.from_numpy(
-        np.concatenate(positions, dtype=np.int32)
-    )
+        ones += np.count_nonzero(is_one := window == 1)
+        bits.append(np.packbits(is_one))
+    bitmap = np.concatenate(bits)
+    if rare := ones < len(array) // _BITMAP_SHARE:
+        positions += np.unpackbits(bitmap).view(bool).nonzero()
+    index = torch.from_numpy(np.concatenate(positions, dtype=np.int32))
+    return flat.index_select(0, index), index, None if rare else torch.from_numpy(bitmap)
 
 
-def _true_places(mask: Any) -> Any:
-    """`mask.nonzero()` in two passes: numpy is quicker on short dense masks than on a long sparse one."""
-    octets = np.packbits(mask)
-    (filled,) = (octets != 0).nonzero()
-    (bits,) = np.unpackbits(octets.take(filled)).view(bool).nonzero()
-    return (filled.take(bits >> 3) << 3) + (bits & 7)
+def _extremes(tensor: Tensor) -> tuple[int, int]:
+    low, high = tensor.aminmax() if tensor.numel() else (0, 0)
+    return int(low), int(high)
 
 
 def _narrow(tensor: Tensor) -> Tensor:
-    low, high = (int(bound) for bound in tensor.aminmax()) if tensor.numel() else (0, 0)
+    low, high = _extremes(tensor)
     for dtype in _NARROW:
         if (
             dtype.itemsize < tensor.itemsize

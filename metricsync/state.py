@@ -92,7 +92,8 @@ class SyncableState:
         if self.kind is Kind.CAT:
             return _join(blocks, dtype, device)
         if self.reduction == "sum" and blocks[0].shape and _is_large(blocks[0]) and dtype in _SUMMED_IN_PLACE:
-            return _add_up(blocks, dtype, device)
+            wide = torch.int64 if dtype in _SHORT_INTEGERS else dtype
+            return _restore_dtype(compact.add_up(blocks, wide, device), dtype)
         if not isinstance(self.reduction, str):
             # Row r is rank r, as in stock, wherever an idle rank's default fits.
             every = (part.value for part in parts)
@@ -170,22 +171,6 @@ def _join(blocks: list[Block], dtype: torch.dtype, device: torch.device) -> Tens
     for block, rows in zip(blocks, joined.split(lengths)):
         rows.copy_(block.values)
     return joined
-
-
-def _add_up(blocks: list[Block], dtype: torch.dtype, device: torch.device) -> Tensor:
-    shape = blocks[0].shape
-    wide = torch.int64 if dtype in _SHORT_INTEGERS else dtype
-    running = wide
-    if all(block.values.dtype in _SHORT_INTEGERS for block in blocks):
-        # A running total that is as narrow as it can be without overflow stays in the cache.
-        bound = sum(torch.iinfo(block.values.dtype).max + 1 for block in blocks)
-        running = next(
-            kind for kind in (torch.int16, torch.int32, torch.int64) if bound < torch.iinfo(kind).max
-        )
-    total = allocate(shape, running, device).zero_()
-    for block in blocks:
-        block.add_to(total)
-    return _restore_dtype(total if running is wide else allocate(shape, wide, device).copy_(total), dtype)
 
 
 def _restore_dtype(total: Tensor, dtype: torch.dtype) -> Tensor:

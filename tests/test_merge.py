@@ -186,7 +186,8 @@ def test_integer_sums_keep_their_dtype_until_it_overflows(size):
 def test_large_sums_mix_sparse_and_dense_ranks():
     parts = [torch.zeros(300, 500, dtype=torch.int64) for _ in range(3)]
     parts[0][7, 7], parts[1][:], parts[2][-1, -1] = -(2**40), 255, 255
-    for chosen in (parts, [parts[1], parts[1], parts[2]]):
+    parts[2][::3] = 1
+    for chosen in (parts, [parts[1], parts[1], parts[2]], [parts[2], parts[0], parts[2]]):
         metric = ours(Holder, torch.zeros_like(parts[0]), "sum")
         metric.update(chosen[rank()])
         exactly(synced_value(metric), sum(chosen))

@@ -205,4 +205,21 @@ def test_compact_forms_are_lossless(seed, density, bits_used, signed):
     tensor = (tensor * (torch.rand(shape, generator=generator) < density)).t()
     block = compact.read(compact.shrink(tensor, may_omit_zeros=True))
     assert block.dense(torch.int64, tensor.device).equal(tensor)
-    assert (block.index is not None) == (tensor.count_nonzero() <= tensor.numel() // 8)
+    assert (block.index is not None) == (((tensor < 0) | (tensor > 1)).sum() <= tensor.numel() // 8)
+    assert (block.ones is not None) == (
+        block.index is not None and (tensor == 1).sum() >= tensor.numel() // 40
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize("count", [2, 300])
+def test_any_number_of_compact_forms_add_up(dtype, count):
+    generator = torch.Generator().manual_seed(count)
+    rates = [torch.full((compact.LARGE + 3,), rate) for rate in (0.3, 0.001, 0.3, 200.0)]
+    tensors = [torch.poisson(rate, generator).to(dtype) for rate in rates]
+    tensors[0][0] = tensors[2][0] = 1
+    tensors[0][1] = torch.iinfo(torch.int16).min
+    for chosen in (tensors, tensors[2:3], tensors[1:]):
+        blocks = [compact.read(compact.shrink(tensor, may_omit_zeros=True)) for tensor in chosen]
+        total = compact.add_up(blocks * count, torch.int64, torch.device("cpu"))
+        assert total.equal(torch.stack(chosen).sum(0) * count)
