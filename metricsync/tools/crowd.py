@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import resource
 import statistics
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +25,8 @@ _ROUNDS = 8
 def run(ranks: int) -> int:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2 * ranks + 1024), most_files))
+    # torch looks up a name for each connection, and a name server may drop so many queries.
+    os.environ["RES_OPTIONS"] = "attempts:0"
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     record = bytes(HEADER.size + inline_limit(ranks))  # the largest that any state produces
     with RankPool() as pool:
@@ -38,6 +42,8 @@ def run(ranks: int) -> int:
 
 def _simulate(port: int, world: int, record: bytes) -> list[tuple[float, float]]:
     """When each round started and ended for this process's share of the ranks."""
+    # Real ranks share no interpreter lock. Each thread that waits for ours would wake every 5 ms to ask for it.
+    sys.setswitchinterval(10)
     mine = range(dist.get_rank(), world, _PROCESSES)
     request = Request(make_tag("crowd"), lambda: "a simulated metric")
     marks: list[float] = []
