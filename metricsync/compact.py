@@ -66,7 +66,7 @@ def add_up(blocks: list[Block], dtype: torch.dtype, device: torch.device) -> Ten
 
 def _count_ones(bitmaps: list[Tensor], length: int) -> Tensor:
     rows = (np.unpackbits(bitmap.numpy(force=True), count=length) for bitmap in bitmaps)
-    counts = next(rows).astype(np.uint8 if len(bitmaps) < 256 else np.int32, copy=False)
+    counts: Any = next(rows).astype(np.uint8 if len(bitmaps) < 256 else np.int32, copy=False)
     for row in rows:
         counts += row
     return torch.from_numpy(counts)
@@ -110,7 +110,7 @@ def _sparse_form(flat: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | None:
         if (allowed := allowed - len(places)) < 0:
             return None
         positions.append(places + start)
-        ones += np.count_nonzero(is_one := window == 1)
+        ones += int(np.count_nonzero(is_one := window == 1))
         bits.append(np.packbits(is_one))
     bitmap = np.concatenate(bits)
     if rare := ones < len(array) // _BITMAP_SHARE:

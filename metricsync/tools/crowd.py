@@ -42,7 +42,7 @@ def run(ranks: int) -> int:
 
 def _simulate(port: int, world: int, record: bytes) -> list[tuple[float, float]]:
     """When each round started and ended for this process's share of the ranks."""
-    # Real ranks share no interpreter lock. Each thread that waits for ours would wake every 5 ms to ask for it.
+    # Real ranks share no interpreter lock. Each thread that waits for ours would wake every 5 ms for it.
     sys.setswitchinterval(10)
     mine = range(dist.get_rank(), world, _PROCESSES)
     request = Request(make_tag("crowd"), lambda: "a simulated metric")
