@@ -105,6 +105,8 @@ def _note_parent(metric: nn.Module, nesting: str, parent: Any) -> None:
         bound.nesting = nesting or bound.nesting
         if isinstance(parent, Running):
             bound.window = weakref.ref(parent)
+        elif isinstance(parent, MetricCollection):
+            bound.collection = weakref.ref(parent)
 
 
 def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> None:

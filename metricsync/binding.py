@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -100,7 +101,8 @@ class Binding(Participant):
         return functools.update_wrapper(functools.partial(compute_together, self.metric, compute), compute)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Stored:
-        return _Stored(self.identity, self.nesting, keep=False)
+        copied = memo.get(id(self.collection and self.collection()))
+        return _Stored(self.identity, self.nesting, keep=False, collection=copied)
 
     def __reduce__(self) -> tuple[Any, ...]:
         found = self.identity
@@ -216,14 +218,16 @@ class Binding(Participant):
 class _Stored:
     """A binding on its way into a copy. The copy's `__setstate__` calls it, and so is bound."""
 
-    def __init__(self, stored: Identity, nesting: str, keep: bool) -> None:
-        self._identity, self._nesting, self._keep = stored, nesting, keep
+    def __init__(self, stored: Identity, nesting: str, keep: bool, collection: Any = None) -> None:
+        self._identity, self._nesting, self._keep, self._collection = stored, nesting, keep, collection
 
     def __call__(self, compute: Any) -> Any:
         stored, binding = self._identity, Binding(compute.__self__, self._nesting)
         if not (self._keep and identity.register.readmit(binding, stored)):
             origin = find_origin()._replace(name=stored.origin.name)
             identity.register.enrol(binding, origin, stored.path, stored.cls)
+        if self._collection is not None:
+            binding.collection = weakref.ref(self._collection)
         unshare(binding.metric)
         return binding(compute)
 

@@ -40,6 +40,7 @@ class Participant:
         self.metric = metric
         self.nesting = nesting
         self.window: weakref.ref[Any] | None = None  # the Running parent, where it is known
+        self.collection: weakref.ref[Any] | None = None  # likewise
         self.prefetched: Loan | None = None
         self.epochs = Epochs()
         self.names: list[str] = []  # of `states`, when those were last read
@@ -92,6 +93,8 @@ class Participant:
     def readiness(self, channel: Channel) -> Answer:
         if not (self.will_ask and channel.serves(self.metric.process_group)):
             return Answer.BUSY
+        if (collection := self.collection and self.collection()) is not None:
+            tm.follow_leader(self.metric, collection)
         if self.epochs.has_just_failed(self.updates):  # the program may never ask for it again
             return Answer.BUSY
         if self.nesting and not self.updates:

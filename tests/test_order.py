@@ -5,7 +5,7 @@ import collections
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import exactly, group_works, on_ranks, ours, rank, refusal, same_error
+from helpers import Holder, exactly, group_works, on_ranks, ours, rank, refusal, same_error
 from torchmetrics import MaxMetric, MetricCollection, SumMetric
 from torchmetrics.classification import BinaryPrecision, BinaryRecall
 from torchmetrics.wrappers import Running
@@ -242,6 +242,18 @@ def test_a_cached_value_needs_no_other_rank():
     metricsync.configure(timeout=2)
     for _ in range(3 if rank() == 0 else 1):
         assert metrics.compute() == {"cat": 2, "dog": 200}
+
+
+@pytest.mark.parametrize("cloned", [False, True])
+@on_ranks()
+def test_a_follower_in_a_compute_group_is_lent_with_all_that_its_leader_saw(cloned):
+    metrics = metricsync.wrap(MetricCollection({key: Holder(torch.tensor(0), "sum") for key in ANIMALS}))
+    metrics, other = metrics.clone() if cloned else metrics, ours(SumMetric)
+    metrics.update(1)
+    other.update(1)
+    metrics.cat.update(2)  # all that a later update of the collection does in torchmetrics 1.4
+    values = my_order([metric.compute() for metric in my_order([metrics, other])])
+    assert values == [{"cat": 6, "dog": 6}, 2]
 
 
 @on_ranks()

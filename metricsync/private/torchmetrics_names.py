@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torchmetrics import Metric, SumMetric
+from torchmetrics import Metric, MetricCollection, SumMetric
 from torchmetrics.metric import CompositionalMetric
 from torchmetrics.utilities import data
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from metricsync.private import require
+from metricsync.private.torch_names import children
 
 # Methods that we shadow on an instance.
 WRAP_COMPUTE = "_wrap_compute"  # `__init__` and `__setstate__` call it with the bound `compute`
@@ -145,6 +146,20 @@ def unwrapped_compute(metric: Metric, wrapped: Callable[..., Any]) -> Callable[.
     cls = type(metric)
     plain = cls._wrap_compute is Metric._wrap_compute and cls.__setattr__ is Metric.__setattr__
     return inner if plain and getattr(inner, "__self__", None) is metric else None
+
+
+def follow_leader(metric: Metric, collection: MetricCollection) -> None:
+    """Give the metric what its compute group's first member has seen since they were last linked.
+
+    torchmetrics 1.9 links them on each update; 1.4 waits until the collection is read.
+    """
+    members = children(collection)
+    for first, *others in collection.compute_groups.values():
+        leader = members.get(first)
+        if leader is None or leader._is_synced or leader.update_count <= metric.update_count:
+            continue
+        if any(members.get(name) is metric for name in others):
+            assign(metric, dict(leader.metric_state, _update_count=leader.update_count, _computed=None))
 
 
 def syncs_in_compute(cls: type[Metric]) -> bool:
