@@ -93,7 +93,7 @@ class Participant:
     def readiness(self, channel: Channel) -> Answer:
         if not (self.will_ask and channel.serves(self.metric.process_group)):
             return Answer.BUSY
-        if (collection := self.collection and self.collection()) is not None:
+        if self.collection and (collection := self.collection()) is not None:
             tm.follow_leader(self.metric, collection)
         if self.epochs.has_just_failed(self.updates):  # the program may never ask for it again
             return Answer.BUSY

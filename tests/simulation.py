@@ -20,6 +20,7 @@ from torchmetrics import CatMetric, SumMetric
 
 import metricsync
 from metricsync import channel, identity, negotiation
+from metricsync.private import torchmetrics_names as tm
 from metricsync.rollcall import RollCall
 
 TIMEOUT = 0.3
@@ -134,7 +135,7 @@ class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.fault = rng.choice(FAULTS)
-        self.size, self.epochs = rng.randint(2, 4), rng.randint(1, 3)
+        self.size, self.epochs = rng.randint(2, 4), rng.choice((1, 1, 2, 2, 3, 3, 9))  # replays take several
         self.classes = [rng.choice((SumMetric, SumMetric, CatMetric)) for _ in range(rng.randint(1, 3))]
         self.same_order = rng.random() < 0.3
         self.after_error = "stop" if self.fault == "late updates" else rng.choice(("retry", "go on", "stop"))
@@ -255,10 +256,15 @@ def simulated():
         yield
 
 
+def counted(counts, owner, name):
+    function = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args: counts.update([name]) or function(*args))
+
+
 def run(seeds):
     """Counts of what happened. Raises `Violation` at the first schedule that breaks an invariant."""
     counts = collections.Counter()
-    with simulated():
+    with simulated(), counted(counts, tm, "compute_on"), counted(counts, channel.Channel, "resuming"):
         for seed in seeds:
             try:
                 counts += World(seed).run()

@@ -14,6 +14,7 @@ from metricsync.loans import Snapshot
 def test_seeded_schedules_keep_the_invariants():
     counts = simulation.run(range(1200))
     assert all(counts[event] > 100 for event in (*simulation.FAULTS, "values", "errors", "aborted"))
+    assert counts["compute_on"] > 20 and counts["resuming"] > 20  # replays that held, and that did not
 
 
 def trust_any_generation(self):
