@@ -1,8 +1,8 @@
 """Replays a lone metric's `compute` while nothing but its numbers changes.
 
-With small states, the layers between stock's wrapper and the roll call cost a third as much as the roll call
-itself. A replay skips them, under a guard on all that they would have looked at. Ranks need not agree on
-whether to replay: the record that a rank posts is the same either way.
+With small states, the layers between stock's wrapper and the roll call take a tenth of a sync. A replay skips
+them, under a guard on all that they would have looked at. Ranks need not agree on whether to replay: the
+record that a rank posts is the same either way.
 """
 
 from __future__ import annotations
@@ -47,21 +47,9 @@ def replaying(member: Participant, stock: Callable[..., Any]) -> Callable[..., A
         nonlocal recording
         if is_compiling() or member.prefetched or not tm.compute_syncs_now(metric) or is_watched():
             return stock(*args, **kwargs)
-        channel, attributes = channel_for(metric.process_group), vars(metric)
-        local: list[Any] = list(map(attributes.get, member.names))
-        try:
-            guard = (
-                _skipped_of(attributes) == ours,
-                member.identity,
-                member.nesting,
-                member.epochs.flags,
-                settings.current.chunk_bytes,
-                *tm.declared(metric).items(),
-                *map(traits_of, local),
-            )
-        except (AttributeError, KeyError, RuntimeError):  # a list state, a deleted method, a nested tensor
-            channel = None
-        if not (channel and channel.ledger.is_clear and guard[0]):
+        channel = channel_for(metric.process_group)
+        local: list[Any] = list(map(vars(metric).get, member.names))
+        if not (channel and channel.ledger.is_clear and (guard := _guard(member, local, ours))):
             return stock(*args, **kwargs)
         if not (recording and recording.guard == guard and recording.channel() is channel):
             key, tensors = repeats.describe([member])
@@ -82,3 +70,14 @@ def replaying(member: Participant, stock: Callable[..., Any]) -> Callable[..., A
         return tm.compute_on(metric, totals[0].merge(), dict(zip(member.names, local)), own, args, kwargs)
 
     return compute
+
+
+def _guard(member: Participant, local: list[Any], ours: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """All that a replay depends on. None if there can be none, as when the user has replaced a method."""
+    try:
+        if _skipped_of(vars(member.metric)) != ours:
+            return None
+        context = member.identity, member.nesting, member.epochs.flags, settings.current.chunk_bytes
+        return *context, *tm.declared(member.metric).items(), *map(traits_of, local)
+    except (KeyError, AttributeError, RuntimeError):  # a deleted method, a list state, a nested tensor
+        return None

@@ -116,7 +116,7 @@ class Tally:
 
 
 def _as_numbers(packed: Packed) -> struct.Struct | None:
-    """The body's layout, if each tensor is one number. Python adds those up before numpy has started."""
+    """The body's layout, if each tensor is one number. Python adds those up sooner than numpy does."""
     layout, end = "=", 0
     for leaf in packed.leaves:
         if leaf.stop - leaf.start != leaf.dtype.itemsize:
