@@ -5,6 +5,7 @@ A state travels as a tensor, as a list, or as a tuple that holds one of the form
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ _BITMAP_SHARE = 40  # and this many bits
 _WINDOW = 2**17
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _WIDE = (torch.int16, torch.int32, torch.int64)
+_IN_NUMPY = (*_NARROW, torch.int64, torch.bool, torch.float16, torch.float32, torch.float64)
 
 
 @dataclass(slots=True)
@@ -80,8 +82,14 @@ class Run:
     lengths: Tensor
 
     def split(self, device: torch.device) -> list[Tensor]:
-        split: Any = torch.split_with_sizes_copy  # its stub says that it returns None
-        return list(split(self.rows.to(device), self.lengths.tolist()))
+        """The items, each with a storage of its own."""
+        lengths = self.lengths.tolist()
+        if device.type != "cpu" or self.rows.dtype not in _IN_NUMPY:
+            split: Any = torch.split_with_sizes_copy  # its stub says that it returns None
+            return list(split(self.rows.to(device), lengths))
+        # One copy for all the items, where torch makes a view and a copy for each.
+        rows, ends = self.rows.numpy(force=True).copy(), list(itertools.accumulate(lengths))
+        return list(map(torch.from_numpy, map(rows.__getitem__, map(slice, [0, *ends], ends))))
 
 
 def shrink(tensor: Tensor, may_omit_zeros: bool) -> Any:

@@ -223,3 +223,16 @@ def test_any_number_of_compact_forms_add_up(dtype, count):
         blocks = [compact.read(compact.shrink(tensor, may_omit_zeros=True)) for tensor in chosen]
         total = compact.add_up(blocks * count, torch.int64, torch.device("cpu"))
         assert total.equal(torch.stack(chosen).sum(0) * count)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.complex64])
+def test_a_run_splits_into_items_that_share_nothing(dtype):
+    items = [torch.arange(1, 2 * length + 1).view(length, 2).to(dtype) for length in (0, 3, 1, 0, 2, 0)]
+    run = compact.read(compact.bundle(items))
+    assert isinstance(run, compact.Run)
+    for _ in range(2):
+        found = run.split(torch.device("cpu"))
+        assert [item.untyped_storage().nbytes() for item in found] == [item.nbytes for item in items]
+        for item, original in zip(found, items, strict=True):
+            assert item.dtype == dtype and item.equal(original)
+            item.zero_()
