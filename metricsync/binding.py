@@ -101,7 +101,7 @@ class Binding(Participant):
         return functools.update_wrapper(functools.partial(compute_together, self.metric, compute), compute)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Stored:
-        copied = memo.get(id(self.collection and self.collection()))
+        copied = memo.get(id(self.collection())) if self.collection else None
         return _Stored(self.identity, self.nesting, keep=False, collection=copied)
 
     def __reduce__(self) -> tuple[Any, ...]:

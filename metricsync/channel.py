@@ -109,10 +109,8 @@ class Channel:
         )
 
     def _rides_whole(self, packed: Packed) -> bool:
-        link = self.link
-        return (link.inlines_bodies or not packed.size) and len(
-            packed.head
-        ) + packed.size <= link.inline_limit
+        fits = len(packed.head) + packed.size <= self.link.inline_limit
+        return fits and (self.link.inlines_bodies or not packed.size)
 
     def _inline(self, packed: Packed) -> bytes:
         if self._rides_whole(packed):

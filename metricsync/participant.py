@@ -141,12 +141,9 @@ class Participant:
     def _era(self) -> int:
         if tm.in_forward(self.metric):
             return 0
-        # A parent resets its child as often as it likes.
-        return (
-            self.epochs.flags & (offer.HOLDS_OLD_DATA | offer.WAS_RESET)
-            if self.nesting
-            else self.epochs.flags
-        )
+        if self.nesting:  # a parent resets its child as often as it likes, so the count means nothing
+            return self.epochs.flags & (offer.HOLDS_OLD_DATA | offer.WAS_RESET)
+        return self.epochs.flags
 
     def note_exchange(self, idle: bool) -> None:
         if not self._meeting:
