@@ -15,17 +15,20 @@ from metricsync.private.torch_names import write_count
 
 
 class Snapshot:
-    """A metric's state at one moment, held by reference."""
+    """A metric's state at one moment, held by reference.
 
-    def __init__(self, updates: int, values: list[Any]) -> None:
-        self._updates = updates
+    `counts` holds its updates and its resets. A reset leaves an idle state as it was, but ends its epoch.
+    """
+
+    def __init__(self, counts: tuple[int, int], values: list[Any]) -> None:
+        self._counts = counts
         # Lists are copied because `reset` clears them in place.
         self._values = [list(value) if isinstance(value, list) else value for value in values]
         self._writes = [write_count(value) for value in values if isinstance(value, Tensor)]
 
-    def matches(self, updates: int, values: list[Any]) -> bool:
+    def matches(self, counts: tuple[int, int], values: list[Any]) -> bool:
         writes = [write_count(value) for value in self._values if isinstance(value, Tensor)]
-        if updates != self._updates or writes != self._writes or len(values) != len(self._values):
+        if counts != self._counts or writes != self._writes or len(values) != len(self._values):
             return False
         return all(map(_unchanged, self._values, values))
 

@@ -102,10 +102,10 @@ class Participant:
         return Answer.CACHED if tm.has_cached_value(self.metric) else Answer.READY
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.metric.update_count, self._values())
+        return Snapshot((self.metric.update_count, self.epochs.resets), self._values())
 
     def is_as_in(self, snapshot: Snapshot) -> bool:
-        return snapshot.matches(self.metric.update_count, self._values())
+        return snapshot.matches((self.metric.update_count, self.epochs.resets), self._values())
 
     def offer(self, encoded: dict[Any, Any]) -> Offer:
         metric, states, forms = self.metric, self.states, []

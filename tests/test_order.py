@@ -257,6 +257,17 @@ def test_a_follower_in_a_compute_group_is_lent_with_all_that_its_leader_saw(clon
 
 
 @on_ranks()
+def test_a_reset_voids_the_loan_of_an_idle_metric():
+    metrics = {key: metricsync.wrap(SumMetric(), name=key) for key in ANIMALS}
+    if rank() == 0:
+        assert totals(filled(metrics), ANIMALS) == ANIMALS
+    else:
+        assert totals(metrics, ["dog"]) == {"dog": 100}  # this lends the cat, which it then skips
+        metrics["cat"].reset()
+        assert "updated or reset after" in refusal(OrderError, metrics["cat"].compute)
+
+
+@on_ranks()
 def test_inside_synced_one_rank_may_compute_alone():
     metrics = filled({key: SumMetric() for key in ANIMALS})
     for _ in range(2):
