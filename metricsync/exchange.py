@@ -14,6 +14,7 @@ from metricsync import offer, repeats
 from metricsync.channel import Channel
 from metricsync.delivery import Delivery
 from metricsync.errors import MismatchError, StateError, SyncError, name_some
+from metricsync.loans import Ledger
 from metricsync.negotiation import Lender, negotiate
 from metricsync.offer import Offer, Result
 from metricsync.plan import Purpose
@@ -74,7 +75,7 @@ def fetch(
             waiting = [member for member in members if member not in ledger]
             their_slots = [slot for member, slot in zip(members, slots) if member not in ledger]
         if not waiting:
-            return [ledger.take(member) for member in members]
+            return _take_loans(ledger, members)
         try:
             served, results = _serve(channel, waiting, their_slots, purpose, dst, agreed)
         except SyncError:
@@ -89,6 +90,15 @@ def fetch(
             return [results[served.index(member)] for member in members]
         for member, result in zip(served, results):
             ledger.lend(member, result)
+
+
+def _take_loans(ledger: Ledger, members: Sequence[Member]) -> list[Result | Totals]:
+    try:
+        return [ledger.take(member) for member in members]
+    except SyncError:  # a void loan, which the other ranks have yet to hear of
+        for member in members:
+            member.note_failure(everywhere=False)
+        raise
 
 
 def _serve(

@@ -257,7 +257,7 @@ def test_a_follower_in_a_compute_group_is_lent_with_all_that_its_leader_saw(clon
 
 
 @on_ranks()
-def test_a_reset_voids_the_loan_of_an_idle_metric():
+def test_a_reset_voids_the_loan_of_an_idle_metric_and_going_on_mixes_no_epochs():
     metrics = {key: metricsync.wrap(SumMetric(), name=key) for key in ANIMALS}
     if rank() == 0:
         assert totals(filled(metrics), ANIMALS) == ANIMALS
@@ -265,6 +265,10 @@ def test_a_reset_voids_the_loan_of_an_idle_metric():
         assert totals(metrics, ["dog"]) == {"dog": 100}  # this lends the cat, which it then skips
         metrics["cat"].reset()
         assert "updated or reset after" in refusal(OrderError, metrics["cat"].compute)
+    metrics["cat"].reset()  # rank 1 is now two epochs on, and rank 0 one
+    metrics["cat"].update(1)
+    assert "updated or reset after" in refusal(OrderError, metrics["cat"].compute)
+    assert "different epochs" in refusal(MismatchError, metrics["cat"].compute)
 
 
 @on_ranks()
