@@ -7,7 +7,7 @@
 import importlib
 from types import ModuleType
 
-from metricsync.adoption import wrap
+from metricsync.adapter import compute, dist_sync_fn, synced, wrap
 from metricsync.errors import (
     MismatchError,
     OrderError,
@@ -17,13 +17,10 @@ from metricsync.errors import (
     TransportError,
     VersionError,
 )
+from metricsync.evaluation import ShardSampler
 from metricsync.gather import all_cat, all_gather
-from metricsync.registry import states
-from metricsync.sampler import ShardSampler
 from metricsync.settings import configure
-from metricsync.state import Kind, SyncableState
-from metricsync.sync_fn import dist_sync_fn
-from metricsync.together import compute, synced
+from metricsync.state import Kind, SyncableState, states
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,34 +1,3 @@
-"""The object that users pass as `dist_sync_fn=`."""
+"""Pickled metrics name `metricsync.sync_fn.dist_sync_fn`, so this path must stay importable."""
 
-from __future__ import annotations
-
-from typing import Any
-
-from torch import Tensor, nn
-
-from metricsync.gather import all_gather
-from metricsync.link import resolve_group
-
-
-class SyncFunction(nn.Module):
-    """Pass this as `dist_sync_fn=` to any Metric. Called directly, it gathers tensors of any shapes.
-
-    torchmetrics would call it once for each tensor, and not say whose. It is a Module because assigning one
-    runs torch's registration hooks, which is how we learn of its owner and take over the whole sync.
-    """
-
-    def forward(self, result: Tensor, group: Any = None) -> list[Tensor]:
-        gathered: list[Tensor] = all_gather(result, group)
-        if isinstance(result, Tensor) and result.requires_grad:  # stock keeps this rank's graph
-            resolved = resolve_group(group)
-            gathered[resolved.rank() if resolved else 0] = result.clone()
-        return gathered
-
-    def __reduce__(self) -> str:
-        return "dist_sync_fn"
-
-    def __repr__(self) -> str:
-        return "metricsync.dist_sync_fn"
-
-
-dist_sync_fn = SyncFunction()
+from metricsync.adapter import dist_sync_fn

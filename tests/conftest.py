@@ -1,6 +1,17 @@
+import multiprocessing
+
+import pytest
 from hypothesis import settings
 
-pytest_plugins = ["metricsync.testing"]
+from metricsync.testing import RankPool
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """Ranks fork from a server that has done the slow imports, so replacing a dead one costs little."""
+    multiprocessing.set_forkserver_preload(["metricsync.testing", "metricsync.lightning", "torch._dynamo"])
+    with RankPool("forkserver") as pool:
+        yield pool

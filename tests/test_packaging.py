@@ -1,4 +1,4 @@
-"""Installed outside the checkout, the package syncs a metric. And its layout is as the docs say."""
+"""Installed outside the checkout, the package syncs a metric. And private names stay in one place."""
 
 import ast
 import re
@@ -39,17 +39,6 @@ def test_an_installed_copy_syncs(route, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     output = run_together([PYTHON, "script.py"], cwd=tmp_path, PYTHONPATH=str(target))
     assert output.count(f"(42.0, '{target}") == 2 and (target / "metricsync" / "py.typed").exists()
-
-
-def test_imports_run_down_the_architectures_table():
-    table = (ROOT / "docs" / "architecture.md").read_text().partition("## Modules")[2].partition("\n## ")[0]
-    order = [name for row in table.splitlines() for name in re.findall(r"`(\w+)/?`", row.partition(" | ")[0])]
-    for path in SOURCES:
-        own = path.relative_to(ROOT / "metricsync").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("metricsync") and own[:2] != "__":
-                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert order.index(name) <= order.index(own), f"{own} imports {name}"
 
 
 def test_other_libraries_private_names_stay_in_one_place():

@@ -14,7 +14,7 @@ require(torch.autograd, ["_profiler_enabled"], "torch")
 require(Tensor, ["_version"], "torch")
 require(nn.Module(), ["_modules"], "torch")
 
-is_profiling = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
+is_profiling = torch.autograd._profiler_enabled
 
 
 def group_store(group: dist.ProcessGroup) -> Any:

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor
 from torchmetrics import Metric, MetricCollection, SumMetric
 from torchmetrics.metric import CompositionalMetric
 from torchmetrics.utilities import data
@@ -79,40 +78,6 @@ def compute_would_sync(metric: Metric) -> bool:
     return metric._to_sync and not metric._is_synced
 
 
-def compute_syncs_now(metric: Metric) -> bool:
-    """Whether `compute` would sync, run and unsync, with no warning and no value from the cache."""
-    ready = metric._to_sync and metric._should_unsync and not metric._is_synced and metric._computed is None
-    available = metric.distributed_available_fn
-    return bool(ready and metric._update_count and available and available())
-
-
-def compute_on(
-    metric: Metric,
-    merged: dict[str, Any],
-    local: dict[str, Any],
-    compute: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    """What stock's wrapper does once the states are merged, for a metric that `unwrapped_compute` accepts."""
-    attributes = vars(metric)
-    attributes.update(merged, _cache=local, _is_synced=True)
-    try:
-        value = compute(*args, **kwargs)
-    finally:
-        if metric._is_synced:  # unless `compute` has reset it
-            attributes.update(local, _cache=None, _is_synced=False)
-    if type(value) not in (int, float):
-        value = data.apply_to_collection(value, Tensor, _squeezed_copy)
-    if metric.compute_with_cache:
-        attributes["_computed"] = value
-    return value
-
-
-def _squeezed_copy(tensor: Tensor) -> Tensor:
-    return (tensor.squeeze() if tensor.numel() == 1 else tensor).clone()
-
-
 def assign(metric: Metric, values: dict[str, Any]) -> None:
     attributes = vars(metric)
     # `Module.__setattr__` costs more than a small state's whole exchange.
@@ -138,14 +103,6 @@ def leave_sync(metric: Metric) -> None:
 def saved_state(metric: Metric) -> dict[str, Any] | None:
     """What `unsync` would put back."""
     return metric._cache
-
-
-def unwrapped_compute(metric: Metric, wrapped: Callable[..., Any]) -> Callable[..., Any] | None:
-    """The class's `compute`, if `wrapped` is that in stock's own wrapper, and states are set as usual."""
-    inner = getattr(wrapped, "__wrapped__", None)
-    cls = type(metric)
-    plain = cls._wrap_compute is Metric._wrap_compute and cls.__setattr__ is Metric.__setattr__
-    return inner if plain and getattr(inner, "__self__", None) is metric else None
 
 
 def follow_leader(metric: Metric, collection: MetricCollection) -> None:
@@ -178,7 +135,7 @@ class _Exchanging(Metric):
     """Sits just above `Metric`, so that a user's `super()._sync_dist(...)` reaches our exchange."""
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
-        vars(self)[WRAP_COMPUTE].beneath_override(dist_sync_fn, process_group)
+        vars(self)[WRAP_COMPUTE].sync_beneath_override(dist_sync_fn, process_group)
 
     def update(self, *_: Any, **__: Any) -> None: ...
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import resource
 import statistics
 import sys
 import threading
@@ -12,17 +11,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 
-from metricsync.channel import HEADER
-from metricsync.link import inline_limit
-from metricsync.pool import RankPool
-from metricsync.rollcall import Request, RollCall, make_tag
-from metricsync.rounds import ARRIVAL, entry
+from metricsync.comm.group import inline_limit
+from metricsync.comm.log import ARRIVAL, entry
+from metricsync.comm.posting import HEADER
+from metricsync.comm.rollcall import RollCall, make_topic
+from metricsync.testing.pool import RankPool
 
 _PROCESSES = 2
 _ROUNDS = 8
 
 
 def run(ranks: int) -> int:
+    import resource  # here, because Windows lacks it and the other commands must run there
+
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2 * ranks + 1024), most_files))
     # torch looks up a name for each connection, and a name server may drop so many queries.
@@ -45,7 +46,7 @@ def _simulate(port: int, world: int, record: bytes) -> list[tuple[float, float]]
     # Real ranks share no interpreter lock. Each thread that waits for ours would wake every 5 ms for it.
     sys.setswitchinterval(10)
     mine = range(dist.get_rank(), world, _PROCESSES)
-    request = Request(make_tag("crowd"), lambda: "a simulated metric")
+    topic = make_topic("crowd", lambda: "a simulated metric")
     marks: list[float] = []
 
     def between_rounds() -> None:
@@ -58,7 +59,7 @@ def _simulate(port: int, world: int, record: bytes) -> list[tuple[float, float]]
     def take_part(rollcall: RollCall) -> None:
         for _ in range(_ROUNDS):
             gate.wait()
-            rollcall.call(request, record, timeout=120)
+            rollcall.call(topic, record, timeout=120)
         gate.wait()
 
     members = [RollCall(dist.TCPStore("127.0.0.1", port), rank, range(world), host=0) for rank in mine]

@@ -15,8 +15,8 @@ import torchmetrics
 
 import metricsync
 from metricsync.errors import by_rank
-from metricsync.memory import CPU
-from metricsync.pool import RankPool, RanksFailed
+from metricsync.tensors import CPU
+from metricsync.testing.pool import RankPool, RanksFailed
 
 _DEADLINE = 3600
 

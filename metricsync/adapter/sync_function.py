@@ -1,0 +1,34 @@
+"""The object that users pass as `dist_sync_fn=`."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from metricsync.comm import Group, resolve_group
+from metricsync.gather import all_gather
+
+
+class SyncFunction(nn.Module):
+    """Pass this as `dist_sync_fn=` to any Metric. Called directly, it gathers tensors of any shapes.
+
+    torchmetrics would call it once for each tensor, and not say whose. It is a Module because assigning one
+    runs torch's registration hooks, which is how we learn of its owner and take over the whole sync.
+    """
+
+    __module__ = "metricsync.sync_fn"  # the path that pickles store
+
+    def forward(self, result: Tensor, group: Group = None) -> list[Tensor]:
+        gathered: list[Tensor] = all_gather(result, group)
+        if isinstance(result, Tensor) and result.requires_grad:  # stock keeps this rank's graph
+            resolved = resolve_group(group)
+            gathered[resolved.rank() if resolved else 0] = result.clone()
+        return gathered
+
+    def __reduce__(self) -> str:
+        return "dist_sync_fn"
+
+    def __repr__(self) -> str:
+        return "metricsync.dist_sync_fn"
+
+
+dist_sync_fn = SyncFunction()

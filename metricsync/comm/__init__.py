@@ -1,0 +1,13 @@
+"""Gets messages from every rank to every other. It knows nothing about metrics.
+
+Ranks first meet in a roll call on the job's store. Only then do bytes move, inside the roll call if they are
+few, and otherwise on the process group.
+"""
+
+from metricsync.comm.channel import Channel, channel_for, channel_if_open, member_index
+from metricsync.comm.delivery import Delivery
+from metricsync.comm.group import Group, own_rank, resolve_group
+from metricsync.comm.posting import post, post_follow_up, share
+from metricsync.comm.rollcall import Label, Topic, make_topic
+from metricsync.comm.tracing import log_exchange, run_eagerly
+from metricsync.comm.transport import collective_failed

@@ -1,0 +1,147 @@
+"""One process group's roll calls, in which an error on one rank is raised on all of them."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import weakref
+from collections.abc import Iterator, Sequence
+
+from torch.distributed import ProcessGroup
+
+from metricsync.comm.group import Group, GroupInfo, own_rank, resolve_group
+from metricsync.comm.rollcall import Label, RollCall, Topic, make_topic
+from metricsync.errors import (
+    MismatchError,
+    OrderError,
+    StateError,
+    SyncError,
+    TransportError,
+    by_rank,
+    name_ranks,
+)
+
+# A record starts with two marks: which kind of round it is meant for, and whether its rank has failed.
+_OPENING, _FOLLOW_UP = b"1", b"2"
+_OK, _FAILED = b"+", b"!"
+_MOST_ERROR_BYTES = 2000
+_ERRORS = {cls.__name__: cls for cls in (MismatchError, OrderError, StateError, TransportError)}
+
+
+class Channel:
+    """An exchange is an opening round, and then any number of follow-up rounds among the same ranks."""
+
+    def __init__(self, info: GroupInfo, roll_call: RollCall) -> None:
+        self.info, self.roll_call = info, roll_call
+        self.ranks_agreed = False  # whether every rank came to the latest opening round with one topic
+
+    def open(self, topic: Topic, record: bytes) -> list[bytes] | None:
+        """Every rank's record in rank order, or None if the ranks came with different topics."""
+        return self._call(_OPENING, topic, _OK + record)
+
+    def follow_up(self, topic: Topic, record: bytes = b"") -> list[bytes]:
+        """Every rank's record in rank order."""
+        if (records := self._call(_FOLLOW_UP, topic, _OK + record)) is None:
+            raise _out_of_step()
+        return records
+
+    def before_opening(self, topic: Topic) -> contextlib.AbstractContextManager[None]:
+        """If the block raises, go to the opening round with the error, so that every rank raises it."""
+        return self._reporting_errors(_OPENING, topic)
+
+    def before_follow_up(self, label: Label) -> contextlib.AbstractContextManager[None]:
+        """If the block raises, take the error to the next follow-up round, so that every rank raises it."""
+        return self._reporting_errors(_FOLLOW_UP, make_topic("failed", label))
+
+    @contextlib.contextmanager
+    def confirming(self, label: Label) -> Iterator[None]:
+        """Run the block, and then hold a round to learn that it worked on every rank."""
+        with self.before_follow_up(label):
+            yield
+        self.follow_up(make_topic("confirm", label))
+
+    @contextlib.contextmanager
+    def _reporting_errors(self, kind: bytes, topic: Topic) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._call(kind, topic, _FAILED + _encode_error(error, topic.label))  # raises
+
+    def _call(self, kind: bytes, topic: Topic, record: bytes) -> list[bytes] | None:
+        if kind == _OPENING:
+            self.ranks_agreed = False
+        records, same_topic = self.roll_call.call(topic, kind + record, self.info.timeout)
+        if kind == _OPENING:
+            self.ranks_agreed = same_topic
+        marks = {record[:2] for record in records}
+        if marks - {kind + _OK, kind + _FAILED}:
+            raise _out_of_step()
+        if kind + _FAILED in marks:
+            raise self._common_error(records)
+        return [record[2:] for record in records] if same_topic else None
+
+    def _common_error(self, records: Sequence[bytes]) -> SyncError:
+        failures = [
+            (rank, record[2:].decode(errors="replace").partition(" "))
+            for rank, record in zip(self.info.ranks, records)
+            if record[1:2] == _FAILED
+        ]
+        first_class, _, _ = failures[0][1]
+        texts = by_rank((rank, text) for rank, (_, _, text) in failures)
+        return _ERRORS.get(first_class, SyncError)(f"Nothing was synced:\n{texts}")
+
+
+def _encode_error(error: Exception, label: Label) -> bytes:
+    if type(error) not in _ERRORS.values():
+        error = TransportError(
+            f"could not get ready for {label()} ({type(error).__name__}: {str(error)[:500]}). If it ran out "
+            "of memory, lower chunk_bytes, or gather with dst= or device='cpu'."
+        )
+    return f"{type(error).__name__} {error}".encode(errors="backslashreplace")[:_MOST_ERROR_BYTES]
+
+
+def _out_of_step() -> OrderError:
+    return OrderError(
+        "A rank left an exchange halfway, as after an interrupt, and has started another. Read the ranks' "
+        "logs for the first error, then call again on every rank."
+    )
+
+
+_channels: weakref.WeakKeyDictionary[ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+
+
+def channel_for(group: Group) -> Channel | None:
+    """The group's channel, or None if there is no other rank to sync with."""
+    resolved = resolve_group(group)
+    if resolved is None:
+        return None
+    if (channel := _channels.get(resolved)) is None:
+        info = GroupInfo(resolved)
+        channel = _channels[resolved] = Channel(
+            info, RollCall(info.connect(), info.rank, info.ranks, info.host)
+        )
+    return channel
+
+
+def channel_if_open(group: Group) -> Channel | None:
+    """The group's channel if it has one already. Never raises."""
+    try:
+        resolved = resolve_group(group)
+    except (TypeError, ValueError):
+        return None
+    return None if resolved is None else _channels.get(resolved)
+
+
+def member_index(channel: Channel | None, dst: int | None) -> int | None:
+    """The position in the group of the global rank `dst`."""
+    if dst is None:
+        return None
+    if isinstance(dst, bool) or not hasattr(dst, "__index__"):
+        raise TypeError(f"dst={dst!r}: give a global rank, such as dst=0, or None for every rank.")
+    if channel is None:
+        if operator.index(dst) != own_rank():
+            raise ValueError(f"dst={dst!r}, but the only rank is {own_rank()}.")
+        return None
+    if operator.index(dst) not in channel.info.ranks:
+        raise ValueError(f"dst={dst!r}: give one of the group's global {name_ranks(channel.info.ranks)}.")
+    return channel.info.ranks.index(operator.index(dst))

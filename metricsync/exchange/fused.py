@@ -1,0 +1,91 @@
+"""The common case in bulk: every rank sent the same small sums, minima and maxima."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metricsync.exchange.payload import MetricPayload
+from metricsync.state import LARGE, SyncableState
+from metricsync.tensors import CPU
+from metricsync.wire import Leaf, Message
+
+MOST_FUSED_BYTES = 2**26  # of all the ranks together
+_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("int64", "float32", "float64")}
+_REDUCTIONS: dict[object, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+
+
+@dataclass
+class _Span:
+    """Neighbouring tensors in a body that have one dtype and one reduction."""
+
+    dtype: np.dtype[np.generic]
+    reduction: np.ufunc
+    start: int
+    stop: int
+
+
+def can_fuse(states: Sequence[Sequence[SyncableState]], payloads: Sequence[MetricPayload]) -> bool:
+    if any(one.idle or one.updates is not None or one.attributes or not one.forms for one in payloads):
+        return False
+    reductions: dict[int, str] = {}
+    return all(
+        isinstance(state.reduction, str)
+        and state.reduction in _REDUCTIONS
+        and reductions.setdefault(id(form), state.reduction) == state.reduction  # a tensor has one total
+        and isinstance(form, Tensor)
+        and form.dtype in _DTYPES
+        and not form.requires_grad
+        and 0 < form.numel() < LARGE
+        for state, form in zip(itertools.chain(*states), itertools.chain(*(one.forms for one in payloads)))
+    )
+
+
+class FusedReducer:
+    """Reduces the ranks' bodies to one, with one numpy call for each span, not one for each state."""
+
+    def __init__(
+        self, states: Sequence[Sequence[SyncableState]], payloads: Sequence[MetricPayload], message: Message
+    ) -> None:
+        self._size = message.size
+        placed = {id(tensor): (leaf, tensor.device) for tensor, leaf in zip(message.tensors, message.leaves)}
+        self._places: list[dict[str, tuple[Leaf, torch.device]]] = []  # for each metric, by state
+        reductions: dict[Leaf, np.ufunc] = {}
+        for own_states, payload in zip(states, payloads):
+            self._places.append(
+                {state.name: placed[id(form)] for state, form in zip(own_states, payload.forms)}
+            )
+            reductions |= {
+                self._places[-1][state.name][0]: _REDUCTIONS[state.reduction] for state in own_states
+            }
+        self._spans: list[_Span] = []
+        for leaf, reduction in reductions.items():
+            dtype, last = _DTYPES[leaf.dtype], self._spans[-1] if self._spans else None
+            if last and (last.dtype, last.reduction, last.stop) == (dtype, reduction, leaf.start):
+                last.stop = leaf.stop
+            else:
+                self._spans.append(_Span(dtype, reduction, leaf.start, leaf.stop))
+
+    @np.errstate(all="ignore")  # inf and nan pass silently, as they do in torch
+    def reduce(self, bodies: bytes) -> bytearray:
+        """One body of totals, from the ranks' bodies end to end."""
+        size, totals = self._size, bytearray(self._size)
+        for span in self._spans:
+            itemsize = span.dtype.itemsize
+            length = (span.stop - span.start) // itemsize
+            rows = np.ndarray((len(bodies) // size, length), span.dtype, bodies, span.start, (size, itemsize))
+            span.reduction.reduce(rows, out=np.ndarray(length, span.dtype, totals, span.start))
+        return totals
+
+    def states_of(self, position: int, totals: bytearray) -> dict[str, object]:
+        """The merged states of the metric at this position, each with a storage of its own."""
+        merged: dict[str, object] = {}
+        for name, (leaf, device) in self._places[position].items():
+            tensor = torch.from_numpy(np.ndarray(leaf.shape, _DTYPES[leaf.dtype], totals, leaf.start).copy())
+            merged[name] = tensor if device == CPU else tensor.to(device)
+        return merged

@@ -1,0 +1,202 @@
+"""What to do when ranks ask for different things. Pure, so every rank reaches the same verdict and text."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from metricsync.errors import OrderError, by_rank, name_some
+
+_NAME_THEM = "Give each metric the same name on every rank, with metricsync.wrap(metric, name=...)."
+
+
+class Purpose(enum.Enum):
+    """Why a rank came to an exchange."""
+
+    TOTAL = "total"  # compute() or sync()
+    STEP = "step"  # forward() with dist_sync_on_step
+    GATHER = "gather"  # a gather function, or Lightning's logged values
+
+
+class MetricRef(NamedTuple):
+    """One metric that a rank asks for, with what the other ranks need to find their own copy of it."""
+
+    key: str
+    label: str
+    family: str
+    cls: str
+    name: str
+    path: tuple[str, ...]
+    frames: tuple[str, ...]
+    ordinal: int
+    family_size: int  # how many siblings the rank has ever created
+    run: tuple[int, int]  # the start and length of its `CreationRun`
+    layout: str
+    updates: int
+    has_new_data: bool
+    dict_key: str  # its key in the dict given to `metricsync.compute`, if any
+
+
+class RankRequest(NamedTuple):
+    """All that one rank asks for."""
+
+    rank: int
+    purpose: Purpose
+    label: str
+    dst: int | None
+    metrics: list[MetricRef]
+
+
+class Availability(enum.Enum):
+    """Whether a rank can supply a metric that some rank asks for. The values appear in error messages."""
+
+    READY = "can supply it"
+    UNKNOWN = "has no such metric"
+    AMBIGUOUS = "has look-alikes that cannot be told apart"
+    UNFINISHED = "has not finished updating it"
+    CACHED = "has not updated it since its last compute, and would answer from its cache"
+    BUSY = "cannot lend it now"
+
+
+class Plan(NamedTuple):
+    """For each rank, the keys of the metrics that it is to send. Those at equal positions merge."""
+
+    keys: list[list[str]]
+    dst: int | None
+
+
+Answers = Sequence[dict[str, Availability]]  # for each rank, by the metric's key
+Obstacles = dict[str, list[tuple[int, Availability]]]  # by the metric's key, the ranks that cannot supply it
+
+
+def refuse_gather(requests: Sequence[RankRequest]) -> OrderError:
+    return _refusal(
+        requests,
+        "Gathers are matched by call order. Make every rank reach the same gather, with the same dst= and "
+        "sync_grads=, and compute each metric on every rank or on none.",
+    )
+
+
+def check_purposes(requests: Sequence[RankRequest]) -> None:
+    purposes = {request.purpose for request in requests}
+    if Purpose.GATHER in purposes:
+        raise refuse_gather(requests)
+    if len(purposes) > 1:
+        raise _refusal(
+            requests,
+            "A step's value is never merged with a total. With dist_sync_on_step=True every rank needs "
+            "the same number of batches: even them out, or turn it off.",
+        )
+
+
+def contested(requests: Sequence[RankRequest]) -> list[MetricRef]:
+    """The metrics that need an answer: all but those that every rank asked for at the same position."""
+    agreed = {
+        refs[0].key
+        for refs in zip(*(request.metrics for request in requests))
+        if len({(ref.key, ref.ordinal) for ref in refs}) == 1
+    }
+    return list(
+        dict.fromkeys(ref for request in requests for ref in request.metrics if ref.key not in agreed)
+    )
+
+
+def decide(requests: Sequence[RankRequest], answers: Answers) -> Plan:
+    """Serve every request that can be served with certainty, or say why none can."""
+    dst = requests[0].dst if len({request.dst for request in requests}) == 1 else None
+    if _same_dict_keys_rearranged(requests):
+        return Plan([[ref.key for ref in request.metrics] for request in requests], dst)
+    dict_keys: dict[str, str] = {}
+    if any(
+        dict_keys.setdefault(ref.key, ref.dict_key) != ref.dict_key
+        for request in requests
+        for ref in request.metrics
+        if ref.dict_key
+    ):
+        raise _refusal(requests, "Pass metricsync.compute the same keys on every rank.")
+    if paired := _pair_by_call_order(requests, answers):
+        return Plan(paired, dst)
+
+    obstacles: Obstacles = {}
+    for request, answered in zip(requests, answers):
+        for key, answer in answered.items():
+            if answer is not Availability.READY:
+                obstacles.setdefault(key, []).append((request.rank, answer))
+    if any(
+        answer in (Availability.UNKNOWN, Availability.AMBIGUOUS)
+        for found in obstacles.values()
+        for _, answer in found
+    ):
+        remedy = f"{_NAME_THEM} For a metric that only some ranks use, pass sync_on_compute=False."
+        raise _refusal(requests, remedy, obstacles)
+    if requests[0].purpose == Purpose.STEP:
+        raise _refusal(
+            requests, "With dist_sync_on_step=True, call the metrics in the same order on every rank."
+        )
+    # A rank that is left out asks again, by when the ranks it waits for may have moved on.
+    served = [request for request in requests if not any(ref.key in obstacles for ref in request.metrics)]
+    if not served:
+        remedy = (
+            "Update every metric before computing any, or compute them in the same order on every rank. "
+            "If a rank may have no new data, pass compute_with_cache=False."
+        )
+        raise _refusal(requests, remedy, obstacles)
+    keys = sorted({ref.key for request in served for ref in request.metrics})
+    nothing_is_lent = all(len(request.metrics) == len(keys) for request in requests) and len(served) == len(
+        requests
+    )
+    return Plan([keys] * len(requests), dst if nothing_is_lent else None)
+
+
+def _same_dict_keys_rearranged(requests: Sequence[RankRequest]) -> bool:
+    """The same metrics under the same dict keys, but created in different orders: the keys decide."""
+    shapes = {
+        (
+            tuple((ref.dict_key, ref.cls) for ref in request.metrics),
+            frozenset(ref.key for ref in request.metrics),
+        )
+        for request in requests
+    }
+    return len(shapes) == 1 and all(ref.dict_key for ref in requests[0].metrics)
+
+
+def _pair_by_call_order(requests: Sequence[RankRequest], answers: Answers) -> list[list[str]]:
+    """Pair metrics that each rank built its own way, as stock does, if no rank knows the others'."""
+    asked = [{ref.key for ref in request.metrics} for request in requests]
+    common, union = set.intersection(*asked), set.union(*asked)
+    rests = [[ref for ref in request.metrics if ref.key not in common] for request in requests]
+    if len({len(rest) for rest in rests}) > 1 or not rests[0]:
+        return []
+    for own, answered in zip(asked, answers):
+        if any(answered[key] is not Availability.UNKNOWN for key in union - own):
+            return []
+        if any(answered.get(key, Availability.READY) is not Availability.READY for key in common):
+            return []
+    positions: dict[str, int] = {}
+    for position, refs in enumerate(zip(*rests)):
+        names = {ref.name for ref in refs if ref.name}
+        paths = {tuple(step for step in ref.path if not step.isdigit()) for ref in refs} - {()}
+        if len({(ref.cls, ref.layout) for ref in refs}) > 1 or len(names) > 1 or len(paths) > 1:
+            return []
+        if len({ref.dict_key for ref in refs} - {""}) > 1:
+            return []
+        if any(positions.setdefault(ref.key, position) != position for ref in refs):
+            return []
+    return [sorted(common) + [ref.key for ref in rest] for rest in rests]
+
+
+def _refusal(requests: Sequence[RankRequest], remedy: str, obstacles: Obstacles | None = None) -> OrderError:
+    lines = [
+        "The ranks asked for different things:",
+        by_rank((request.rank, _describe(request)) for request in requests),
+    ]
+    labels = {ref.key: ref.label for request in requests for ref in request.metrics}
+    for key, found in list((obstacles or {}).items())[:4]:
+        lines += [f"About {labels[key]}:", by_rank((rank, answer.value) for rank, answer in found)]
+    return OrderError("\n".join([*lines, remedy]))
+
+
+def _describe(request: RankRequest) -> str:
+    dict_keys = [repr(ref.dict_key) for ref in request.metrics if ref.dict_key]
+    return request.label + (f", under the keys {name_some(dict_keys)}" if dict_keys else "")

@@ -1,0 +1,59 @@
+"""Allocating and comparing tensors, and seeing them as bytes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+_HUGE_PAGE_BYTES = 4 * 2**20
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An uninitialised tensor with storage of its own."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGE_BYTES or device.type != "cpu":
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+    # numpy asks the kernel for huge pages. With small ones, first touch costs more than the copy.
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(tuple(shape))
+
+
+def common_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """The dtype that all of these promote to. Raises RuntimeError if there is none."""
+    return functools.reduce(torch.promote_types, dict.fromkeys(dtypes))
+
+
+def describe_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> str:
+    return f"shape {shape}, {str(dtype).removeprefix('torch.')}"
+
+
+def same_numbers(one: Tensor, other: Tensor) -> bool:
+    """Unlike `torch.equal`, this takes nan as equal to itself."""
+    return bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The tensor's elements as flat uint8: a view if it is contiguous, else a copy."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # A dimension of length one may keep any stride, which `view` refuses.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def from_bytes(data: bytes) -> Tensor:
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device=CPU)
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def to_bytes(tensor: Tensor) -> bytes:
+    plain = type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous()
+    if not plain or tensor.is_conj() or tensor.is_neg():
+        tensor = as_bytes(tensor).cpu()
+    # Unlike .numpy(), this takes every dtype, and leaves the user's tensor resizable.
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)

@@ -1,0 +1,199 @@
+"""The sending half of the wire format: a nested value becomes a JSON manifest and one flat body."""
+
+from __future__ import annotations
+
+import bisect
+import json
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metricsync.private.torch_names import is_virtual
+from metricsync.tensors import as_bytes, from_bytes, to_bytes
+from metricsync.wire import manifest
+from metricsync.wire.manifest import DTYPE_NAMES, Leaf, Source, align
+
+_SEQUENCE_TAGS = {kind: tag for tag, kind in manifest.SEQUENCES.items()}
+_MAPPING_TAGS = {kind: tag for tag, kind in manifest.MAPPINGS.items()}
+_encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_CONVERT = "Convert it to tensors, arrays, numbers, strings, bytes, None, tuples, lists, sets or dicts."
+
+
+class Unsendable(ValueError):
+    """Says what a value holds that the wire cannot carry, and what to do about it."""
+
+
+@dataclass(slots=True)
+class Message:
+    """A value ready to send. It refers to its tensors, one for each leaf, and copies them on demand."""
+
+    manifest: bytes
+    leaves: list[Leaf]
+    tensors: list[Tensor]
+    size: int  # of the body, in bytes
+    accelerator: torch.device | None  # where its tensors are, unless all are on the CPU
+    _flat: list[Tensor] | None = None
+
+    def with_tensors(self, tensors: list[Tensor]) -> Message:
+        """The same message with other numbers. The tensors must have the old shapes, dtypes and devices."""
+        return Message(self.manifest, self.leaves, tensors, self.size, self.accelerator)
+
+    def body(self) -> bytes:
+        """The whole body in host memory. For small values."""
+        if self.accelerator is not None:  # one copy from the device, not one for each tensor
+            staged = torch.zeros(self.size, dtype=torch.uint8, device=self.accelerator)
+            self.fill(staged, 0)
+            return to_bytes(staged)
+        body = bytearray(self.size)
+        for leaf, tensor in zip(self.leaves, self.tensors):
+            body[leaf.start : leaf.stop] = to_bytes(tensor)
+        return bytes(body)
+
+    def flatten(self) -> list[Tensor]:
+        """Each tensor as bytes. The first call copies those that are not contiguous."""
+        if self._flat is None:
+            self._flat = [as_bytes(tensor) for tensor in self.tensors]
+        return self._flat
+
+    def fill(self, out: Tensor, offset: int) -> None:
+        """Copy the body's bytes from `offset` on into `out`."""
+        for index, inner, outer in overlaps(self.leaves, offset, len(out)):
+            out[outer].copy_(self.flatten()[index][inner])
+
+
+def pack(value: object, deduplicate: bool = False) -> Message:
+    """Describe a value for sending. With `deduplicate`, a tensor that appears twice is sent once."""
+    encoder = _Encoder(deduplicate)
+    tree = encoder.node(value, 0)
+    table = [
+        (DTYPE_NAMES[leaf.dtype], leaf.shape, leaf.source, leaf.requires_grad) for leaf in encoder.leaves
+    ]
+    text = _encode_json((tree, table)).encode("utf-8", "surrogatepass")
+    if len(text) > manifest.MOST_BYTES:
+        raise Unsendable(
+            f"so much text or so many items that their manifest takes {len(text):,} bytes, over "
+            f"the limit of {manifest.MOST_BYTES:,}. Join small items into tensors, or send text as bytes."
+        )
+    return Message(text, encoder.leaves, encoder.tensors, align(encoder.end), encoder.accelerator)
+
+
+class _Encoder:
+    """Turns a value into the manifest's tree, and lays its tensors out in the body."""
+
+    def __init__(self, deduplicate: bool) -> None:
+        self.tensors: list[Tensor] = []
+        self.leaves: list[Leaf] = []
+        self.accelerator: torch.device | None = None
+        self.end = 0
+        self._deduplicate = deduplicate
+        self._numbers: dict[int, int] = {}
+
+    def node(self, value: Any, depth: int) -> object:
+        kind = type(value)
+        if kind is str or value is None or kind is bool or (kind is int and -(2**63) <= value < 2**63):
+            return value
+        if depth > manifest.MOST_DEPTH:
+            raise Unsendable(f"values nested deeper than {manifest.MOST_DEPTH}, or a cycle. Flatten it.")
+        if isinstance(value, Tensor):
+            return "T", self._add(value, "cpu" if value.is_cpu else "device")
+        if tag := _SEQUENCE_TAGS.get(kind):
+            return [tag, *[self.node(item, depth + 1) for item in value]]
+        if isinstance(value, Mapping):
+            items = [
+                node
+                for key, item in value.items()
+                for node in (self._key(key, depth + 1), self.node(item, depth + 1))
+            ]
+            return [_MAPPING_TAGS.get(kind, "d"), *items]
+        return self._atom(value)
+
+    def _key(self, key: object, depth: int) -> object:
+        """Keys stay whole in the manifest, so that ranks can match them before any body moves."""
+        if type(key) is tuple and depth <= manifest.MOST_DEPTH:
+            return ["t", *[self._key(item, depth + 1) for item in key]]
+        if type(key) is bytes:
+            return "b", key.hex()
+        if isinstance(key, Tensor):
+            raise Unsendable("a tensor as a dict key, which no other rank could look up. Use .item().")
+        return self.node(key, depth)
+
+    def _atom(self, value: Any) -> object:
+        kind = type(value)
+        if kind is float:
+            return "f", struct.pack(">d", value).hex()
+        if kind is complex:
+            return "c", struct.pack(">d", value.real).hex(), struct.pack(">d", value.imag).hex()
+        if kind is int:
+            return "i", hex(value)
+        if kind is torch.dtype and value in DTYPE_NAMES:
+            return "y", DTYPE_NAMES[value]
+        if kind is np.str_:
+            return str(value)
+        if isinstance(value, (bytes, bytearray)):
+            return "B", self._add(from_bytes(bytes(value)), "array")
+        if kind is np.ndarray or isinstance(value, np.generic):
+            try:
+                tensor = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+            except TypeError:
+                raise Unsendable(f"a numpy array of {value.dtype}. Convert it with .tolist().") from None
+            if kind is np.ndarray:
+                return "A", self._add(tensor, "array")
+            return "n", DTYPE_NAMES[tensor.dtype], to_bytes(tensor).hex()
+        raise Unsendable(f"a value of type {kind.__qualname__}. {_CONVERT}")
+
+    def _add(self, tensor: Tensor, source: Source) -> int:
+        if self._deduplicate and id(tensor) in self._numbers:
+            return self._numbers[id(tensor)]
+        require_dense(tensor)
+        if source == "device":
+            self.accelerator = tensor.device
+        start = align(self.end, tensor.itemsize)
+        self.end = start + tensor.nbytes
+        self._numbers[id(tensor)] = len(self.leaves)
+        self.leaves.append(
+            Leaf(tensor.dtype, tuple(tensor.shape), source, tensor.requires_grad, start, self.end)
+        )
+        self.tensors.append(tensor)
+        return len(self.leaves) - 1
+
+
+def require_dense(tensor: Tensor) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise Unsendable("a sparse or nested tensor. Convert it with .to_dense() or .unbind().")
+    if tensor.is_quantized:
+        raise Unsendable("a quantized tensor. Convert it with .dequantize().")
+    if tensor.is_meta:
+        raise Unsendable("a tensor on the meta device, which has no data. Build it on a real device.")
+    if type(tensor) is not Tensor and is_virtual(tensor):
+        raise Unsendable(f"a {type(tensor).__name__}. Convert it to a plain tensor, as .to_local() does.")
+
+
+def overlaps(leaves: list[Leaf], offset: int, size: int) -> Iterator[tuple[int, slice, slice]]:
+    """Each leaf that a window of the body covers: its number, its own bytes, and the window's."""
+    for index in range(bisect.bisect_right(leaves, offset, key=lambda leaf: leaf.stop), len(leaves)):
+        leaf = leaves[index]
+        if leaf.start >= offset + size:
+            return
+        low, high = max(leaf.start, offset), min(leaf.stop, offset + size)
+        if low < high:
+            yield index, slice(low - leaf.start, high - leaf.start), slice(low - offset, high - offset)
+
+
+def copy_value(value: Any, device: torch.device | None) -> Any:
+    """The value as the wire would deliver it: a copy that shares no storage, and keeps its autograd graph."""
+    kind = type(value)
+    if isinstance(value, Tensor):
+        return value.to(device or value.device, copy=True)
+    if kind in _SEQUENCE_TAGS:
+        return kind([copy_value(item, device) for item in value])
+    if isinstance(value, Mapping):
+        items = {key: copy_value(item, device) for key, item in value.items()}
+        return kind(items) if kind in _MAPPING_TAGS else items
+    if isinstance(value, bytearray):
+        return bytes(value)
+    return value.copy() if kind is np.ndarray else value
