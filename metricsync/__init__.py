@@ -7,7 +7,7 @@
 import importlib
 from types import ModuleType
 
-from metricsync.adapter import compute, dist_sync_fn, synced, wrap
+from metricsync.adapter import compute, dist_sync_fn, install, synced, wrap
 from metricsync.errors import (
     MismatchError,
     OrderError,
@@ -39,6 +39,7 @@ __all__ = [
     "compute",
     "configure",
     "dist_sync_fn",
+    "install",
     "states",
     "synced",
     "wrap",

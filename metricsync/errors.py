@@ -13,7 +13,7 @@ class SyncError(RuntimeError):
 
 
 class SyncTimeoutError(SyncError):
-    """A rank did not arrive in time."""
+    """A rank did not arrive: it was late, has died, or was interrupted."""
 
 
 class StateError(SyncError):
@@ -33,7 +33,7 @@ class TransportError(SyncError):
 
 
 class VersionError(SyncError):
-    """An installed library lacks something that metricsync relies on."""
+    """An installed library lacks something that metricsync relies on, or ranks run different releases."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -13,6 +13,8 @@ from torch import Tensor
 
 CPU = torch.device("cpu")
 _HUGE_PAGE_BYTES = 4 * 2**20
+_HALF_PRECISION = (torch.float16, torch.bfloat16, torch.complex32)
+SMALL_BYTES = 2**20  # as much as is ever copied to or from a device merely to save round trips
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -33,6 +35,16 @@ def describe_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> str:
     return f"shape {shape}, {str(dtype).removeprefix('torch.')}"
 
 
+def add_in_order(parts: Sequence[Tensor], in_place: bool = False) -> Tensor:
+    """((a + b) + c) + ..., so that floats round alike by every route. `in_place` may overwrite the first."""
+    dtype = parts[0].dtype
+    wide = torch.promote_types(dtype, torch.float32) if dtype in _HALF_PRECISION else dtype
+    total = parts[0].to(wide, copy=not in_place)
+    for part in parts[1:]:
+        total += part
+    return total.to(dtype)
+
+
 def same_numbers(one: Tensor, other: Tensor) -> bool:
     """Unlike `torch.equal`, this takes nan as equal to itself."""
     return bool(((one == other) | (one.isnan() & other.isnan())).all())
@@ -45,7 +57,24 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-def from_bytes(data: bytes) -> Tensor:
+def move_small_ones(pieces: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Move up to `SMALL_BYTES` of these flat byte tensors in one copy, as each copy stalls the host."""
+    moved, room = list(pieces), SMALL_BYTES
+    by_source: dict[torch.device, list[int]] = {}
+    for index, piece in enumerate(pieces):
+        if piece.device != device and 0 < len(piece) <= room:
+            by_source.setdefault(piece.device, []).append(index)
+            room -= len(piece)
+    for indices in by_source.values():
+        together = torch.cat([pieces[index] for index in indices]).to(device)
+        for index, piece in zip(
+            indices, together.split_with_sizes([len(pieces[index]) for index in indices])
+        ):
+            moved[index] = piece
+    return moved
+
+
+def from_bytes(data: bytes | bytearray) -> Tensor:
     if not data:
         return torch.empty(0, dtype=torch.uint8, device=CPU)
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -45,6 +45,6 @@ def test_other_libraries_private_names_stay_in_one_place():
     for path in SOURCES:
         for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "private" else ():
             if isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z]\w*", node.attr):
-                assert ast.unparse(node.value) == "self" or node.attr in ("_replace", "_exit"), (
+                assert ast.unparse(node.value) == "self" or node.attr in ("_replace", "_fields", "_exit"), (
                     f"{path}:{node.lineno}"
                 )

@@ -1,6 +1,8 @@
-"""Connects torchmetrics to the exchange. It binds Metric instances, and never changes their classes."""
+"""Connects torchmetrics to the exchange. It binds Metric instances one by one, and changes no class."""
 
-from metricsync.adapter.batch import compute_collection, metrics_computed_with, prefetch
+from metricsync.adapter.batch import metrics_computed_with, prefetch
+from metricsync.adapter.computing import compute_collection
+from metricsync.adapter.installing import install
 from metricsync.adapter.metric_adapter import restore
 from metricsync.adapter.sync_function import dist_sync_fn
 from metricsync.adapter.together import compute, synced

@@ -6,8 +6,7 @@ Installing them all at once would not do: a collection's compute groups would ov
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 from torchmetrics import Metric, MetricCollection
@@ -67,40 +66,39 @@ def prefetch(
 
     Their cached values are dropped. Metrics that cannot take part sync in their own `compute`, as ever.
     """
-    served: list[TrackedMetric] = []
-    try:
-        for channel, members in _by_channel(metrics):
-            request = Request(members, dst=member_index(channel, dst), matched_by_key=matched_by_key)
-            for tracked, result in run_eagerly(fetch_results, channel, request).items():
-                served.append(tracked)
-                tracked.prefetched = tracked.hold(result)
-                tm.drop_cached_value(tracked.metric)
+    requests = [
+        (channel, Request(members, dst=member_index(channel, dst), matched_by_key=matched_by_key))
+        for channel, members in by_channel({m: key for m, key in metrics.items() if can_prefetch(m)})
+        if dst is None or dst in channel.info.ranks  # the ranks of any other group have nothing to give `dst`
+    ]
+    with holding_results(requests):
         yield
-    finally:
-        for tracked in served:
-            tracked.prefetched = None
 
 
-def _by_channel(metrics: Mapping[TrackedMetric, str]) -> list[tuple[Channel, dict[TrackedMetric, str]]]:
+def by_channel(metrics: Mapping[TrackedMetric, str]) -> list[tuple[Channel, dict[TrackedMetric, str]]]:
+    """The metrics that need an exchange, by process group."""
     batches: dict[Channel, dict[TrackedMetric, str]] = {}
     for tracked, dict_key in metrics.items():
-        needs_exchange = can_prefetch(tracked) and not tracked.prefetched_result()
-        if needs_exchange and (channel := channel_for(tracked.metric.process_group)):
+        if not tracked.prefetched_result() and (channel := channel_for(tracked.metric.process_group)):
             batches.setdefault(channel, {})[tracked] = dict_key
     # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
     return sorted(batches.items(), key=lambda batch: batch[0].info.ranks)
 
 
-def compute_together(container: nn.Module, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a collection's or a wrapper's `compute`, after one exchange for all its members."""
-    members = metrics_computed_with(container)
-    with prefetch({tracked: "" for tracked in members if not tm.has_cached_value(tracked.metric)}):
-        return compute(*args, **kwargs)
-
-
-def compute_collection(collection: MetricCollection, /, *args: Any, **kwargs: Any) -> Any:
-    """A wrapped collection's `compute`."""
-    return compute_together(collection, type(collection).compute, collection, *args, **kwargs)
-
-
-compute_collection.__module__ = "metricsync.batch"  # the path that pickles store
+@contextlib.contextmanager
+def holding_results(requests: Sequence[tuple[Channel, Request]]) -> Iterator[None]:
+    """Fetch the results, and let each metric hold its own during the block."""
+    served: list[TrackedMetric] = []
+    try:
+        for channel, request in requests:
+            for tracked, result in run_eagerly(fetch_results, channel, request).items():
+                served.append(tracked)
+                tracked.prefetched = tracked.hold(result)
+                if result.merge or result.value:
+                    tm.drop_cached_value(tracked.metric)
+                if request.call_site:
+                    tracked.history.sync_sites.add(request.call_site)
+        yield
+    finally:
+        for tracked in served:
+            tracked.prefetched = None

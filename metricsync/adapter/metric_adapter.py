@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,9 +15,11 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
-from metricsync.adapter.batch import compute_together, is_plain_wrapper
-from metricsync.adapter.syncing import GatherFunction, is_ours, merged_states, run_class_sync, sync_dist
-from metricsync.comm import Group, run_eagerly
+from metricsync.adapter.batch import is_plain_wrapper
+from metricsync.adapter.computing import Compute, compute_metric, compute_together, empty_window
+from metricsync.adapter.overrides import GatherFunction, is_ours, run_class_sync, sync_dist
+from metricsync.adapter.syncing import merged_states
+from metricsync.comm import Group, run_eagerly, start_responder
 from metricsync.errors import SyncError, VersionError
 from metricsync.matching import (
     CreationRun,
@@ -29,8 +32,7 @@ from metricsync.matching import (
 )
 from metricsync.private import torchmetrics_names as tm
 
-_PICKLE_FORMAT = 1
-Compute = Callable[..., Any]
+_PICKLE_FORMAT = 2
 
 
 def bind(metric: Metric, nesting: Nesting) -> MetricAdapter:
@@ -43,9 +45,13 @@ def bind(metric: Metric, nesting: Nesting) -> MetricAdapter:
         tm.SYNC_DIST: _InstanceMethod(sync_dist, adapter.tracked),
         tm.STEP_FORWARD: _InstanceMethod(adapter.forward_with_step_sync),
     }
+    for name in (tm.LOAD_STATES, "merge_state"):
+        if hasattr(type(metric), name):
+            methods[name] = _InstanceMethod(adapter.load, getattr(type(metric), name))
     if type(metric).sync_context is Metric.sync_context:
         methods["sync_context"] = _InstanceMethod(_sync_context, metric)
     vars(metric).update(methods, **{tm.WRAP_COMPUTE: adapter})
+    start_responder()
     return adapter
 
 
@@ -66,7 +72,7 @@ class MetricAdapter:
 
     def __init__(self, tracked: TrackedMetric) -> None:
         self.tracked, self._metric = tracked, tracked.metric
-        self._step_errors: list[SyncError] | None = None  # a list while `forward` must not be interrupted
+        self._step_errors: list[BaseException] | None = None  # a list while `forward` must not be interrupted
 
     def __call__(self, compute: MethodType) -> Compute:
         if compute.__self__ is not self._metric:  # copy.copy hands the copy this very object
@@ -75,9 +81,20 @@ class MetricAdapter:
 
     def around(self, compute: Compute) -> Compute:
         """What to call in place of `compute`, which torchmetrics has wrapped."""
-        if not is_plain_wrapper(self._metric):
-            return compute
-        return functools.update_wrapper(functools.partial(compute_together, self._metric, compute), compute)
+        if is_plain_wrapper(self._metric):
+            return functools.update_wrapper(
+                functools.partial(compute_together, self._metric, compute), compute
+            )
+        return functools.update_wrapper(functools.partial(self._compute, compute), compute)
+
+    def _compute(self, stock_compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
+        attributes = vars(self._metric)
+        still_ours = all(
+            isinstance(attributes.get(name), _InstanceMethod) for name in ("sync", "sync_context")
+        )
+        if still_ours and is_ours(attributes.get("dist_sync_fn")):
+            return compute_metric(self.tracked, stock_compute, *args, **kwargs)
+        return stock_compute(*args, **kwargs)
 
     def sync(
         self,
@@ -97,25 +114,27 @@ class MetricAdapter:
                     run_class_sync, tracked, dist_sync_fn, process_group, should_sync, distributed_available
                 )
             elif should_sync and (distributed_available or metric.distributed_available_fn or bool)():
-                tm.enter_sync(metric, run_eagerly(merged_states, tracked, process_group))
-        except SyncError as error:
+                merged = run_eagerly(merged_states, tracked, process_group)
+                lacks_updates = not tracked.updates and tracked.history.any_rank_had_data
+                tm.enter_sync(metric, merged | tm.UPDATED if lacks_updates else merged)
+        except (SyncError, KeyboardInterrupt) as error:
             if self._step_errors is not None:
                 self._step_errors.append(error)
                 return
-            if tracked.nesting is Nesting.WINDOWED:  # Running would pour its window in again on top
-                type(metric).reset(metric)
+            empty_window(tracked)
             raise
-
-    def sync_beneath_override(self, dist_sync_fn: GatherFunction, process_group: Group) -> None:
-        """Stands in for the stock sync when a class's own calls `super()`."""
-        if is_ours(dist_sync_fn):
-            tm.assign(self._metric, merged_states(self.tracked, process_group))
-        else:
-            tm.stock_sync_dist(self._metric, dist_sync_fn, process_group)
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         self.tracked.history.note_reset(self._metric.update_count)
         return type(self._metric).reset(self._metric, *args, **kwargs)
+
+    def load(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the methods that bring data without an update."""
+        before = self.tracked.reader.values()
+        result = method(self._metric, *args, **kwargs)
+        if any(map(operator.is_not, before, self.tracked.reader.values())):
+            self.tracked.history.note_load()
+        return result
 
     def forward_with_step_sync(self, *args: Any, **kwargs: Any) -> Any:
         forward = getattr(type(self._metric), tm.STEP_FORWARD)
@@ -134,13 +153,21 @@ class MetricAdapter:
     def __deepcopy__(self, memo: dict[int, Any]) -> _Placeholder:
         tracked = self.tracked
         collection = memo.get(id(tracked.collection())) if tracked.collection else None
-        return _Placeholder(tracked.identity, tracked.nesting, keeps_identity=False, collection=collection)
+        group = self._metric.process_group
+        memo[id(group)] = group  # a process group cannot be copied, so the copy shares it
+        return _Placeholder(
+            tracked.identity,
+            tracked.nesting,
+            tracked.reader.local,
+            keeps_identity=False,
+            collection=collection,
+        )
 
     def __reduce__(self) -> tuple[object, ...]:
         identity = self.tracked.identity
         position = identity.ordinal, identity.run.start, identity.run.length
         fields = *identity.origin, identity.path, identity.cls, *position, self.tracked.nesting.value
-        return restore, (_PICKLE_FORMAT, *fields)
+        return restore, (_PICKLE_FORMAT, *fields, self.tracked.reader.local)
 
 
 @dataclass
@@ -149,6 +176,7 @@ class _Placeholder:
 
     identity: Identity
     nesting: Nesting
+    local: tuple[str, ...] | None
     keeps_identity: bool
     collection: MetricCollection | None = None
 
@@ -159,6 +187,8 @@ class _Placeholder:
         if not (self.keeps_identity and live_metrics.add_unpickled(adapter.tracked, identity)):
             origin = find_origin()._replace(name=identity.origin.name)
             live_metrics.add(adapter.tracked, origin, identity.path, identity.cls)
+            adapter.tracked.has_inherited_path = True
+        adapter.tracked.reader.keep_local(self.local)
         if self.collection is not None:
             adapter.tracked.collection = weakref.ref(self.collection)
         unshare(metric)
@@ -167,13 +197,14 @@ class _Placeholder:
 
 def restore(version: int, *fields: Any) -> _Placeholder:
     """Unpickles an adapter."""
-    if version != _PICKLE_FORMAT:
+    if version > _PICKLE_FORMAT:
         raise VersionError(
             f"This metric was pickled by a newer metricsync (format {version}). Upgrade metricsync."
         )
-    name, frames, place, path, cls, ordinal, start, length, nesting = fields
+    name, frames, place, path, cls, ordinal, start, length, nesting = fields[:9]
+    local = fields[9] if version >= 2 else None
     identity = Identity(Origin(name, frames, place), path, cls, ordinal, CreationRun(start, length))
-    return _Placeholder(identity, Nesting(nesting), keeps_identity=True)
+    return _Placeholder(identity, Nesting(nesting), local, keeps_identity=True)
 
 
 restore.__module__ = "metricsync.binding"  # the path that pickles store

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from torchmetrics import MetricCollection
 
 from metricsync.adapter.batch import can_prefetch, metrics_computed_with, prefetch
 from metricsync.adapter.wrapping import wrap
 from metricsync.comm import channel_for, member_index, own_rank
-from metricsync.matching import TrackedMetric
+from metricsync.exchange import exchange
+from metricsync.matching import Request, TrackedMetric
 
 
 @contextlib.contextmanager
@@ -35,7 +37,11 @@ def compute(metrics: Mapping[Any, Any] | nn.Module, dst: int | None = None) -> A
         return None if alone is None else alone[""]
     if not isinstance(metrics, (Mapping, nn.ModuleDict)):
         raise TypeError(f"compute() got a {type(metrics).__name__}. Pass a dict, such as {{'roc': roc}}.")
-    member_index(channel_for(None), dst)
+    channel = channel_for(None)
+    member_index(channel, dst)
+    if channel and not metrics:  # the other ranks may have some, and would wait for this one
+        with channel.exchanging(lambda: "no metric"):
+            exchange(channel, Request({}))
     named: dict[Any, Any] = dict(metrics.items())
     batch: dict[TrackedMetric, str] = {}
     needs_everyone = set()
@@ -45,9 +51,8 @@ def compute(metrics: Mapping[Any, Any] | nn.Module, dst: int | None = None) -> A
         if not hasattr(wrap(named[key]), "compute"):
             raise TypeError(f"{key!r} is a {type(named[key]).__name__}, which has no compute().")
         members = metrics_computed_with(named[key], str(key) or ".")
-        if dst is not None and any(
-            m.syncs_in_compute and m.reader.states and not can_prefetch(m) for m in members
-        ):
+        syncs_itself = any(m.syncs_in_compute and m.reader.states and not can_prefetch(m) for m in members)
+        if _may_update_in_compute(named[key]) or (dst is not None and syncs_itself):
             needs_everyone.add(key)  # it syncs inside its own compute, so every rank has to run that
         else:
             batch |= {member: own_key for member, own_key in members.items() if member not in batch}
@@ -57,3 +62,7 @@ def compute(metrics: Mapping[Any, Any] | nn.Module, dst: int | None = None) -> A
             return None
         values |= {key: named[key].compute() for key in keys if key not in needs_everyone}
     return {key: values[key] for key in named}
+
+
+def _may_update_in_compute(module: nn.Module) -> bool:
+    return isinstance(module, MetricCollection) and type(module).compute is not MetricCollection.compute

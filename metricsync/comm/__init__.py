@@ -4,10 +4,12 @@ Ranks first meet in a roll call on the job's store. Only then do bytes move, ins
 few, and otherwise on the process group.
 """
 
-from metricsync.comm.channel import Channel, channel_for, channel_if_open, member_index
+from metricsync.comm.channel import Channel, channel_for, channel_if_open, communication_count, member_index
+from metricsync.comm.collective import all_to_all, run_collective
 from metricsync.comm.delivery import Delivery
-from metricsync.comm.group import Group, own_rank, resolve_group
+from metricsync.comm.group import Group, as_process_group, own_rank, resolve_group
 from metricsync.comm.posting import post, post_follow_up, share
-from metricsync.comm.rollcall import Label, Topic, make_topic
+from metricsync.comm.responder import start_responder
+from metricsync.comm.sliced_sum import sum_in_slices
+from metricsync.comm.topic import Label, Topic, make_topic
 from metricsync.comm.tracing import log_exchange, run_eagerly
-from metricsync.comm.transport import collective_failed

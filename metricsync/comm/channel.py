@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 
-from torch.distributed import ProcessGroup
+import torch.distributed as dist
 
+from metricsync.comm.absence import Absence
+from metricsync.comm.generation import Generation
 from metricsync.comm.group import Group, GroupInfo, own_rank, resolve_group
-from metricsync.comm.rollcall import Label, RollCall, Topic, make_topic
+from metricsync.comm.responder import start_responder
+from metricsync.comm.rollcall import RollCall
+from metricsync.comm.store import job_store
+from metricsync.comm.topic import Label, Topic, make_topic
 from metricsync.errors import (
     MismatchError,
     OrderError,
@@ -20,6 +26,7 @@ from metricsync.errors import (
     by_rank,
     name_ranks,
 )
+from metricsync.private import torch_names
 
 # A record starts with two marks: which kind of round it is meant for, and whether its rank has failed.
 _OPENING, _FOLLOW_UP = b"1", b"2"
@@ -34,9 +41,43 @@ class Channel:
     def __init__(self, info: GroupInfo, roll_call: RollCall) -> None:
         self.info, self.roll_call = info, roll_call
         self.ranks_agreed = False  # whether every rank came to the latest opening round with one topic
+        self.has_unfinished_collective = False
+        self._lock = threading.RLock()
+        self._interruption: str | None = None  # one that the other ranks have not heard of
+
+    @contextlib.contextmanager
+    def exchanging(self, label: Label) -> Iterator[None]:
+        """Hold this around a whole exchange.
+
+        It keeps other threads out, and notices if it is left halfway.
+        """
+        with self._lock:
+            commits = self.roll_call.commits
+            try:
+                yield
+            except BaseException as error:
+                if not isinstance(error, SyncError) and self.roll_call.commits > commits:
+                    self._note_interruption(error, label)
+                raise
+
+    def interruption_key(self) -> str:
+        """Set by a rank that leaves the exchange after its latest round, for those in a collective."""
+        return f"{self.roll_call.generation.prefix}interrupted after {self.roll_call.commits}"
+
+    def _note_interruption(self, error: BaseException, label: Label) -> None:
+        self._interruption = (
+            f"was interrupted by {type(error).__name__} halfway through syncing {label()}. The other ranks "
+            "may have finished that call, and be one call ahead. Bring every rank to the same point of the "
+            "program."
+        )
+        with contextlib.suppress(RuntimeError):
+            self.roll_call.store.set(self.interruption_key(), str(own_rank()).encode())
 
     def open(self, topic: Topic, record: bytes) -> list[bytes] | None:
         """Every rank's record in rank order, or None if the ranks came with different topics."""
+        if self.has_unfinished_collective or self._interruption:
+            with self.before_opening(topic):
+                raise OrderError(self._interruption) if self._interruption else _unfinished_collective()
         return self._call(_OPENING, topic, _OK + record)
 
     def follow_up(self, topic: Topic, record: bytes = b"") -> list[bytes]:
@@ -70,10 +111,11 @@ class Channel:
     def _call(self, kind: bytes, topic: Topic, record: bytes) -> list[bytes] | None:
         if kind == _OPENING:
             self.ranks_agreed = False
-        records, same_topic = self.roll_call.call(topic, kind + record, self.info.timeout)
+        verdict = self.roll_call.call(topic, kind + record, self.info.timeout)
+        records, same_topic = verdict.records, len(verdict.tags) == 1
         if kind == _OPENING:
-            self.ranks_agreed = same_topic
-        marks = {record[:2] for record in records}
+            self.ranks_agreed, self._interruption = same_topic, None
+        marks = {record[:2] for record in set(records)}
         if marks - {kind + _OK, kind + _FAILED}:
             raise _out_of_step()
         if kind + _FAILED in marks:
@@ -100,6 +142,12 @@ def _encode_error(error: Exception, label: Label) -> bytes:
     return f"{type(error).__name__} {error}".encode(errors="backslashreplace")[:_MOST_ERROR_BYTES]
 
 
+def _unfinished_collective() -> TransportError:
+    return TransportError(
+        "left an earlier collective unfinished, so the process group cannot be trusted. Restart the job."
+    )
+
+
 def _out_of_step() -> OrderError:
     return OrderError(
         "A rank left an exchange halfway, as after an interrupt, and has started another. Read the ranks' "
@@ -107,7 +155,7 @@ def _out_of_step() -> OrderError:
     )
 
 
-_channels: weakref.WeakKeyDictionary[ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
 
 
 def channel_for(group: Group) -> Channel | None:
@@ -115,12 +163,15 @@ def channel_for(group: Group) -> Channel | None:
     resolved = resolve_group(group)
     if resolved is None:
         return None
-    if (channel := _channels.get(resolved)) is None:
-        info = GroupInfo(resolved)
-        channel = _channels[resolved] = Channel(
-            info, RollCall(info.connect(), info.rank, info.ranks, info.host)
-        )
-    return channel
+    return _channels.get(resolved) or _channels.setdefault(resolved, _make_channel(resolved))
+
+
+def _make_channel(group: dist.ProcessGroup) -> Channel:
+    info, store = GroupInfo(group), job_store(dist.group.WORLD or group)
+    generation = Generation(store, torch_names.group_store(group), info.rank, info.ranks)
+    host = info.ranks.index(0) if store.is_in_rank_zero and 0 in info.ranks else None
+    start_responder()
+    return Channel(info, RollCall(store, generation, Absence(store, generation, info), info.rank, host))
 
 
 def channel_if_open(group: Group) -> Channel | None:
@@ -145,3 +196,10 @@ def member_index(channel: Channel | None, dst: int | None) -> int | None:
     if operator.index(dst) not in channel.info.ranks:
         raise ValueError(f"dst={dst!r}: give one of the group's global {name_ranks(channel.info.ranks)}.")
     return channel.info.ranks.index(operator.index(dst))
+
+
+def communication_count() -> int:
+    """Grows whenever this rank starts a collective or finishes a roll call, on any group."""
+    return torch_names.collectives_on_all_groups() + sum(
+        c.roll_call.commits for c in list(_channels.values())
+    )

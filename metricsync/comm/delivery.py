@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 
 from metricsync.comm.channel import Channel
-from metricsync.comm.rollcall import Label
-from metricsync.comm.transport import Fill, Transfer
-from metricsync.tensors import CPU, allocate, as_bytes, from_bytes, to_bytes
+from metricsync.comm.topic import Label
+from metricsync.comm.transport import Fill, Transfer, step_bytes
+from metricsync.tensors import CPU, SMALL_BYTES, allocate, as_bytes, from_bytes, move_small_ones, to_bytes
 from metricsync.wire import Manifest, Message, overlaps, parse_manifest
 
-CONFIRM_BYTES = 16 * 2**20  # from here on, ranks allocate first and tell each other that it worked
+# From these sizes on, ranks allocate first and tell each other that it worked. Below the second, the room
+# that each has checked for before its roll call is enough.
+_CONFIRM_HOST_BYTES = 16 * 2**20
+_CONFIRM_DEVICE_BYTES = SMALL_BYTES // 4
 
 
 @dataclass
@@ -30,10 +33,10 @@ class Delivery:
     channel: Channel
     label: Label
     message: Message  # this rank's
-    body_sizes: Sequence[int]
-    device: torch.device  # where collectives run
-    step: int  # the most bytes that a rank sends in one collective
+    any_on_accelerator: bool
+    chunk_bytes: int  # the smallest among the ranks' settings
     dst: int | None  # the one member that receives the bodies, if not all do
+    body_sizes: Sequence[int]
     manifest_texts: list[bytes] = field(default_factory=list)
     inline_bodies: bytes | None = None  # end to end, if they all came in the roll call
     bodies: Sequence[Tensor] | None = None
@@ -54,40 +57,64 @@ class Delivery:
         parsed = {pair: parse_manifest(*pair) for pair in dict.fromkeys(announced)}
         return [parsed[pair] for pair in announced]
 
-    def move(self) -> None:
-        """Fetch the bodies whole, for `values` and `joined_bodies`."""
-        if not self._has_bodies():
-            self.bodies = self.gather_bytes(self.body_sizes, self.message.fill, self.dst)
+    @property
+    def device(self) -> torch.device:
+        """Where collectives run."""
+        return self.channel.info.collective_device(self.any_on_accelerator)
+
+    @property
+    def step(self) -> int:
+        """The most bytes that a rank sends in one collective."""
+        return step_bytes(self.chunk_bytes, len(self.body_sizes))
+
+    def move(self, spare_bytes: int = 0) -> None:
+        """Fetch the bodies whole, for `values` and `joined_bodies`.
+
+        Every rank fails unless all that receive have `spare_bytes` free on their accelerator besides.
+        """
+        if self._has_bodies() and not self.any_on_accelerator:
+            return
+        home, size = self._home(), sum(self.body_sizes)
+        with self.allocating(size + spare_bytes):
+            receive = None if self._has_bodies() else self.prepare_gather(self.body_sizes, home, self.dst)
+            if self.receives and self.any_on_accelerator:
+                copied_whole = home != CPU and self.device == CPU and max(self.body_sizes) <= self.step
+                allocate((spare_bytes + size * copied_whole,), torch.uint8, self.channel.info.accelerator())
+        if receive:
+            self.bodies = receive(self.message.fill)
 
     def values(self) -> list[Any]:
         """Each rank's value. Its tensors are views of the received bytes or, for this rank, the originals."""
-        me = self.channel.info.rank
+        me, bodies = self.channel.info.rank, self._bodies_on(self._home())
         return [
             manifest.build(
                 self.message.tensors if rank == me else [leaf.view(body) for leaf in manifest.leaves]
             )
-            for rank, (manifest, body) in enumerate(zip(self.manifests, self._split_bodies()))
+            for rank, (manifest, body) in enumerate(zip(self.manifests, bodies))
         ]
 
     def joined_bodies(self) -> bytes:
         """The ranks' bodies in host memory, end to end. For small ones."""
         if self.inline_bodies is not None:
             return self.inline_bodies
-        bodies = list(self._split_bodies())
-        bodies[self.channel.info.rank] = from_bytes(self.message.body())
-        return to_bytes(torch.cat([body.to(self.device) for body in bodies]))
+        bodies = list(map(to_bytes, self._bodies_on(CPU)))
+        bodies[self.channel.info.rank] = self.message.body()
+        return b"".join(bodies)
 
     def move_into(self, make_targets: Callable[[], list[list[Tensor]]]) -> None:
         """Write each rank's tensors straight into the contiguous targets that the function allocates."""
         me = self.channel.info.rank
-        with self._allocating(sum(self.body_sizes)):
+        with self.allocating(sum(self.body_sizes)):
             targets = make_targets() if self.receives else []
             transfer = None if self._has_bodies() else self._prepare_transfer(self.body_sizes, self.dst)
         pieces: Iterable[tuple[int, int, Tensor]] = ()
         if transfer:
-            pieces = transfer.run(self.message.fill, self.label)
+            pieces = transfer.run(self.message.fill)
         elif self.receives:
-            pieces = [(rank, 0, body) for rank, body in enumerate(self._split_bodies()) if rank != me]
+            bodies = (
+                self._bodies_on(self._home()) if sum(self.body_sizes) <= SMALL_BYTES else self._split_bodies()
+            )
+            pieces = [(rank, 0, body) for rank, body in enumerate(bodies) if rank != me]
         for rank, offset, piece in pieces:
             leaves = self.manifests[rank].leaves
             for index, inner, outer in overlaps(leaves, offset, len(piece)):
@@ -96,22 +123,44 @@ class Delivery:
             for target, tensor in zip(targets[me], self.message.tensors):
                 target.copy_(tensor.detach())
 
-    def gather_bytes(self, sizes: Sequence[int], fill: Fill, dst: int | None) -> list[Tensor]:
-        """Each other rank's bytes, whole. This rank's entry is empty."""
+    def prepare_gather(
+        self, sizes: Sequence[int], home: torch.device, dst: int | None
+    ) -> Callable[[Fill], list[Tensor]]:
+        """Allocate for a gather. The function that this returns runs it, and gives each other rank's bytes.
+
+        Bytes that take several steps collect on `home`. Others stay where the collective put them.
+        """
         me, in_steps = self.channel.info.rank, max(sizes) > self.step
         buffers = [torch.empty(0, dtype=torch.uint8, device=CPU)] * len(sizes)
-        # State that is kept on the host, as with compute_on_cpu, must not pile up on the device.
-        home = self.message.accelerator or CPU
-        with self._allocating(sum(sizes)):
-            if in_steps and dst in (None, me):
-                buffers = [allocate((size * (r != me),), torch.uint8, home) for r, size in enumerate(sizes)]
-            transfer = self._prepare_transfer(sizes, dst)
-        for rank, offset, piece in transfer.run(fill, self.label):
-            if in_steps:
-                buffers[rank][offset : offset + len(piece)].copy_(piece)
-            else:
-                buffers[rank] = piece
-        return buffers
+        if in_steps and dst in (None, me):
+            buffers = [allocate((size * (rank != me),), torch.uint8, home) for rank, size in enumerate(sizes)]
+        transfer = self._prepare_transfer(sizes, dst)
+
+        def run(fill: Fill) -> list[Tensor]:
+            for rank, offset, piece in transfer.run(fill):
+                if in_steps:
+                    buffers[rank][offset : offset + len(piece)].copy_(piece)
+                else:
+                    buffers[rank] = piece
+            return buffers
+
+        return run
+
+    def allocating(self, size: int) -> contextlib.AbstractContextManager[None]:
+        """For a block that allocates about this many bytes, a number that all the ranks agree on."""
+        on_device = self.any_on_accelerator or self.device != CPU
+        if size < (_CONFIRM_DEVICE_BYTES if on_device else _CONFIRM_HOST_BYTES):
+            return contextlib.nullcontext()
+        return self.channel.confirming(self.label)
+
+    def _home(self) -> torch.device:
+        """Where received bodies stay. State that is kept on the host must not pile up on the device."""
+        if not self.any_on_accelerator:
+            return CPU
+        leaves = self.message.leaves if self.identical else [x for m in self.manifests for x in m.leaves]
+        host_bytes = sum(leaf.stop - leaf.start for leaf in leaves if leaf.source != "device")
+        on_host = host_bytes * (len(self.body_sizes) if self.identical else 1) > SMALL_BYTES
+        return CPU if on_host else self.channel.info.accelerator()
 
     def _has_bodies(self) -> bool:
         return self.inline_bodies is not None or self.bodies is not None
@@ -119,12 +168,12 @@ class Delivery:
     def _split_bodies(self) -> Sequence[Tensor]:
         return self.bodies or from_bytes(self.inline_bodies or b"").split_with_sizes(list(self.body_sizes))
 
-    def _prepare_transfer(self, sizes: Sequence[int], dst: int | None) -> Transfer:
-        self.message.flatten()
-        return Transfer(self.channel.info.group, self.device, sizes, self.step, dst)
+    def _bodies_on(self, device: torch.device) -> list[Tensor]:
+        return [body.to(device) for body in move_small_ones(self._split_bodies(), device)]
 
-    def _allocating(self, size: int) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if size < CONFIRM_BYTES else self.channel.confirming(self.label)
+    def _prepare_transfer(self, sizes: Sequence[int], dst: int | None) -> Transfer:
+        self.message.prepare_to_fill(self.device)
+        return Transfer(self.channel, self.label, self.device, sizes, self.step, dst)
 
 
 def _write(target: Tensor, dtype: torch.dtype, span: slice, data: Tensor) -> None:

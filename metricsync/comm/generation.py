@@ -1,50 +1,70 @@
-"""Tells this job's keys from those of an earlier job on the same store.
+"""Gives a group's rounds a prefix on the store that no other group or earlier job has used.
 
-Under torchrun the store outlives restarts, and nothing that the ranks know in common tells the lives apart.
-So each rank takes a seat in the newest generation. A rank that finds its seat taken retires the generation.
-Once all seats are taken, every rank confirms. A dead job's rank cannot have confirmed a generation that still
-had a free seat, so a generation with every confirmation holds only this job's keys.
+Under torchrun the store outlives restarts, and nothing that the ranks know in common tells two lives of a job
+apart. So the first rank to come writes a random name, the generation, under a well-known key, and each rank
+takes a seat in it. A rank that finds its seat taken has found a dead job's generation, and replaces it.
+
+A generation is trusted after two rounds have committed in it. A dead rank's arrival can count towards the
+first, but not towards the second, which no rank enters before it has seen the first commit.
 """
 
 from __future__ import annotations
 
+import hashlib
+import secrets
+import struct
+from collections.abc import Sequence
+
 from torch.distributed import Store
 
-# Three counts share one key, so that one store operation reads them all.
-_SEATED, _CONFIRMED, _RETIRED = 1, 1 << 21, 1 << 42
-_FIELD = 1 << 21
+from metricsync.comm.store import JobStore, read_key
+
+_COMMITS_TO_TRUST = 2
 
 
 class Generation:
-    def __init__(self, store: Store, rank: int, world: int) -> None:
-        self._store, self._rank, self._world = store, rank, world
-        self._pointer = f"metricsync/3/{world}"
-        self._confirmed = False
-        self.prefix = ""
-        self.trusted = False
+    def __init__(self, store: JobStore, group_store: Store, rank: int, ranks: Sequence[int]) -> None:
+        self.prefix = ""  # until this rank has a seat
+        self._store, self._group_store, self._rank, self._world = store, group_store, rank, len(ranks)
+        # Some torch releases give sibling groups one store prefix, so the key names the members too.
+        members = hashlib.blake2b(str(list(ranks)).encode(), digest_size=8).hexdigest()
+        self._pointer = f"metricsync/generation/{members}"
+        self._commits = 0
 
-    def advance(self) -> None:
-        """Take the handshake as far as it goes without waiting. This may change `prefix`."""
+    @property
+    def is_trusted(self) -> bool:
+        return self._commits >= _COMMITS_TO_TRUST
+
+    def take_seat(self) -> None:
+        stale = ""
         while True:
-            counts = self._store.add(self.prefix + "counts", 0) if self.prefix else self._take_seat()
-            if not self._confirmed and counts == counts % _RETIRED and counts % _FIELD == self._world:
-                self._confirmed = True
-                counts = self._store.add(self.prefix + "counts", _CONFIRMED)
-            self.trusted = self._confirmed and counts // _CONFIRMED % _FIELD == self._world
-            if not self.trusted and counts < _RETIRED:
+            name = f"metricsync/{secrets.token_hex(8)}/"
+            prefix = self._group_store.compare_set(self._pointer, stale, name).decode()
+            if prefix == stale:  # the pointer has been deleted since
+                stale = ""
+            elif self._store.count(f"{prefix}seat {self._rank}") > 1:
+                stale = prefix
+            else:
+                self.prefix, self._commits = prefix, 0
+                self._store.generations.append(prefix)
                 return
-            # From here on, the counts alone turn a later job away.
-            self._store.delete_key(f"{self.prefix}seat{self._rank}")
-            if self.trusted:
-                return
-            self.prefix, self._confirmed = "", False
 
-    def _take_seat(self) -> int:
-        number = int(self._store.compare_set(self._pointer, "", "0"))
-        self.prefix = f"{self._pointer}/{number}/"
-        if self._store.add(f"{self.prefix}seat{self._rank}", 1) == 1:
-            counts = self._store.add(self.prefix + "counts", _SEATED)
-            if counts % _FIELD <= self._world:
-                return counts
-        self._store.compare_set(self._pointer, str(number), str(number + 1))
-        return self._store.add(self.prefix + "counts", _RETIRED)
+    def was_replaced(self) -> bool:
+        return read_key(self._group_store, self._pointer) not in (None, self.prefix.encode())
+
+    def note_commit(self) -> None:
+        self._commits += 1
+        if self.is_trusted:
+            self._group_store.delete_key(self._pointer)  # first, or a later job could find a free seat
+            self._store.delete_later(f"{self.prefix}seat {self._rank}")
+
+    def turn_away_first_release(self, reason: str) -> bool:
+        """Whether ranks of metricsync's first release wait under its own keys. If so, they get the reason."""
+        pointer = f"metricsync/2/{self._world}"
+        if (number := read_key(self._group_store, pointer)) is None:
+            return False
+        first_round, text = f"{pointer}/{number.decode()}/0/", reason.encode()
+        abort = struct.pack("<2s8sII", b"\xfeX", bytes(8), len(text), self._rank) + text
+        self._group_store.append(first_round + "log", abort)  # type: ignore[attr-defined]
+        self._group_store.set(first_round + "bell", "1")
+        return True

@@ -6,18 +6,26 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from metricsync import settings
 from metricsync.comm.channel import Channel
+from metricsync.comm.collective import run_collective
 from metricsync.comm.delivery import Delivery
-from metricsync.comm.rollcall import Label, Topic, make_topic
-from metricsync.comm.transport import step_bytes
+from metricsync.comm.topic import Label, Topic, make_topic
 from metricsync.errors import TransportError
-from metricsync.tensors import from_bytes, to_bytes
+from metricsync.private.torch_names import start_all_gather
+from metricsync.tensors import CPU, SMALL_BYTES, allocate, from_bytes, move_small_ones, to_bytes
 from metricsync.wire import Message, align, manifest, pack
 
 HEADER = struct.Struct("<?IIQ")
+_LOG_BYTES = 256 * 2**10
+_STORE_TRAFFIC = 4 * 2**20
+_FILE_RECORD_BYTES = 4096
+# Beyond this many ranks a record says nothing that differs between ranks that agree, so that the verdict is
+# one record long. The sizes of their messages then take a collective of their own.
+_MOST_RANKS_WITH_SIZES = 256
 
 
 class _Header(NamedTuple):
@@ -25,8 +33,8 @@ class _Header(NamedTuple):
 
     on_accelerator: bool
     chunk_bytes: int
-    manifest_bytes: int
-    body_bytes: int
+    manifest_bytes: int = 0
+    body_bytes: int = 0
 
 
 def post(channel: Channel, topic: Topic, message: Message, dst: int | None = None) -> Delivery | None:
@@ -54,25 +62,34 @@ def share(channel: Channel, what: str, label: Label, make_value: Callable[[], ob
 
 
 def _record(channel: Channel, message: Message) -> bytes:
-    info, text = channel.info, message.manifest
-    header = _Header(message.accelerator is not None, settings.current.chunk_bytes, len(text), message.size)
-    if len(text) > info.inline_limit or (message.size and not info.inlines_bodies):
+    text, world, on_file = message.manifest, len(channel.info.ranks), channel.roll_call.store.is_file
+    channel.info.note_device(message.accelerator)
+    if (
+        message.accelerator is not None
+    ):  # a rank without room for a small exchange finds out in time to say so
+        allocate((SMALL_BYTES,), torch.uint8, message.accelerator)
+    header = _Header(message.accelerator is not None, settings.current.chunk_bytes)
+    if world > _MOST_RANKS_WITH_SIZES:
         return HEADER.pack(*header)
-    return (
-        HEADER.pack(*header)
-        + text
-        + (message.body() if len(text) + message.size <= info.inline_limit else b"")
+    record = HEADER.pack(*header._replace(manifest_bytes=len(text), body_bytes=message.size))
+    # Every rank reads every record, so the store's one thread serves ranks x ranks x bytes.
+    limit = min(
+        _LOG_BYTES // world, _STORE_TRAFFIC // world**2, _FILE_RECORD_BYTES if on_file else _LOG_BYTES
     )
+    if len(text) > limit or (on_file and message.size):  # a FileStore never shrinks
+        return record
+    return record + text + (message.body() if len(text) + message.size <= limit else b"")
 
 
 def _read_records(
     channel: Channel, label: Label, message: Message, records: list[bytes], dst: int | None
 ) -> Delivery:
     on_accelerator, chunk_sizes, manifest_sizes, body_sizes = zip(*map(HEADER.unpack_from, records))
+    delivery = Delivery(channel, label, message, any(on_accelerator), min(chunk_sizes), dst, body_sizes)
+    if len(records) > _MOST_RANKS_WITH_SIZES:
+        manifest_sizes, delivery.body_sizes = _move_sizes(delivery)
     if max(manifest_sizes) > manifest.MOST_BYTES:
         raise TransportError(f"A rank announced a manifest of {max(manifest_sizes):,} bytes, over the limit.")
-    device, step = channel.info.device(any(on_accelerator)), step_bytes(min(chunk_sizes), len(records))
-    delivery = Delivery(channel, label, message, body_sizes, device, step, dst)
     inline = [record[HEADER.size :] for record in records]
     if all(inline):
         delivery.manifest_texts = [data[:size] for data, size in zip(inline, manifest_sizes)]
@@ -81,6 +98,17 @@ def _read_records(
     else:
         _move_manifests(delivery, manifest_sizes)
     return delivery
+
+
+def _move_sizes(delivery: Delivery) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Each rank's manifest size, and each rank's body size."""
+    channel, message, device = delivery.channel, delivery.message, delivery.device
+    with torch.inference_mode(False):
+        own = torch.tensor([len(message.manifest), message.size], device=device)
+        sizes = own.new_empty(2 * len(channel.info.ranks))
+    run_collective(channel, delivery.label, device, lambda group: start_all_gather(sizes, own, group))
+    numbers = sizes.tolist()
+    return tuple(numbers[::2]), tuple(numbers[1::2])
 
 
 def _move_manifests(delivery: Delivery, manifest_sizes: tuple[int, ...]) -> None:
@@ -97,8 +125,12 @@ def _move_manifests(delivery: Delivery, manifest_sizes: tuple[int, ...]) -> None
         if with_bodies:
             message.fill(out[starts[me] :], 0)
 
-    received = delivery.gather_bytes(whole_sizes if with_bodies else starts, fill, None)
+    sizes = whole_sizes if with_bodies else starts
+    with delivery.allocating(sum(sizes)):
+        receive = delivery.prepare_gather(sizes, CPU, dst=None)
+    received = receive(fill)
     if with_bodies:
         delivery.bodies = [data[start:] for data, start in zip(received, starts)]
-    delivery.manifest_texts = [to_bytes(data[:size]) for data, size in zip(received, manifest_sizes)]
+    texts = move_small_ones([data[:size] for data, size in zip(received, manifest_sizes)], CPU)
+    delivery.manifest_texts = list(map(to_bytes, texts))
     delivery.manifest_texts[me] = message.manifest

@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from metricsync.errors import TransportError
-from metricsync.private.torch_names import all_gather_flat
+from metricsync.comm.channel import Channel
+from metricsync.comm.collective import all_to_all, run_collective
+from metricsync.comm.topic import Label
+from metricsync.private.torch_names import start_all_gather
 from metricsync.tensors import allocate
 from metricsync.wire import ALIGNMENT
 
@@ -19,8 +20,9 @@ logger = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 5.0
 # On gloo, sending straight to each peer beats a ring. It needs a connection for each pair of ranks, which
-# NCCL pays for in device memory.
+# NCCL pays for in device memory, so there a transfer has to be large and skewed to be worth it.
 _MOST_DIRECT_RANKS = 16
+_MODEST_BYTES = 32 * 2**20
 
 Fill = Callable[[Tensor, int], None]
 
@@ -30,13 +32,6 @@ def step_bytes(chunk_bytes: int, world: int) -> int:
     return max(ALIGNMENT, chunk_bytes // world // ALIGNMENT * ALIGNMENT)
 
 
-def collective_failed(label: str) -> TransportError:
-    return TransportError(
-        f"A collective failed while syncing {label}. A rank probably died after the roll call: read the "
-        "ranks' logs. The process group may no longer work."
-    )
-
-
 class Transfer:
     """Sends `sizes[r]` bytes from each rank r to all the others, or to `dst` alone.
 
@@ -44,13 +39,23 @@ class Transfer:
     """
 
     def __init__(
-        self, group: dist.ProcessGroup, device: torch.device, sizes: Sequence[int], step: int, dst: int | None
+        self,
+        channel: Channel,
+        label: Label,
+        device: torch.device,
+        sizes: Sequence[int],
+        step: int,
+        dst: int | None,
     ) -> None:
-        self._group, self._sizes, self._step, self._dst = group, sizes, step, dst
-        self._rank, world = group.rank(), len(sizes)
+        self._channel, self._label, self._device = channel, label, device
+        self._sizes, self._step, self._dst = sizes, step, dst
+        self._rank, world = channel.info.rank, len(sizes)
         first = [min(size, step) for size in sizes]
-        direct = device.type == "cpu" and world <= _MOST_DIRECT_RANKS
-        self._padded = dst is None and not direct and max(sizes) * world <= 2 * sum(sizes)
+        padding_is_cheap = dst is None and max(sizes) * world <= 2 * sum(sizes)
+        if device.type == "cpu":
+            self._padded = padding_is_cheap and world > _MOST_DIRECT_RANKS
+        else:
+            self._padded = padding_is_cheap or max(sizes) * world <= _MODEST_BYTES
         if self._padded:
             sent, received = max(first), max(first) * world
         else:
@@ -60,22 +65,19 @@ class Transfer:
             self._outbox = allocate((sent,), torch.uint8, device)
             self._inbox = allocate((received,), torch.uint8, device)
 
-    def run(self, fill: Fill, label: Callable[[], str]) -> Iterator[tuple[int, int, Tensor]]:
+    def run(self, fill: Fill) -> Iterator[tuple[int, int, Tensor]]:
         """Yield each peer's rank, an offset and the bytes there. They last until the next step."""
         reported = time.monotonic()
         for offset in range(0, max(self._sizes), self._step):
             lengths = [min(max(size - offset, 0), self._step) for size in self._sizes]
-            try:
-                pieces = (self._all_gather if self._padded else self._all_to_all)(fill, offset, lengths)
-            except RuntimeError as error:
-                raise collective_failed(label()) from error
-            for rank, piece in enumerate(pieces):
+            pieces = (self._all_gather if self._padded else self._all_to_all)(fill, offset, lengths)
+            for rank, piece in enumerate(pieces if self._dst in (None, self._rank) else ()):
                 if rank != self._rank and len(piece):
                     yield rank, offset, piece
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 reported = time.monotonic()
                 moved = sum(min(size, offset + self._step) for size in self._sizes)
-                logger.warning("%s: moved %d of %d MiB.", label(), moved >> 20, sum(self._sizes) >> 20)
+                logger.warning("%s: moved %d of %d MiB.", self._label(), moved >> 20, sum(self._sizes) >> 20)
 
     def _splits(self, lengths: list[int]) -> tuple[list[int], list[int]]:
         me, dst = self._rank, self._dst
@@ -90,12 +92,14 @@ class Transfer:
             copies = outbox.view(-1, lengths[self._rank])
             fill(copies[0], offset)
             copies[1:] = copies[0]
-        dist.all_to_all_single(inbox, outbox, receives, sends, group=self._group)
+        all_to_all(self._channel, self._label, inbox, outbox, receives, sends)
         return inbox.split_with_sizes(receives)
 
     def _all_gather(self, fill: Fill, offset: int, lengths: list[int]) -> Sequence[Tensor]:
         width = max(lengths)
         outbox, inbox = self._outbox[:width], self._inbox[: width * len(lengths)]
         fill(outbox[: lengths[self._rank]], offset)
-        all_gather_flat(inbox, outbox, self._group)
+        run_collective(
+            self._channel, self._label, self._device, lambda group: start_all_gather(inbox, outbox, group)
+        )
         return [row[:length] for row, length in zip(inbox.view(-1, width), lengths)]

@@ -1,4 +1,4 @@
 """One exchange of metric states: stage, agree, move, merge. Start reading at `steps.exchange`."""
 
 from metricsync.exchange.results import merge_alone
-from metricsync.exchange.steps import fetch_results
+from metricsync.exchange.steps import exchange, fetch_results

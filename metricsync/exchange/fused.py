@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +13,10 @@ from torch import Tensor
 
 from metricsync.exchange.payload import MetricPayload
 from metricsync.state import LARGE, SyncableState
-from metricsync.tensors import CPU
+from metricsync.tensors import CPU, from_bytes
 from metricsync.wire import Leaf, Message
 
-MOST_FUSED_BYTES = 2**26  # of all the ranks together
+MOST_FUSED_BYTES = 2**24  # of all the ranks together
 _DTYPES = {getattr(torch, name): np.dtype(name) for name in ("int64", "float32", "float64")}
 _REDUCTIONS: dict[object, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
@@ -30,6 +31,13 @@ class _Span:
     stop: int
 
 
+class _Totals(NamedTuple):
+    """One body with the totals, and a copy of it on each accelerator that holds a state."""
+
+    on_host: bytearray
+    on_devices: dict[torch.device, Tensor]
+
+
 def can_fuse(states: Sequence[Sequence[SyncableState]], payloads: Sequence[MetricPayload]) -> bool:
     if any(one.idle or one.updates is not None or one.attributes or not one.forms for one in payloads):
         return False
@@ -38,7 +46,7 @@ def can_fuse(states: Sequence[Sequence[SyncableState]], payloads: Sequence[Metri
         isinstance(state.reduction, str)
         and state.reduction in _REDUCTIONS
         and reductions.setdefault(id(form), state.reduction) == state.reduction  # a tensor has one total
-        and isinstance(form, Tensor)
+        and type(form) is Tensor
         and form.dtype in _DTYPES
         and not form.requires_grad
         and 0 < form.numel() < LARGE
@@ -53,6 +61,7 @@ class FusedReducer:
         self, states: Sequence[Sequence[SyncableState]], payloads: Sequence[MetricPayload], message: Message
     ) -> None:
         self._size = message.size
+        self._accelerators = {tensor.device for tensor in message.tensors} - {CPU}
         placed = {id(tensor): (leaf, tensor.device) for tensor, leaf in zip(message.tensors, message.leaves)}
         self._places: list[dict[str, tuple[Leaf, torch.device]]] = []  # for each metric, by state
         reductions: dict[Leaf, np.ufunc] = {}
@@ -72,20 +81,24 @@ class FusedReducer:
                 self._spans.append(_Span(dtype, reduction, leaf.start, leaf.stop))
 
     @np.errstate(all="ignore")  # inf and nan pass silently, as they do in torch
-    def reduce(self, bodies: bytes) -> bytearray:
+    def reduce(self, bodies: bytes) -> _Totals:
         """One body of totals, from the ranks' bodies end to end."""
         size, totals = self._size, bytearray(self._size)
         for span in self._spans:
             itemsize = span.dtype.itemsize
             length = (span.stop - span.start) // itemsize
             rows = np.ndarray((len(bodies) // size, length), span.dtype, bodies, span.start, (size, itemsize))
-            span.reduction.reduce(rows, out=np.ndarray(length, span.dtype, totals, span.start))
-        return totals
+            # `accumulate` goes row by row, as `add_in_order` does. `reduce` may add in pairs.
+            np.ndarray(length, span.dtype, totals, span.start)[:] = span.reduction.accumulate(rows)[-1]
+        return _Totals(totals, {device: from_bytes(totals).to(device) for device in self._accelerators})
 
-    def states_of(self, position: int, totals: bytearray) -> dict[str, object]:
+    def states_of(self, position: int, totals: _Totals) -> dict[str, object]:
         """The merged states of the metric at this position, each with a storage of its own."""
         merged: dict[str, object] = {}
         for name, (leaf, device) in self._places[position].items():
-            tensor = torch.from_numpy(np.ndarray(leaf.shape, _DTYPES[leaf.dtype], totals, leaf.start).copy())
-            merged[name] = tensor if device == CPU else tensor.to(device)
+            if device == CPU:
+                array = np.ndarray(leaf.shape, _DTYPES[leaf.dtype], totals.on_host, leaf.start)
+                merged[name] = torch.from_numpy(array.copy())
+            else:
+                merged[name] = leaf.view(totals.on_devices[device]).clone()
         return merged

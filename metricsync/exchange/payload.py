@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from metricsync.comm import Delivery, share
+from torch import Tensor
+
+from metricsync.comm import Channel, Delivery, share
 from metricsync.errors import MismatchError, StateError, by_rank
-from metricsync.matching import History, Nesting, TrackedMetric, find_epoch_conflict
-from metricsync.state import Form, Kind, RankValue, SyncableState, encode, find_conflict, read
+from metricsync.matching import History, Nesting, Request, TrackedMetric, find_epoch_conflict
+from metricsync.state import Form, Kind, RankValue, SyncableState, describe_only, encode, find_conflict, read
 from metricsync.wire import Unsendable
+
+_SLICED_ELEMENTS = 2**18  # a float sum of this size is added in slices, and not gathered
 
 # Forms that have been encoded already, so that metrics that share a state encode and send it once.
 Encoded = dict[tuple[int, Kind, bool], Form]
@@ -21,18 +25,25 @@ class MetricPayload(NamedTuple):
     layout: str = ""
     forms: Sequence[Form] = ()  # one for each state
     idle: bool = False
-    history: tuple[bool, bool, bool, int] = tuple(History())  # type: ignore[assignment]
+    history: tuple[Any, ...] = tuple(History())
+    keeps_cache: bool = False  # its cached value will do, unless another rank has news
     updates: int | None = None  # sent only where needed, as equal manifests are quicker to merge
     attributes: dict[str, object] | None = None  # plain attributes that the class's `compute` needs
 
 
-def make_payload(tracked: TrackedMetric, encoded: Encoded) -> MetricPayload:
-    reader, forms = tracked.reader, []
+def make_payload(tracked: TrackedMetric, request: Request, encoded: Encoded) -> MetricPayload:
+    if not request.sends_states_of(tracked):
+        return MetricPayload()
+    reader = tracked.reader
+    forms: list[Form] = []
     for state, value in zip(reader.states, reader.values()):
+        if state.name in request.withheld and tracked in request.metrics:
+            forms.append([])
+            continue
         key = id(value), state.kind, state.reduction == "sum"
         if key not in encoded:
             try:
-                encoded[key] = encode(state, value)
+                encoded[key] = _encode(state, value)
             except Unsendable as error:
                 raise unsendable_state(tracked, state, error) from None
         forms.append(encoded[key])
@@ -41,28 +52,44 @@ def make_payload(tracked: TrackedMetric, encoded: Encoded) -> MetricPayload:
         layout=reader.layout,
         forms=forms,
         idle=reader.is_idle(),
-        history=(*tracked.history_to_send(),),
+        history=tuple(request.history_of(tracked)),
+        keeps_cache=request.may_keep_cache(tracked),
         updates=tracked.updates if counted else None,
         attributes={name: getattr(tracked.metric, name, None) for name in reader.correction.carried} or None,
     )
 
 
+def _encode(state: SyncableState, value: object) -> Form:
+    form = encode(state, value)
+    if state.reduction == "sum" and isinstance(form, Tensor) and form.is_floating_point():
+        return describe_only(form) if form.numel() >= _SLICED_ELEMENTS else form
+    return form
+
+
 def unsendable_state(tracked: TrackedMetric, state: SyncableState, error: Unsendable) -> StateError:
-    return StateError(f"state {state.name!r} of {tracked.identity.label} holds {error}")
+    return StateError(
+        f"state {state.name!r} of {tracked.identity.label} holds {error} To leave it on its rank instead, "
+        f"use metricsync.wrap(metric, local=[{state.name!r}])."
+    )
 
 
 def values_of_state(ranks: Sequence[int], payloads: Sequence[MetricPayload], index: int) -> list[RankValue]:
     return [RankValue(rank, read(one.forms[index]), one.idle) for rank, one in zip(ranks, payloads)]
 
 
-def check_payloads(metrics: Sequence[TrackedMetric], delivery: Delivery) -> None:
-    """Raise if a metric cannot be merged. This needs only the manifests, so every rank finds the same."""
-    if delivery.identical:
-        return
-    channel = delivery.channel
-    for position, tracked in enumerate(metrics):
-        payloads = [MetricPayload(*manifest.outline[position]) for manifest in delivery.manifests]
+def announced_payloads(delivery: Delivery) -> list[list[MetricPayload]]:
+    """For each metric, every rank's payload as its manifest describes it: with shapes, but without data."""
+    by_metric = zip(*[manifest.outline for manifest in delivery.manifests])
+    return [[MetricPayload(*fields) for fields in by_rank] for by_rank in by_metric]
+
+
+def check_payloads(
+    channel: Channel, metrics: Sequence[TrackedMetric], announced: Sequence[Sequence[MetricPayload]]
+) -> None:
+    """Raise if a metric cannot be merged. Every rank has the same manifests, and so finds the same."""
+    for tracked, payloads in zip(metrics, announced):
         if conflict := _find_conflict(tracked.reader.states, channel.info.ranks, payloads):
+            tracked.history.forget_cached_reads()  # every rank hears of them now
             # Labels can differ between ranks, and the error's text must not.
             labels = share(channel, "labels", lambda: "an error", lambda: tracked.identity.label)  # noqa: B023
             raise MismatchError(f"{labels[0]}: {conflict}")
@@ -79,7 +106,7 @@ def _find_conflict(
         )
     if conflict := find_epoch_conflict([(rank, History(*one.history)) for rank, one in zip(ranks, payloads)]):
         return conflict
-    for index, state in enumerate(states[: len(payloads[0].forms)]):
+    for index, state in enumerate(states if all(payload.forms for payload in payloads) else ()):
         if conflict := find_conflict(state, values_of_state(ranks, payloads, index)):
             return conflict
     return None

@@ -5,31 +5,40 @@ A result merges only when its metric computes, so that a batch holds one metric'
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torchmetrics.wrappers import Running
 
+from metricsync.callsite import stack
 from metricsync.comm import Delivery
 from metricsync.exchange.fused import MOST_FUSED_BYTES
+from metricsync.exchange.moving import Sums
 from metricsync.exchange.payload import MetricPayload, values_of_state
 from metricsync.exchange.staging import Staged
 from metricsync.matching import Nesting, SyncResult, TrackedMetric
-from metricsync.state import encode, merge
-from metricsync.wire import Unsendable, copy_value
+from metricsync.state import encode, holds_plain_items, merge
+from metricsync.tensors import allocate
+from metricsync.wire import Unsendable, check_size, copy_value
 
 
-def make_results(metrics: Sequence[TrackedMetric], staged: Staged, delivery: Delivery) -> list[SyncResult]:
+def make_results(
+    metrics: Sequence[TrackedMetric], staged: Staged, delivery: Delivery, sums: Sequence[Sums]
+) -> list[SyncResult]:
     if not delivery.receives:
         return [SyncResult(dict)] * len(metrics)
     if staged.reducer and delivery.identical and sum(delivery.body_sizes) < MOST_FUSED_BYTES:
         totals = staged.reducer.reduce(delivery.joined_bodies())
         return [SyncResult(partial(staged.reducer.states_of, index, totals)) for index in range(len(metrics))]
-    return [
-        SyncResult(partial(_merge_payloads, tracked, [MetricPayload(*fields) for fields in by_rank]))
-        for tracked, by_rank in zip(metrics, zip(*delivery.values()))
-    ]
+    results = []
+    for tracked, by_rank, own_sums in zip(metrics, zip(*delivery.values()), sums):
+        payloads = [MetricPayload(*fields) for fields in by_rank]
+        merge_states = partial(_merge_payloads, tracked, payloads, own_sums)
+        results.append(SyncResult(merge_states, plain_states=_plain_states(tracked, payloads)))
+    return results
 
 
 def merge_alone(tracked: TrackedMetric) -> dict[str, object]:
@@ -37,17 +46,41 @@ def merge_alone(tracked: TrackedMetric) -> dict[str, object]:
     pairs = list(zip(tracked.reader.states, tracked.reader.values()))
     try:
         forms = [encode(state, value) for state, value in pairs]
+        check_size(forms)
     except Unsendable:  # nothing has to be sent, so it may stay as it is
-        return {state.name: copy_value(value, None) for state, value in pairs}
-    return _merge_payloads(tracked, [MetricPayload(forms=forms)])
+        return {
+            state.name: value.clone() if isinstance(value, Tensor) else copy.copy(value)
+            for state, value in pairs
+        }
+    return _merge_payloads(tracked, [MetricPayload(forms=forms)], {})
 
 
-def _merge_payloads(tracked: TrackedMetric, payloads: Sequence[MetricPayload]) -> dict[str, object]:
+def _plain_states(tracked: TrackedMetric, payloads: Sequence[MetricPayload]) -> tuple[str, ...]:
+    by_state = zip(tracked.reader.states, zip(*[payload.forms for payload in payloads]))
+    return tuple(state.name for state, forms in by_state if any(map(holds_plain_items, forms)))
+
+
+def _copy_of_sum(total: Tensor, local: object) -> Tensor:
+    """This rank's own part keeps its autograd graph, as in a sum of gathered tensors."""
+    if isinstance(local, Tensor) and local.requires_grad and local.shape == total.shape:
+        result = local.to(total.dtype, copy=True)
+    else:
+        result = allocate(total.shape, total.dtype, total.device)
+    result.detach().copy_(total)
+    return result
+
+
+def _merge_payloads(
+    tracked: TrackedMetric, payloads: Sequence[MetricPayload], sums: Sums
+) -> dict[str, object]:
     metric, reader = tracked.metric, tracked.reader
     merged: dict[str, Any] = {}
     for index, (state, local) in enumerate(zip(reader.states, reader.values())):
-        values = values_of_state(range(len(payloads)), payloads, index)
-        merged[state.name] = merge(state, values, reader.device_of(local), metric.dtype)
+        if state.name in sums:
+            merged[state.name] = _copy_of_sum(sums[state.name], local)
+        else:
+            values = values_of_state(range(len(payloads)), payloads, index)
+            merged[state.name] = merge(state, values, reader.device_of(local), metric.dtype)
     if reader.correction.pool:
         merged |= reader.correction.pool(merged)
     for name in reader.correction.carried:
@@ -63,7 +96,9 @@ def _reasons_to_be_inexact(tracked: TrackedMetric, payloads: Sequence[MetricPayl
     """The cases in which no merge can equal one process."""
     active = [payload for payload in payloads if not payload.idle]
     if tracked.nesting is Nesting.WINDOWED and len(active) > 1:
-        running = tracked.running() if tracked.running else None
+        # The parent is found on the stack, because a copy or a pickle of the child does not know it.
+        callers = (frame.f_locals.get("self") for frame in stack() if frame.f_code.co_name == "compute")
+        running = next((caller for caller in callers if isinstance(caller, Running)), None)
         if running is None or sum(payload.updates or 0 for payload in active) > running.window:
             yield "Running keeps each rank's own last batches, which have no common order"
     if len({payload.updates for payload in active}) > 1:

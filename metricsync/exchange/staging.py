@@ -1,7 +1,7 @@
 """Turns metrics into the message that this rank sends.
 
 Most exchanges come again every epoch or step with nothing changed but their numbers. Where all the states are
-small reductions, the message's manifest and its `FusedReducer` are kept as a `_CachedPlan` for the next time.
+small reductions, the message's manifest and its `FusedReducer` are kept for the next time, as a cached plan.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from metricsync.errors import StateError
@@ -25,44 +26,48 @@ _traits_of = operator.attrgetter("__class__", "device", "requires_grad", "layout
 
 class Staged(NamedTuple):
     message: Message
-    idle: Sequence[bool]  # for each metric
+    payloads: Sequence[MetricPayload]  # one for each metric; a cached plan's lack their forms
     reducer: FusedReducer | None  # usable if every rank sends a message like this one
 
 
-class _CachedPlan(NamedTuple):
-    message: Message  # without its tensors
-    reducer: FusedReducer
-
-
-_plans: dict[Hashable, _CachedPlan] = {}
+_cached_plans: dict[Hashable, Staged] = {}  # without any tensors
 
 
 def stage(metrics: Sequence[TrackedMetric], request: Request) -> Staged:
-    key, tensors = _plan_key(metrics) if request.with_states else (None, [])
-    if plan := _plans.get(key):
-        return Staged(plan.message.with_tensors(tensors), [False] * len(metrics), plan.reducer)
+    key, tensors = _plan_key(metrics, request)
+    if plan := _cached_plans.get(key):
+        return Staged(plan.message.with_tensors(tensors), plan.payloads, plan.reducer)
 
     encoded: Encoded = {}
-    payloads = [make_payload(m, encoded) if request.sends_states_of(m) else MetricPayload() for m in metrics]
+    payloads = [make_payload(tracked, request, encoded) for tracked in metrics]
     message = _pack_payloads(metrics, payloads, request)
+    message.accelerator = message.accelerator or _accelerator_of(metrics)
     states = [tracked.reader.states for tracked in metrics]
     reducer = FusedReducer(states, payloads, message) if can_fuse(states, payloads) else None
     if key and reducer:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        _plans[key] = _CachedPlan(message.with_tensors([]), reducer)
-    return Staged(message, [payload.idle for payload in payloads], reducer)
+        if len(_cached_plans) >= _MOST_PLANS:
+            _cached_plans.clear()
+        without_forms = [payload._replace(forms=()) for payload in payloads]
+        _cached_plans[key] = Staged(message.with_tensors([]), without_forms, reducer)
+    return Staged(message, payloads, reducer)
 
 
-def _plan_key(metrics: Sequence[TrackedMetric]) -> tuple[Hashable, list[Tensor]]:
+def _accelerator_of(metrics: Sequence[TrackedMetric]) -> torch.device | None:
+    """Where the merged states will go, for a rank that sends nothing from an accelerator."""
+    devices = (tracked.reader.device_of(value) for tracked in metrics for value in tracked.reader.values())
+    return next((device for device in devices if device.type not in ("cpu", "meta")), None)
+
+
+def _plan_key(metrics: Sequence[TrackedMetric], request: Request) -> tuple[Hashable, list[Tensor]]:
     """A key that is equal for messages that differ in their numbers alone, or None; and each tensor once."""
     described: list[Hashable] = []
     values: list[Tensor] = []
     for tracked in metrics:
-        if not tracked.updates:  # it may be idle
+        if not (tracked.updates and request.with_states):  # it may be idle, or send nothing
             return None, []
         reader = tracked.reader
-        described.append((type(tracked.metric), tracked.nesting, reader.layout, tracked.history_to_send()))
+        described += type(tracked.metric), tracked.nesting, reader.layout
+        described += request.history_of(tracked), request.may_keep_cache(tracked)
         values += reader.values()
     try:
         traits = tuple(map(_traits_of, values))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from metricsync.callsite import find_call_site
-from metricsync.comm import Channel, Group, Label, channel_for, log_exchange, member_index, run_eagerly
+from metricsync.comm import Channel, Group, channel_for, log_exchange, member_index, run_eagerly
 from metricsync.errors import StateError
 from metricsync.gather import gradients, joining
 from metricsync.matching import post_in_call_order
@@ -70,18 +70,19 @@ def _gather(name: str, value: Any, group: Group, dst: int | None, device: Device
 
     start, place = time.perf_counter(), find_call_site().place
     label = f"{name}({'' if dst is None else f'dst={dst}'}{'sync_grads=True' * sync_grads}) at {place}"
-    delivery = post_in_call_order(
-        channel, f"{name} {index} {sync_grads}", lambda: label, lambda: _pack(label, value), index
-    )
-    destination = _Destination(channel, delivery.message, delivery.manifests, chosen)
-    if name == "all_cat":
-        destination.plan_joins()
-    delivery.move_into(destination.allocate)
+    with channel.exchanging(lambda: label):
+        what = f"{name} {index} {sync_grads}"
+        delivery = post_in_call_order(channel, what, lambda: label, lambda: _pack(label, value), index)
+        destination = _Destination(channel, delivery.message, delivery.manifests, chosen)
+        if name == "all_cat":
+            destination.plan_joins()
+        delivery.move_into(destination.allocate)
+        number = channel.roll_call.commits  # the same on every rank, and different for every gather
     log_exchange(lambda: label, sum(delivery.body_sizes), start)
     if not delivery.receives:
         return None
     if sync_grads and torch.is_grad_enabled():
-        destination.connect_gradients(lambda: label)
+        destination.connect_gradients(gradients.Gather(channel, label, number))
     return destination.joined() if name == "all_cat" else destination.values()
 
 
@@ -151,7 +152,7 @@ class _Destination:
 
         return joining.join(list(enumerate(self.values())), self._channel.info.ranks, next_result)
 
-    def connect_gradients(self, label: Label) -> None:
+    def connect_gradients(self, gather: gradients.Gather) -> None:
         me = self._channel.info.rank
         sources = dict(zip(self._manifests[me].leaves, self._message.tensors))
         outputs, places = [], []
@@ -170,7 +171,7 @@ class _Destination:
                     outputs.append(gradients.Output(targets[position], sources[leaf] if rank == me else None))
                     places.append((targets, position))
         if outputs:
-            for (tensors, position), tensor in zip(places, gradients.connect(self._channel, label, outputs)):
+            for (tensors, position), tensor in zip(places, gradients.connect(gather, outputs)):
                 tensors[position] = tensor
 
     def _home(self, leaves: list[Leaf]) -> torch.device:
@@ -179,5 +180,5 @@ class _Destination:
         if self._device is not None:
             return self._device
         if any(leaf.source == "device" for leaf in leaves):
-            return self._message.accelerator or self._channel.info.device(any_on_accelerator=True)
+            return self._message.accelerator or self._channel.info.accelerator()
         return CPU

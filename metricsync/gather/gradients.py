@@ -9,11 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from metricsync.comm import Channel, Label, collective_failed
-from metricsync.errors import MismatchError
-from metricsync.matching import post_in_call_order
-from metricsync.tensors import CPU
-from metricsync.wire import Message, pack
+from metricsync.comm import Channel, run_collective
+from metricsync.errors import MismatchError, by_rank
+from metricsync.matching import gather_in_call_order
+from metricsync.tensors import CPU, common_dtype
+
+
+class Gather(NamedTuple):
+    """The call that made the outputs. Its number keeps two gathers' backward passes apart."""
+
+    channel: Channel
+    label: str
+    number: int
 
 
 class Output(NamedTuple):
@@ -24,20 +31,18 @@ class Output(NamedTuple):
     rows: slice | None = None
 
 
-def connect(channel: Channel, label: Label, outputs: Sequence[Output]) -> Sequence[Tensor]:
+def connect(gather: Gather, outputs: Sequence[Output]) -> Sequence[Tensor]:
     """The outputs, as results of their sources."""
     # A rank whose own batch is empty must still take part in the backward pass.
     anchor = torch.empty(0, device=CPU, requires_grad=True)
     apply: Callable[..., Sequence[Tensor]] = _Gathered.apply
-    return apply(channel, label, outputs, anchor, *(output.source for output in outputs))
+    return apply(gather, outputs, anchor, *(output.source for output in outputs))
 
 
 class _Gathered(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, channel: Channel, label: Label, outputs: Sequence[Output], *_: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        ctx.channel, ctx.label = channel, label
+    def forward(ctx: Any, gather: Gather, outputs: Sequence[Output], *_: Tensor | None) -> tuple[Tensor, ...]:
+        ctx.gather = gather
         ctx.parts = [
             None if source is None else (rows, source.shape, source.dtype, source.device)
             for _, source, rows in outputs
@@ -47,7 +52,7 @@ class _Gathered(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        totals = _sum_over_ranks(ctx.channel, lambda: f"the backward pass of {ctx.label()}", grads)
+        totals = _sum_over_ranks(ctx.gather, grads)
         own: list[Tensor | None] = []
         for total, part in zip(totals, ctx.parts):
             if part is None:
@@ -55,30 +60,32 @@ class _Gathered(torch.autograd.Function):
             else:
                 rows, shape, dtype, device = part
                 own.append((total if rows is None else total[rows]).reshape(shape).to(device, dtype))
-        return None, None, None, None, *own
+        return None, None, None, *own
 
 
-def _sum_over_ranks(channel: Channel, label: Label, grads: Sequence[Tensor]) -> list[Tensor]:
+def _sum_over_ranks(gather: Gather, grads: Sequence[Tensor]) -> list[Tensor]:
     """Every rank's loss depends on this rank's rows, so their gradient is the sum. DDP then averages."""
-    dtype = torch.float32
-    for grad in grads:
-        dtype = torch.promote_types(dtype, grad.dtype)
-    sizes = [grad.numel() for grad in grads]
-    ready: list[Tensor] = []
+    channel, sizes = gather.channel, [grad.numel() for grad in grads]
+    dtype = common_dtype([torch.float32, *(grad.dtype for grad in grads)])
 
-    def make_message() -> Message:
-        ready.append(torch.cat([grad.reshape(-1).to(grads[0].device, dtype) for grad in grads]))
-        return pack((sizes, dtype, not ready[0].is_cpu))
+    def label() -> str:
+        return f"the backward pass of {gather.label}"
 
-    delivery = post_in_call_order(channel, "backward", label, make_message)
-    delivery.move()
-    if len({str(value[:2]) for value in delivery.values()}) > 1:
-        raise MismatchError(
-            "The ranks ran the backward passes of different gathers. Use the same loss on each."
+    with channel.exchanging(label):
+        told = gather_in_call_order(
+            channel, "a gather's backward pass", (gather.number, gather.label, not grads[0].is_cpu)
         )
-    flat = ready[0].to(channel.info.device(any(value[2] for value in delivery.values())))
-    try:
-        dist.all_reduce(flat, group=channel.info.group)
-    except RuntimeError as error:
-        raise collective_failed(label()) from error
+        numbers, labels, on_accelerator = zip(*told)
+        if len(set(numbers)) > 1:
+            facts = by_rank(zip(channel.info.ranks, labels))
+            raise MismatchError(
+                f"The ranks ran the backward passes of different gathers:\n{facts}\nUse the same loss on "
+                "each, and call backward() in the same order. Keep gathers with gradients on one device."
+            )
+        device = channel.info.collective_device(any(on_accelerator))
+        with channel.confirming(label):
+            flat = torch.cat([grad.reshape(-1).to(device, dtype) for grad in grads])
+        run_collective(
+            channel, label, device, lambda group: dist.all_reduce(flat, group=group, async_op=True)
+        )
     return [total.view(grad.shape) for total, grad in zip(flat.split_with_sizes(sizes), grads)]

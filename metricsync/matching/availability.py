@@ -62,10 +62,8 @@ def availability_to_lend(
         return Availability.BUSY
     if copy.nesting is not Nesting.FREE and not copy.updates:
         return Availability.UNFINISHED
-    if tm.has_cached_value(copy.metric):
-        return Availability.CACHED
     if ref.has_new_data and copy.updates and not copy.has_new_data:  # its count is from an earlier epoch
-        return Availability.UNFINISHED
+        return Availability.NO_NEW_DATA
     # Shards may be uneven, so fewer updates than the asker's will do if this rank's own request has no more.
     if copy.updates >= ref.updates > 0 or all(copy.updates >= metric.updates for metric in asked_here):
         return Availability.READY

@@ -15,6 +15,10 @@ class History(NamedTuple):
     was_reset: bool = False
     failed: bool = False  # an exchange raised on this rank, and perhaps not on the others
     resets: int = 0
+    call_site: str = ""  # of the `compute` that asks now, if its value would be cached
+    cached_reads: tuple[
+        tuple[str, int], ...
+    ] = ()  # how often `compute` answered from the cache, by call site
 
 
 class SyncHistory:
@@ -23,18 +27,23 @@ class SyncHistory:
     def __init__(self) -> None:
         self.updates_at_exchange: int | None = None
         self.resets = 0
+        self.any_rank_had_data = False  # at the latest exchange, unless the metric has been reset since
+        self.sync_sites: set[str] = set()  # call sites of `compute` at which it has synced
+        self._cached_reads: dict[str, int] = {}
         self._had_data = False
         self._resets_before_latest = 0
         self._failed_since_reset = False
         self._failed_at: tuple[int, int] | None = None  # resets and updates
 
-    def summary(self) -> History:
+    def summary(self, call_site: str = "") -> History:
         exchanged = self.updates_at_exchange is not None
         return History(
             holds_old_data=self._had_data and not self.resets,
             was_reset=exchanged and self.resets > 0,
             failed=self._failed_at is not None,
             resets=self.resets,
+            call_site=call_site,
+            cached_reads=tuple(self._cached_reads.items()),
         )
 
     def has_new_data(self, updates: int) -> bool:
@@ -43,9 +52,24 @@ class SyncHistory:
     def has_just_failed(self, updates: int) -> bool:
         return self._failed_at == (self.resets, updates)
 
-    def note_exchange(self, updates: int, idle: bool) -> None:
-        self.updates_at_exchange, self._had_data = updates, not idle
+    def note_exchange(self, updates: int, idle: bool, any_rank_had_data: bool) -> None:
+        self.updates_at_exchange, self._had_data, self.any_rank_had_data = (
+            updates,
+            not idle,
+            any_rank_had_data,
+        )
         self.resets, self._failed_at = 0, None
+        self.forget_cached_reads()
+
+    def note_cached_read(self, call_site: str) -> None:
+        self._cached_reads[call_site] = self._cached_reads.get(call_site, 0) + 1
+
+    def forget_cached_reads(self) -> None:
+        self._cached_reads.clear()
+
+    def note_load(self) -> None:
+        """A loaded state may be from any epoch, as in a rollback, so there is nothing left to compare."""
+        self.updates_at_exchange, self._had_data, self.resets = None, False, 0
 
     def note_failure(self, updates: int, on_every_rank: bool) -> None:
         self._failed_since_reset = True
@@ -54,7 +78,7 @@ class SyncHistory:
 
     def note_reset(self, updates: int) -> None:
         """`resets` counts epochs, so a reset straight after another does not add to it."""
-        self._resets_before_latest = self.resets
+        self._resets_before_latest, self.any_rank_had_data = self.resets, False
         if self._failed_since_reset or not self.resets or updates:
             self.resets += 1
         self._failed_since_reset = False
@@ -64,7 +88,17 @@ class SyncHistory:
 
 
 def find_epoch_conflict(histories: Sequence[tuple[int, History]]) -> str | None:
-    """Why ranks with these histories may be in different epochs, if they may."""
+    """Why ranks with these histories may be in different epochs or calls, if they may."""
+    for site in sorted({history.call_site for _, history in histories} - {""}):
+        reads = [(rank, dict(history.cached_reads).get(site, 0)) for rank, history in histories]
+        most = max(count for _, count in reads)
+        if behind := [rank for rank, count in reads if count < most]:
+            return (
+                f"{name_ranks(rank for rank, count in reads if count == most)} answered from the cache the "
+                f"compute() call that {name_ranks(behind)} came to sync, and has gone on to a later call. "
+                "The cached value may have been stale. Pass compute_with_cache=False, or make both calls "
+                "on every rank."
+            )
     old = [rank for rank, history in histories if history.holds_old_data]
     new = [rank for rank, history in histories if history.was_reset]
     if old and new:

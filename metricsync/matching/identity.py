@@ -19,7 +19,8 @@ class Origin(NamedTuple):
 
 
 def find_origin(metric: object = None) -> Origin:
-    return Origin("", *find_call_site(skip_constructors_of=metric))
+    site = find_call_site(skip_constructors_of=metric)
+    return Origin("", site.frames, site.place)
 
 
 @dataclass

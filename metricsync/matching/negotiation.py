@@ -7,43 +7,20 @@ and answers, `plan.decide` gives every rank the same plan.
 from __future__ import annotations
 
 import gc
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from metricsync.comm import Channel, Delivery, Label, Topic, make_topic, post, share
-from metricsync.errors import OrderError, name_some
+from metricsync.comm import Channel, Delivery, Label, make_topic, post, post_follow_up, share
+from metricsync.errors import OrderError
 from metricsync.matching import plan
 from metricsync.matching.availability import availability_to_lend, find_copy
 from metricsync.matching.loans import report_void_loans
 from metricsync.matching.plan import Availability, MetricRef, Purpose, RankRequest
 from metricsync.matching.registry import live_metrics
+from metricsync.matching.request import Request
 from metricsync.matching.tracked import TrackedMetric
 from metricsync.wire import Message, pack
-
-
-@dataclass(frozen=True)
-class Request:
-    """What this rank asks of an exchange."""
-
-    metrics: dict[TrackedMetric, str]  # each with its key in the dict given to `metricsync.compute`, or ""
-    purpose: Purpose = Purpose.TOTAL
-    dst: int | None = None  # the one member of the group that needs the result
-    matched_by_key: bool = False  # the ranks have agreed on the dict keys, so identities do not matter
-    with_states: bool = True  # if not, the ranks only make sure that they all came for these metrics
-
-    def sends_states_of(self, metric: TrackedMetric) -> bool:
-        return self.with_states or metric not in self.metrics
-
-    def label(self) -> str:
-        names = name_some([metric.identity.label for metric in self.metrics])
-        return f"one step of {names}" if self.purpose is Purpose.STEP else names
-
-    def topic(self) -> Topic:
-        identities = [] if self.matched_by_key else [metric.identity.key for metric in self.metrics]
-        return make_topic(
-            f"{self.purpose.value} {self.dst} {identities} {[*self.metrics.values()]}", self.label
-        )
 
 
 def negotiate(channel: Channel, request: Request) -> tuple[list[TrackedMetric], int | None]:
@@ -63,31 +40,53 @@ def post_in_call_order(
     channel: Channel, what: str, label: Label, make_message: Callable[[], Message], dst: int | None = None
 ) -> Delivery:
     """Open an exchange that no loan can serve: every rank must have come for the same `what`."""
-    topic = make_topic(what, label)
+    topic = make_topic(f"{what} {_thread_name(threading.current_thread())}", label)
     report_void_loans(channel, topic)
     with channel.before_opening(topic):
         message = make_message()
-    delivery = post(channel, topic, message, dst)
-    if delivery is None:
-        raise plan.refuse_gather(_share_requests(channel, Purpose.GATHER, label, dst, []))
-    return delivery
+    if delivery := post(channel, topic, message, dst):
+        return delivery
+    plan.check_purposes(_share_requests(channel, Purpose.GATHER, label, dst, [], what))
+    return post_follow_up(channel, make_topic(what, label), message, dst)  # only the threads' names differed
 
 
 def gather_in_call_order(channel: Channel, what: str, value: object) -> list[Any]:
     """Each rank's small value, from an exchange of its own. `what` names it in errors too."""
-    delivery = post_in_call_order(channel, what, lambda: what, lambda: pack(value))
-    delivery.move()
+    with channel.exchanging(lambda: what):
+        delivery = post_in_call_order(channel, what, lambda: what, lambda: pack(value))
+        delivery.move()
     return delivery.values()
 
 
 def _share_requests(
-    channel: Channel, purpose: Purpose, label: Label, dst: int | None, refs: list[MetricRef]
+    channel: Channel, purpose: Purpose, label: Label, dst: int | None, refs: list[MetricRef], gather: str = ""
 ) -> list[RankRequest]:
-    shared = share(channel, "requests", label, lambda: (purpose.value, label(), dst, list(map(tuple, refs))))
+    def describe() -> tuple[object, ...]:
+        this = threading.current_thread()
+        others = {_thread_name(thread) for thread in threading.enumerate()} - {"", _thread_name(this)}
+        return (
+            purpose.value,
+            label(),
+            dst,
+            list(map(tuple, refs)),
+            gather,
+            _thread_name(this),
+            tuple(sorted(others)),
+        )
+
+    shared = share(channel, "requests", label, describe)
     return [
-        RankRequest(rank, Purpose(why), text, to, [MetricRef(*fields) for fields in wanted])
-        for rank, (why, text, to, wanted) in zip(channel.info.ranks, shared)
+        RankRequest(rank, Purpose(why), text, to, [MetricRef(*fields) for fields in wanted], *rest)
+        for rank, (why, text, to, wanted, *rest) in zip(channel.info.ranks, shared)
     ]
+
+
+def _thread_name(thread: threading.Thread) -> str:
+    """Empty for the main thread, for autograd's, which act for it, and for our own."""
+    is_the_users = thread is not threading.main_thread() and not thread.name.startswith(
+        ("Dummy-", "metricsync")
+    )
+    return thread.name if is_the_users else ""
 
 
 def _agree_on_plan(
@@ -107,7 +106,7 @@ def _agree_on_plan(
             copy = find_copy(ref, asked_here, by_class.get(ref.cls, []))
             if isinstance(copy, Availability):
                 answers[ref.key] = copy
-            elif copies.setdefault(ref.key, copy) in request.metrics:
+            elif copies.setdefault(ref.key, copy) in request.metrics or copy in request.cached:
                 answers[ref.key] = Availability.READY
             else:
                 answers[ref.key] = availability_to_lend(channel, copy, ref, asked_here)

@@ -46,6 +46,9 @@ class RankRequest(NamedTuple):
     label: str
     dst: int | None
     metrics: list[MetricRef]
+    gather: str = ""  # for a gather, all that has to be equal on every rank
+    thread: str = ""  # the name of the thread that asks, unless it is the main one
+    other_threads: tuple[str, ...] = ()  # the names of the rank's other threads
 
 
 class Availability(enum.Enum):
@@ -55,7 +58,7 @@ class Availability(enum.Enum):
     UNKNOWN = "has no such metric"
     AMBIGUOUS = "has look-alikes that cannot be told apart"
     UNFINISHED = "has not finished updating it"
-    CACHED = "has not updated it since its last compute, and would answer from its cache"
+    NO_NEW_DATA = "has not updated it since its last compute, and may have more to add"
     BUSY = "cannot lend it now"
 
 
@@ -70,18 +73,22 @@ Answers = Sequence[dict[str, Availability]]  # for each rank, by the metric's ke
 Obstacles = dict[str, list[tuple[int, Availability]]]  # by the metric's key, the ranks that cannot supply it
 
 
-def refuse_gather(requests: Sequence[RankRequest]) -> OrderError:
-    return _refusal(
-        requests,
-        "Gathers are matched by call order. Make every rank reach the same gather, with the same dst= and "
-        "sync_grads=, and compute each metric on every rank or on none.",
-    )
-
-
 def check_purposes(requests: Sequence[RankRequest]) -> None:
+    """Refuse requests that no plan could serve together."""
+    callers = {request.thread for request in requests}
+    if any(callers.intersection(request.other_threads) for request in requests):
+        raise _refusal(
+            requests,
+            "They came from different threads, whose calls cannot be paired. Give each thread a process "
+            "group of its own, with torch.distributed.new_group().",
+        )
     purposes = {request.purpose for request in requests}
-    if Purpose.GATHER in purposes:
-        raise refuse_gather(requests)
+    if Purpose.GATHER in purposes and len({(request.purpose, request.gather) for request in requests}) > 1:
+        raise _refusal(
+            requests,
+            "Gathers are matched by call order. Make every rank reach the same gather, with the same dst= "
+            "and sync_grads=, and compute each metric on every rank or on none.",
+        )
     if len(purposes) > 1:
         raise _refusal(
             requests,
@@ -108,7 +115,7 @@ def decide(requests: Sequence[RankRequest], answers: Answers) -> Plan:
     if _same_dict_keys_rearranged(requests):
         return Plan([[ref.key for ref in request.metrics] for request in requests], dst)
     dict_keys: dict[str, str] = {}
-    if any(
+    if not all(request.metrics for request in requests) or any(
         dict_keys.setdefault(ref.key, ref.dict_key) != ref.dict_key
         for request in requests
         for ref in request.metrics
@@ -139,7 +146,7 @@ def decide(requests: Sequence[RankRequest], answers: Answers) -> Plan:
     if not served:
         remedy = (
             "Update every metric before computing any, or compute them in the same order on every rank. "
-            "If a rank may have no new data, pass compute_with_cache=False."
+            "If a rank may have no new data, compute them together, with metricsync.compute."
         )
         raise _refusal(requests, remedy, obstacles)
     keys = sorted({ref.key for request in served for ref in request.metrics})
@@ -199,4 +206,6 @@ def _refusal(requests: Sequence[RankRequest], remedy: str, obstacles: Obstacles 
 
 def _describe(request: RankRequest) -> str:
     dict_keys = [repr(ref.dict_key) for ref in request.metrics if ref.dict_key]
-    return request.label + (f", under the keys {name_some(dict_keys)}" if dict_keys else "")
+    return (request.label or "no metric at all") + (
+        f", under the keys {name_some(dict_keys)}" if dict_keys else ""
+    )

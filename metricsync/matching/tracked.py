@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torchmetrics import Metric, MetricCollection
-from torchmetrics.wrappers import Running
 
 from metricsync.matching.history import History, SyncHistory
 from metricsync.matching.identity import Identity
@@ -27,9 +26,11 @@ class Nesting(enum.Enum):
 
 
 class SyncResult(NamedTuple):
-    """What an exchange gives one metric. `merge` builds the merged states afresh on each call."""
+    """What an exchange gives a metric: merged states, a value, or neither if its cache still holds."""
 
-    merge: Callable[[], dict[str, object]]
+    merge: Callable[[], dict[str, object]] | None = None  # builds the merged states afresh on each call
+    value: Callable[[], object] | None = None  # gives what the class's `compute` would
+    plain_states: tuple[str, ...] = ()  # merged states that hold Python items, which stock would not gather
 
 
 class HeldResult(NamedTuple):
@@ -46,8 +47,8 @@ class TrackedMetric:
         self.metric, self.nesting = metric, nesting
         self.reader = StateReader(metric)
         self.history = SyncHistory()
-        self.running: weakref.ref[Running] | None = None  # its parent, if that is a Running
         self.collection: weakref.ref[MetricCollection] | None = None  # its parent, if that is a collection
+        self.has_inherited_path = False  # a copy starts with the path of its original
         self.prefetched: HeldResult | None = None
         self._warned: set[str] = set()
         cls = type(metric)
@@ -73,14 +74,14 @@ class TrackedMetric:
             return False
         return bool(self.reader.states) and metric.distributed_available_fn() and not tm.in_forward(metric)
 
-    def history_to_send(self) -> History:
+    def history_to_send(self, call_site: str) -> History:
         if tm.in_forward(self.metric):
             return History()
-        history = self.history.summary()
+        history = self.history.summary(call_site)
         if self.nesting is Nesting.FREE:
             return history
         # A parent resets its child as often as it likes, so the number of resets means nothing.
-        return History(history.holds_old_data, history.was_reset)
+        return history._replace(failed=False, resets=0)
 
     def hold(self, result: SyncResult) -> HeldResult:
         return HeldResult(result, Snapshot((self.updates, self.history.resets), self.reader.values()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -24,9 +25,10 @@ def group_store(group: dist.ProcessGroup) -> Any:
 
 def group_timeout(group: dist.ProcessGroup, device_type: str) -> float:
     """The seconds after which the group's own collectives give up."""
-    require(group, ["_get_backend"], "torch")
-    options = getattr(group._get_backend(torch.device(device_type)), "options", None)
-    if options is None:  # a third-party backend
+    require(dist.ProcessGroup, ["_get_backend"], "torch")
+    try:
+        options = group._get_backend(torch.device(device_type)).options
+    except (AttributeError, RuntimeError):  # a third party's backend, or a group written in Python
         return dist.constants.default_pg_timeout.total_seconds()
     require(options, ["_timeout"], "torch")
     return float(options._timeout.total_seconds())
@@ -39,9 +41,30 @@ def collectives_started(group: Any = None) -> int:
     return int(group._get_sequence_number_for_group())
 
 
-def all_gather_flat(out: Tensor, piece: Tensor, group: dist.ProcessGroup) -> None:
+def collectives_on_all_groups() -> int:
+    """Grows whenever this rank starts a collective on a group that counts them."""
+    require(dist.distributed_c10d, ["_world"], "torch")
+    total = 0
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError):
+            total += collectives_started(group)
+    return total
+
+
+def start_all_gather(out: Tensor, piece: Tensor, group: dist.ProcessGroup) -> Any:
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in 2.13
-    gather(out, piece, group=group)
+    return gather(out, piece, group=group, async_op=True)
+
+
+def wait_for_stream(device: torch.device) -> None:
+    """Block until the accelerator has run all that this thread has queued on it."""
+    module = getattr(torch, "accelerator", None) or getattr(torch, device.type)  # new in 2.6
+    module.current_stream(device).synchronize()
+
+
+def finished(tensor: Tensor) -> Tensor:
+    """The plain tensor behind the result of a functional collective, or any other tensor as it is."""
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor  # type: ignore[attr-defined]
 
 
 def write_count(tensor: Tensor) -> int:

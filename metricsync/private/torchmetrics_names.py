@@ -1,12 +1,14 @@
-"""torchmetrics' private names. Only instances are changed, never a class."""
+"""torchmetrics' private names. Only instances are changed, unless the user calls `install`."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import nn
 from torchmetrics import Metric, MetricCollection, SumMetric
 from torchmetrics.metric import CompositionalMetric
 from torchmetrics.utilities import data
@@ -19,6 +21,11 @@ from metricsync.private.torch_names import children
 WRAP_COMPUTE = "_wrap_compute"  # `__init__` and `__setstate__` call it with the bound `compute`
 SYNC_DIST = "_sync_dist"
 STEP_FORWARD = "_forward_full_state_update"  # the `forward` that dist_sync_on_step selects
+LOAD_STATES = "_load_from_state_dict"
+COMPUTE_MEMBERS = "_compute_and_reduce"  # a collection's `compute` calls it with "compute"
+
+UPDATED = {"_update_count": 1}  # to assign with the merged states of a rank that had no update itself
+StockSyncReplacement = Callable[[Any, Any], bool]  # takes `dist_sync_fn` and `process_group`
 
 _ATTRIBUTES = (
     "_cache", "_computed", "_defaults", "_is_synced", "_reductions", "_should_unsync", "_to_sync",
@@ -32,7 +39,9 @@ stock_gather = gather_all_tensors
 
 
 def verify() -> None:
-    require(Metric, [WRAP_COMPUTE, SYNC_DIST, STEP_FORWARD], "torchmetrics")
+    require(Metric, [WRAP_COMPUTE, SYNC_DIST, STEP_FORWARD, LOAD_STATES], "torchmetrics")
+    require(MetricCollection, [COMPUTE_MEMBERS], "torchmetrics")
+    require(data, ["_squeeze_if_scalar"], "torchmetrics")
     _verify_instance()
 
 
@@ -131,34 +140,98 @@ def has_own_sync_dist(cls: type[Metric]) -> bool:
     return method is not Metric._sync_dist and not known
 
 
-class _Exchanging(Metric):
-    """Sits just above `Metric`, so that a user's `super()._sync_dist(...)` reaches our exchange."""
+class _InterceptedReductions(dict[str, Any]):
+    """Stands in for a metric's `_reductions`, which is the first thing that the stock `_sync_dist` reads.
 
-    def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
-        vars(self)[WRAP_COMPUTE].sync_beneath_override(dist_sync_fn, process_group)
+    To that function alone it runs a replacement, and then appears empty, so that stock has nothing left to
+    do. No subclass has to be slipped under the user's class, whose `super()` call cannot be redirected
+    otherwise.
+    """
 
-    def update(self, *_: Any, **__: Any) -> None: ...
+    def __init__(self, reductions: dict[str, Any], replacement: StockSyncReplacement) -> None:
+        super().__init__(reductions)
+        self._replacement, self._was_replaced = replacement, False
 
-    def compute(self) -> Any: ...
+    def __iter__(self) -> Iterator[str]:
+        caller = sys._getframe(1)
+        if caller.f_code is Metric._sync_dist.__code__:
+            self._was_replaced = self._replacement(
+                caller.f_locals["dist_sync_fn"], caller.f_locals["process_group"]
+            )
+            if self._was_replaced:
+                return iter(())
+        return super().__iter__()
+
+    def items(self) -> Any:
+        hidden = self._was_replaced and sys._getframe(1).f_code is Metric._sync_dist.__code__
+        return () if hidden else super().items()
 
 
-@functools.cache
-def _with_exchange(cls: type[Metric]) -> type[Metric]:
-    # The masks of MeanAveragePrecision have already travelled by the time that it gathers them.
-    extra = {"_gather_tuple_list": staticmethod(lambda masks, *_, **__: masks), "__module__": cls.__module__}
-    return type(cls)(cls.__name__, (cls, _Exchanging), extra)  # type: ignore[misc, no-any-return]
+def is_stock_sync_replaced(metric: Metric) -> bool:
+    return isinstance(metric._reductions, _InterceptedReductions)
 
 
 @contextlib.contextmanager
-def exchange_beneath_override(metric: Metric) -> Iterator[Callable[..., None]]:
-    """Yield the class's own `_sync_dist`, with our exchange in the place of the stock one."""
-    cls = type(metric)
-    object.__setattr__(metric, "__class__", _with_exchange(cls))
+def replacing_stock_sync(metric: Metric, replacement: StockSyncReplacement) -> Iterator[None]:
+    """In this block the stock `_sync_dist` calls the replacement, and does no more if that says True."""
+    reductions = metric._reductions
+    stand_ins: dict[str, Any] = {"_reductions": _InterceptedReductions(reductions, replacement)}
+    if gathers_masks_itself(metric):  # they have travelled by then, and in the order of their images
+        stand_ins["_gather_tuple_list"] = lambda masks, *_, **__: masks
+    vars(metric).update(stand_ins)
     try:
-        yield functools.partial(cls._sync_dist, metric)
+        yield
     finally:
-        object.__setattr__(metric, "__class__", cls)
+        vars(metric).pop("_gather_tuple_list", None)
+        vars(metric)["_reductions"] = reductions
 
 
-def stock_sync_dist(metric: Metric, dist_sync_fn: Callable[..., Any], process_group: Any) -> None:
-    Metric._sync_dist(metric, dist_sync_fn, process_group)
+def gathers_masks_itself(metric: Metric) -> bool:
+    """True of MeanAveragePrecision and its subclasses."""
+    return getattr(getattr(type(metric), "_gather_tuple_list", None), "__module__", "").startswith(
+        "torchmetrics."
+    )
+
+
+@contextlib.contextmanager
+def counted_as_updated(metric: Metric) -> Iterator[None]:
+    """For a metric with no update of its own, so that neither stock nor the class takes it for empty."""
+    metric._update_count = 1
+    try:
+        yield
+    finally:
+        metric._update_count = 0
+
+
+def finish_compute(metric: Metric, value: Any) -> Any:
+    """What stock's wrapper does with the value of a class's `compute`."""
+    value = data._squeeze_if_scalar(value)
+    if metric.compute_with_cache:
+        metric._computed = value
+    return value
+
+
+def after_construction(callback: Callable[[nn.Module], None]) -> Callable[[], None]:
+    """Call this on every Metric and MetricCollection that is built or copied, until the result is called.
+
+    torch has no hook for that, so this alone of our features changes torchmetrics' classes.
+    """
+
+    def followed(method: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(method)
+        def method_and_callback(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            method(self, *args, **kwargs)
+            callback(self)
+
+        return method_and_callback
+
+    places = [(Metric, "__init__"), (Metric, "__setstate__"), (MetricCollection, "__init__")]
+    originals = [(cls, name, vars(cls)[name]) for cls, name in places]
+    for cls, name, method in originals:
+        setattr(cls, name, followed(method))
+
+    def undo() -> None:
+        for cls, name, method in originals:
+            setattr(cls, name, method)
+
+    return undo

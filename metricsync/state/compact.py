@@ -172,10 +172,21 @@ def join(pieces: list[Tensor]) -> Tensor:
     return torch.cat(pieces)
 
 
+def describe_only(tensor: Tensor) -> Form:
+    """A form with no data, for a tensor that travels apart from the message."""
+    return "apart", tensor.dtype, tuple(tensor.shape)
+
+
+def travels_apart(form: Form) -> bool:
+    return isinstance(form, tuple) and form[0] == "apart"
+
+
 def read(form: Any) -> CompactTensor | JoinedList | list[Any]:
     """What a received state holds. Given an outline, the result has shapes and dtypes but no data."""
     if isinstance(form, list):
         return form
     if not isinstance(form, tuple):
         return CompactTensor(form.dtype, tuple(form.shape), form)
+    if travels_apart(form):
+        return CompactTensor(form[1], form[2], values=torch.empty(0, device="meta"))
     return CompactTensor(*form[1:]) if form[0] == "compact" else JoinedList(*form[1:])

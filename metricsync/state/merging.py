@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from metricsync.errors import by_rank
+from metricsync.private.torch_names import finished
 from metricsync.state import compact
 from metricsync.state.compact import CompactTensor, Form, JoinedList
 from metricsync.state.syncable import Kind, SyncableState
-from metricsync.tensors import allocate, common_dtype, describe_tensor
+from metricsync.tensors import add_in_order, allocate, common_dtype, describe_tensor
 from metricsync.wire import Unsendable, copy_value, require_dense
 
 _SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
-_SUMMED_IN_PLACE = (*_SHORT_INTEGERS, torch.int64, torch.float32, torch.float64)
 
 
 class RankValue(NamedTuple):
@@ -37,10 +37,14 @@ def encode(state: SyncableState, value: object) -> Form:
         raise Unsendable(
             f"a value of type {type(value).__qualname__}. Keep a state as a tensor or as a list."
         )
-    if value.is_nested or value.numel() >= compact.LARGE:
-        require_dense(value)
-        return compact.shrink(value, may_omit_zeros=state.reduction == "sum")
-    return value
+    value = finished(value)
+    require_dense(value)
+    return compact.shrink(value, may_omit_zeros=state.reduction == "sum")
+
+
+def holds_plain_items(value: object) -> bool:
+    """Whether this is a list with items other than tensors, which stock torchmetrics leaves on their rank."""
+    return isinstance(value, list) and not all(isinstance(item, Tensor) for item in value)
 
 
 def find_conflict(state: SyncableState, parts: Sequence[RankValue]) -> str | None:
@@ -79,9 +83,10 @@ def merge(
     dtype = common_dtype(tensor.dtype for tensor in tensors)
     if state.kind is Kind.CAT:
         return _join(tensors, dtype, device)
-    if state.reduction == "sum" and tensors[0].shape and _is_large(tensors[0]) and dtype in _SUMMED_IN_PLACE:
-        wide = torch.int64 if dtype in _SHORT_INTEGERS else dtype
-        return _restore_dtype(compact.add_up(tensors, wide, device), dtype)
+    if state.reduction == "sum" and (dtype.is_floating_point or dtype.is_complex):
+        return add_in_order([tensor.dense(dtype, device) for tensor in tensors])
+    if state.reduction == "sum" and dtype in (*_SHORT_INTEGERS, torch.int64) and _is_large(tensors[0]):
+        return _restore_dtype(compact.add_up(tensors, torch.int64, device), dtype)
     if not isinstance(state.reduction, str):
         # Row r is rank r, as in stock, wherever an idle rank's default fits.
         every = (part.value for part in parts)
@@ -102,10 +107,11 @@ def _reduce(state: SyncableState, stack: Tensor) -> object:
     if state.reduction == "max":
         return stack.max(0).values
     if state.reduction == "mean":
-        if not stack.requires_grad and bool((stack == stack[0]).all()):
-            return stack[0].clone()
-        exact = stack.is_floating_point() or stack.is_complex()
-        return (stack if exact else stack.to(torch.get_default_dtype())).mean(0)
+        agree = (stack == stack[0]).all()
+        if not (stack.is_floating_point() or stack.is_complex()):
+            return stack[0].clone() if agree else stack.to(torch.get_default_dtype()).mean(0)
+        # `where`, because reading `agree` would stall an accelerator.
+        return stack.mean(0) if stack.requires_grad else torch.where(agree, stack[0], stack.mean(0))
     return state.reduction(stack) if callable(state.reduction) else stack
 
 

@@ -16,20 +16,32 @@ from metricsync.tensors import CPU, same_numbers
 
 
 class StateReader:
-    """A metric's states in the order of their names. It follows any later call of `add_state`."""
+    """A metric's states in the order of their names. It follows any later call of `add_state`.
+
+    It leaves out the states named in `local`, which stay on their rank. None means that the user has not
+    said.
+    """
 
     def __init__(self, metric: Metric) -> None:
         self.correction = correction_for(type(metric))
+        self.local: tuple[str, ...] | None = None
         self._metric = metric
         self._declared: dict[str, object] = {}
         self._states: list[SyncableState] = []
         self._layout = ""
 
+    def keep_local(self, names: tuple[str, ...] | None) -> None:
+        self.local, self._declared = names, {}
+
     @property
     def states(self) -> list[SyncableState]:
         if tm.declared(self._metric) != self._declared:
             self._declared = dict(tm.declared(self._metric))
-            self._states = [state for _, state in sorted(syncable.states(self._metric).items())]
+            self._states = [
+                s
+                for name, s in sorted(syncable.states(self._metric).items())
+                if name not in (self.local or ())
+            ]
             self._layout = ", ".join(
                 f"{state.name} ({'a function' if callable(state.reduction) else state.reduction})"
                 for state in self._states

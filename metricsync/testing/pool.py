@@ -189,7 +189,7 @@ def _exit_with_parent() -> None:
 
 def _serve_one(rank: int, pipe: Connection) -> None:
     sys.path[:], job, world, file = pipe.recv()
-    configure(timeout=None, chunk_bytes=None)
+    configure(timeout=None, chunk_bytes=None, shard_above=None, stacks=None)
     live_metrics.clear()  # the ranks may have run different numbers of earlier calls
     environment = dict(os.environ)
     held: dict[str, Any] = {}

@@ -1,68 +1,188 @@
-"""Time the roll call of many simulated ranks, each a thread with its own connection to a real TCPStore."""
+"""Time the roll call of many simulated ranks on a real TCPStore, and count the store's traffic."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import statistics
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any, NamedTuple, cast
 
 import torch.distributed as dist
 
-from metricsync.comm.group import inline_limit
-from metricsync.comm.log import ARRIVAL, entry
+from metricsync.comm.absence import Absence
+from metricsync.comm.generation import Generation
 from metricsync.comm.posting import HEADER
-from metricsync.comm.rollcall import RollCall, make_topic
+from metricsync.comm.rollcall import RollCall
+from metricsync.comm.store import JobStore
+from metricsync.comm.topic import make_topic
+from metricsync.errors import SyncTimeoutError
 from metricsync.testing.pool import RankPool
 
 _PROCESSES = 2
-_ROUNDS = 8
+_ROUNDS = 5  # after the first, and before the one with a rank absent
+
+
+class Cost(NamedTuple):
+    """Of one round, over all the ranks."""
+
+    seconds: float
+    store_seconds: float  # of the CPU, in the store's own process
+    requests: int
+    bytes: int
+    typical_bytes: int  # that one rank reads and writes: the median
 
 
 def run(ranks: int) -> int:
-    import resource  # here, because Windows lacks it and the other commands must run there
-
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2 * ranks + 1024), most_files))
-    # torch looks up a name for each connection, and a name server may drop so many queries.
-    os.environ["RES_OPTIONS"] = "attempts:0"
-    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    record = bytes(HEADER.size + inline_limit(ranks))  # the largest that any state produces
-    with RankPool() as pool:
-        spans = pool.run(_simulate, server.port, ranks, record, world=_PROCESSES, deadline=600)
-    first, *later = (max(end for _, end in one) - min(start for start, _ in one) for one in zip(*spans))
-    posted = len(entry(ARRIVAL, 0, bytes(8), record))
-    print(f"{ranks} ranks: {statistics.median(later):.2f} s a round, the median of {len(later)}")
-    print(f"slowest round: {max(later):.2f} s")
-    print(f"first round, with its handshake: {first:.2f} s")
-    print(f"each rank posts {posted} bytes a round, and reads {2 * ranks * posted:,} at most")
+    first, *later, absent = measure(ranks)
+    typical = Cost(*(statistics.median_low(column) for column in zip(*later)))
+    print(f"{ranks} ranks:{'seconds':>32}{'store CPU':>11}{'requests':>10}{'bytes':>13}{'a rank':>8}")
+    rows = {
+        "first round, with the handshake": first,
+        "later rounds, the median": typical,
+        "one rank absent": absent,
+    }
+    for name, (seconds, store_seconds, requests, size, own) in rows.items():
+        print(f"{name:35}{seconds:8.2f}{store_seconds:11.3f}{requests:10,}{size:13,}{own:8,}")
+    print(f"With a rank absent, the others give up after {_timeout(ranks):g} s.")
     return 0
 
 
-def _simulate(port: int, world: int, record: bytes) -> list[tuple[float, float]]:
-    """When each round started and ended for this process's share of the ranks."""
+def measure(ranks: int) -> list[Cost]:
+    import resource  # here, because Windows lacks it and the other commands must run there
+
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 3 * ranks + 1024), most_files))
+    # torch looks up a name for each connection, and a name server may drop so many queries.
+    os.environ["RES_OPTIONS"] = "attempts:0"
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    with ThreadPoolExecutor(1) as thread, RankPool() as pool:
+        finished = threading.Event()
+        thread.submit(_tell_cpu_time, server.port, finished)
+        try:
+            reports = pool.run(_simulate, server.port, ranks, world=_PROCESSES, deadline=900)
+        finally:
+            finished.set()
+            server.set("clock asked", "1")
+    return [_combine(*rounds) for rounds in zip(*reports)]
+
+
+def _timeout(ranks: int) -> float:
+    return max(0.5, ranks / 500)
+
+
+def _tell_cpu_time(port: int, finished: threading.Event) -> None:
+    """The store's thread is the only one in this process that works, so the process's time is the store's."""
+    store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(hours=1))
+    while (key := store.get("clock asked").decode()) and not finished.is_set():
+        store.delete_key("clock asked")
+        store.set(key, str(time.process_time()))
+
+
+class _Report(NamedTuple):
+    """One process's part of one round."""
+
+    start: float
+    end: float
+    store_seconds: float
+    requests: list[int]
+    bytes: list[int]
+
+
+def _combine(*parts: _Report) -> Cost:
+    sizes = [size for part in parts for size in part.bytes]
+    seconds = max(part.end for part in parts) - min(part.start for part in parts)
+    requests = sum(sum(part.requests) for part in parts)
+    return Cost(seconds, parts[0].store_seconds, requests, sum(sizes), statistics.median_low(sizes))
+
+
+class _CountingStore:
+    """A connection that counts its requests, and the bytes of their keys and values."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store, self.requests, self.bytes = store, 0, 0
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*args: Any) -> Any:
+            result = getattr(self._store, name)(*args)
+            parts = [part for one in (*args, result) for part in (one if isinstance(one, list) else [one])]
+            self.requests += 1
+            self.bytes += sum(
+                len(part) if isinstance(part, (str, bytes)) else 8 for part in parts if part is not None
+            )
+            return result
+
+        return call
+
+
+class _Rank:
+    """A simulated rank. It has no process group, so the ranks that it waits for are silent and alive."""
+
+    has_gloo = True
+
+    def __init__(self, port: int, rank: int, world: int) -> None:
+        self.rank, self.ranks = rank, range(world)
+        self.connections = [_CountingStore(dist.TCPStore("127.0.0.1", port)) for _ in range(2)]
+        shared, for_waiting = cast(list[dist.Store], self.connections)
+        store = JobStore(shared)
+        store.connector = lambda: lambda: for_waiting  # type: ignore[method-assign]
+        generation = Generation(store, shared, rank, self.ranks)
+        self.roll_call = RollCall(
+            store, generation, Absence(store, generation, cast(Any, self)), rank, host=0
+        )
+
+    def is_connected_to(self, rank: int) -> bool:
+        return True
+
+    def take_counts(self) -> tuple[int, int]:
+        counts = sum(one.requests for one in self.connections), sum(one.bytes for one in self.connections)
+        for one in self.connections:
+            one.requests = one.bytes = 0
+        return counts
+
+
+def _simulate(port: int, world: int) -> list[_Report]:
+    """Runs this process's share of the ranks, each as a thread."""
     # Real ranks share no interpreter lock. Each thread that waits for ours would wake every 5 ms for it.
     sys.setswitchinterval(10)
-    mine = range(dist.get_rank(), world, _PROCESSES)
-    topic = make_topic("crowd", lambda: "a simulated metric")
-    marks: list[float] = []
+    logging.getLogger("metricsync").setLevel(logging.ERROR)
+    threading.stack_size(256 * 2**10)
+    members = [_Rank(port, rank, world) for rank in range(dist.get_rank(), world, _PROCESSES)]
+    topic, record = make_topic("crowd", lambda: "a simulated metric"), bytes(2 + HEADER.size)
+    clock = dist.TCPStore("127.0.0.1", port)
+    reports: list[_Report] = []
+    marks: list[tuple[float, float]] = []
 
     def between_rounds() -> None:
-        marks.append(time.time())
+        end = time.time()
         dist.barrier()
-        marks.append(time.time())
+        store_time = 0.0
+        if dist.get_rank() == 0:
+            clock.set("clock asked", key := f"clock {len(marks)}")
+            store_time = float(clock.get(key))
+        requests, sizes = zip(*(member.take_counts() for member in members))
+        if marks:
+            reports.append(_Report(marks[-1][0], end, store_time - marks[-1][1], list(requests), list(sizes)))
+        dist.barrier()
+        marks.append((time.time(), store_time))
 
-    gate = threading.Barrier(len(mine), between_rounds, timeout=300)
+    gate = threading.Barrier(len(members), between_rounds, timeout=600)
 
-    def take_part(rollcall: RollCall) -> None:
-        for _ in range(_ROUNDS):
+    def take_part(member: _Rank) -> None:
+        for _ in range(1 + _ROUNDS):
             gate.wait()
-            rollcall.call(topic, record, timeout=120)
+            member.roll_call.call(topic, record, lambda: 300)
+        gate.wait()
+        if member.rank != world - 1:
+            with contextlib.suppress(SyncTimeoutError):
+                member.roll_call.call(topic, record, lambda: _timeout(world))
         gate.wait()
 
-    members = [RollCall(dist.TCPStore("127.0.0.1", port), rank, range(world), host=0) for rank in mine]
-    with ThreadPoolExecutor(len(mine)) as threads:
+    with ThreadPoolExecutor(len(members)) as threads:
         list(threads.map(take_part, members))
-    return list(zip(marks[1::2], marks[2::2]))
+    return reports

@@ -3,5 +3,6 @@
 A `Message` is a JSON manifest, which describes the value, and one flat body, which holds its tensors.
 """
 
+from metricsync.wire.limits import Unsendable, check_size, require_dense
 from metricsync.wire.manifest import ALIGNMENT, Leaf, Manifest, align, parse_manifest
-from metricsync.wire.message import Message, Unsendable, copy_value, overlaps, pack, require_dense
+from metricsync.wire.message import Message, copy_value, overlaps, pack

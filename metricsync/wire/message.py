@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import json
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsync.private.torch_names import is_virtual
-from metricsync.tensors import as_bytes, from_bytes, to_bytes
+from metricsync.private.torch_names import finished
+from metricsync.tensors import CPU, as_bytes, from_bytes, move_small_ones, to_bytes
 from metricsync.wire import manifest
+from metricsync.wire.limits import Unsendable, check_size, require_dense, too_large
 from metricsync.wire.manifest import DTYPE_NAMES, Leaf, Source, align
 
 _SEQUENCE_TAGS = {kind: tag for tag, kind in manifest.SEQUENCES.items()}
 _MAPPING_TAGS = {kind: tag for tag, kind in manifest.MAPPINGS.items()}
 _encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 _CONVERT = "Convert it to tensors, arrays, numbers, strings, bytes, None, tuples, lists, sets or dicts."
-
-
-class Unsendable(ValueError):
-    """Says what a value holds that the wire cannot carry, and what to do about it."""
 
 
 @dataclass(slots=True)
@@ -37,7 +34,7 @@ class Message:
     tensors: list[Tensor]
     size: int  # of the body, in bytes
     accelerator: torch.device | None  # where its tensors are, unless all are on the CPU
-    _flat: list[Tensor] | None = None
+    _flat: Sequence[Tensor] = ()
 
     def with_tensors(self, tensors: list[Tensor]) -> Message:
         """The same message with other numbers. The tensors must have the old shapes, dtypes and devices."""
@@ -45,40 +42,35 @@ class Message:
 
     def body(self) -> bytes:
         """The whole body in host memory. For small values."""
-        if self.accelerator is not None:  # one copy from the device, not one for each tensor
-            staged = torch.zeros(self.size, dtype=torch.uint8, device=self.accelerator)
-            self.fill(staged, 0)
-            return to_bytes(staged)
+        tensors = self.tensors
+        if self.accelerator is not None:
+            tensors = move_small_ones([as_bytes(tensor) for tensor in tensors], CPU)
         body = bytearray(self.size)
-        for leaf, tensor in zip(self.leaves, self.tensors):
+        for leaf, tensor in zip(self.leaves, tensors):
             body[leaf.start : leaf.stop] = to_bytes(tensor)
         return bytes(body)
 
-    def flatten(self) -> list[Tensor]:
-        """Each tensor as bytes. The first call copies those that are not contiguous."""
-        if self._flat is None:
-            self._flat = [as_bytes(tensor) for tensor in self.tensors]
-        return self._flat
+    def prepare_to_fill(self, device: torch.device) -> None:
+        """Make the copies that `fill` needs for a buffer on this device, so that it allocates nothing."""
+        self._flat = move_small_ones([as_bytes(tensor) for tensor in self.tensors], device)
 
     def fill(self, out: Tensor, offset: int) -> None:
         """Copy the body's bytes from `offset` on into `out`."""
         for index, inner, outer in overlaps(self.leaves, offset, len(out)):
-            out[outer].copy_(self.flatten()[index][inner])
+            out[outer].copy_(self._flat[index][inner])
 
 
 def pack(value: object, deduplicate: bool = False) -> Message:
     """Describe a value for sending. With `deduplicate`, a tensor that appears twice is sent once."""
+    check_size(value)
     encoder = _Encoder(deduplicate)
-    tree = encoder.node(value, 0)
+    tree = encoder.node(value)
     table = [
         (DTYPE_NAMES[leaf.dtype], leaf.shape, leaf.source, leaf.requires_grad) for leaf in encoder.leaves
     ]
     text = _encode_json((tree, table)).encode("utf-8", "surrogatepass")
     if len(text) > manifest.MOST_BYTES:
-        raise Unsendable(
-            f"so much text or so many items that their manifest takes {len(text):,} bytes, over "
-            f"the limit of {manifest.MOST_BYTES:,}. Join small items into tensors, or send text as bytes."
-        )
+        raise too_large()
     return Message(text, encoder.leaves, encoder.tensors, align(encoder.end), encoder.accelerator)
 
 
@@ -93,34 +85,28 @@ class _Encoder:
         self._deduplicate = deduplicate
         self._numbers: dict[int, int] = {}
 
-    def node(self, value: Any, depth: int) -> object:
+    def node(self, value: Any) -> object:
         kind = type(value)
         if kind is str or value is None or kind is bool or (kind is int and -(2**63) <= value < 2**63):
             return value
-        if depth > manifest.MOST_DEPTH:
-            raise Unsendable(f"values nested deeper than {manifest.MOST_DEPTH}, or a cycle. Flatten it.")
         if isinstance(value, Tensor):
             return "T", self._add(value, "cpu" if value.is_cpu else "device")
         if tag := _SEQUENCE_TAGS.get(kind):
-            return [tag, *[self.node(item, depth + 1) for item in value]]
+            return [tag, *[self.node(item) for item in value]]
         if isinstance(value, Mapping):
-            items = [
-                node
-                for key, item in value.items()
-                for node in (self._key(key, depth + 1), self.node(item, depth + 1))
-            ]
+            items = [node for key, item in value.items() for node in (self._key(key), self.node(item))]
             return [_MAPPING_TAGS.get(kind, "d"), *items]
         return self._atom(value)
 
-    def _key(self, key: object, depth: int) -> object:
+    def _key(self, key: object) -> object:
         """Keys stay whole in the manifest, so that ranks can match them before any body moves."""
-        if type(key) is tuple and depth <= manifest.MOST_DEPTH:
-            return ["t", *[self._key(item, depth + 1) for item in key]]
+        if type(key) is tuple:
+            return ["t", *[self._key(item) for item in key]]
         if type(key) is bytes:
             return "b", key.hex()
         if isinstance(key, Tensor):
             raise Unsendable("a tensor as a dict key, which no other rank could look up. Use .item().")
-        return self.node(key, depth)
+        return self.node(key)
 
     def _atom(self, value: Any) -> object:
         kind = type(value)
@@ -149,28 +135,18 @@ class _Encoder:
     def _add(self, tensor: Tensor, source: Source) -> int:
         if self._deduplicate and id(tensor) in self._numbers:
             return self._numbers[id(tensor)]
+        self._numbers[id(tensor)] = len(self.leaves)
+        tensor = finished(tensor)
         require_dense(tensor)
         if source == "device":
             self.accelerator = tensor.device
         start = align(self.end, tensor.itemsize)
         self.end = start + tensor.nbytes
-        self._numbers[id(tensor)] = len(self.leaves)
         self.leaves.append(
             Leaf(tensor.dtype, tuple(tensor.shape), source, tensor.requires_grad, start, self.end)
         )
         self.tensors.append(tensor)
         return len(self.leaves) - 1
-
-
-def require_dense(tensor: Tensor) -> None:
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise Unsendable("a sparse or nested tensor. Convert it with .to_dense() or .unbind().")
-    if tensor.is_quantized:
-        raise Unsendable("a quantized tensor. Convert it with .dequantize().")
-    if tensor.is_meta:
-        raise Unsendable("a tensor on the meta device, which has no data. Build it on a real device.")
-    if type(tensor) is not Tensor and is_virtual(tensor):
-        raise Unsendable(f"a {type(tensor).__name__}. Convert it to a plain tensor, as .to_local() does.")
 
 
 def overlaps(leaves: list[Leaf], offset: int, size: int) -> Iterator[tuple[int, slice, slice]]:

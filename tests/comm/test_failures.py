@@ -222,16 +222,11 @@ def test_a_restarted_job_ignores_what_a_failed_one_left(ranks, tmp_path):
 
 @on_ranks()
 def test_the_default_timeout_is_just_under_the_groups():
-    assert channel_for(None).info.timeout == 1770
-    assert channel_for(dist.new_group(timeout=timedelta(seconds=50))).info.timeout == 45
-
-
-@pytest.mark.skipif(not hasattr(dist.Store, "clone"), reason="too old")
-@on_ranks()
-def test_beside_another_backend_the_roll_call_has_its_own_connection():
-    with mock.patch.object(dist, "get_backend_config", return_value="cpu:other"):
-        assert total_of_one().compute() == 2
-    assert channel_for(None).roll_call._store is not group_store(dist.group.WORLD)
+    assert channel_for(None).info.timeout() == 1770
+    group = dist.new_group(timeout=timedelta(seconds=50))
+    assert channel_for(group).info.timeout() == 45
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=20), group)
+    assert channel_for(group).info.timeout() == 18
 
 
 @on_ranks(world=1)

@@ -9,7 +9,7 @@ def after(*events):
         if event == "update":
             updates += 1
         elif event == "exchange":
-            history.note_exchange(updates, idle=not updates)
+            history.note_exchange(updates, idle=not updates, any_rank_had_data=True)
         elif event == "reset":
             history.note_reset(updates)
             updates = 0

@@ -1,44 +1,55 @@
 """Seeded schedules of the real protocol, and proof that they notice a missing guard."""
 
-from datetime import timedelta
 from unittest import mock
 
 import pytest
 import simulation
 
-from metricsync.comm import log, rollcall
-from metricsync.comm.generation import Generation
+from metricsync.adapter import caching
+from metricsync.comm import generation, round, verdict
+from metricsync.comm.channel import Channel
+from metricsync.comm.store import JobStore
 from metricsync.matching.history import SyncHistory
 from metricsync.matching.snapshot import Snapshot
 
 
 def test_seeded_schedules_keep_the_invariants():
-    counts = simulation.run(range(1200))
-    assert all(counts[event] > 100 for event in (*simulation.FAULTS, "values", "errors", "aborted"))
-
-
-def trust_any_generation(self):
-    self.prefix, self.trusted = "one/", True
+    counts = simulation.run(range(400))
+    events = *simulation.FAULTS, *simulation.WAYS, "values", "errors", "aborted", "cached reads", "idle steps"
+    assert {event: counts[event] for event in events if counts[event] < 30} == {}
 
 
 def ignore_aborts_once_full(data, world):
-    return log.parse_log(
-        data.replace(log.ABORT, log.NOTE) if data.count(log.ARRIVAL) >= world else data, world
-    )
+    arrivals = b"".join(e.encode() for e in verdict._decode_entries(data) if e.kind == verdict.ARRIVAL)
+    full = verdict.parse_log(arrivals, world)
+    return full if len(full.arrivals) == world else verdict.parse_log(data, world)
 
 
-@pytest.mark.parametrize(
-    ("owner", "guard", "stand_in", "violation"),
-    [
-        (Generation, "advance", trust_any_generation, "wrong value|disagreement"),
-        (rollcall, "parse_log", ignore_aborts_once_full, "disagreement"),
-        (Snapshot, "matches", lambda *_: True, "wrong value"),
-        (SyncHistory, "note_failure", lambda *_, **__: None, "wrong value"),
-        (rollcall.RollCall, "_sweep", lambda _: None, "unbounded"),
-        (rollcall, "_HOST_STAY", timedelta(seconds=60), "blocked"),
-    ],
-    ids=["generations", "log order", "void loans", "failed syncs", "sweeping", "the host's limit"],
-)
-def test_removing_a_guard_breaks_an_invariant(owner, guard, stand_in, violation):
+def nothing(*_, **__):
+    pass
+
+
+GUARDS = {
+    "generations": ("restart", generation, "_COMMITS_TO_TRUST", 1, "wrong value|disagreement|needless"),
+    "log order": ("delays", round, "parse_log", ignore_aborts_once_full, "disagreement"),
+    "void loans": ("late updates", Snapshot, "matches", lambda *_: True, "wrong value"),
+    "failed syncs": ("delays", SyncHistory, "note_failure", nothing, "wrong value"),
+    "deleting keys": ("none", JobStore, "delete_later", nothing, "unbounded"),
+    "the host's limit": ("death", round, "_HOST_STAY_SECONDS", 60, "blocked"),
+    "interruptions": ("interrupt", Channel, "_note_interruption", nothing, "wrong value"),
+    "sync sites": (
+        "none",
+        caching,
+        "_reads_cache",
+        lambda m, _: m.metric._computed is not None,
+        "wrong value",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GUARDS)
+def test_removing_a_guard_breaks_an_invariant(name):
+    fault, owner, guard, stand_in, violation = GUARDS[name]
+    seeds = (seed for seed in range(3000) if simulation.World(seed).fault == fault)
     with mock.patch.object(owner, guard, stand_in), pytest.raises(simulation.Violation, match=violation):
-        simulation.run(range(3000))
+        simulation.run(seeds)

@@ -1,0 +1,71 @@
+"""One round of a roll call, as keys on the store.
+
+| Key | What it holds |
+|---|---|
+| `log` | The ranks' arrivals, and perhaps an abort. Only the last to arrive need read it. |
+| `arrived` | A count, which tells a rank that it is the last. |
+| `verdict` | The summary of the log, for which the other ranks wait. |
+| `left` | A count of those who have read the verdict. The last of them deletes these keys. |
+| `all left` | Set for the store's host, which must not exit before the others have read the verdict. |
+"""
+
+from __future__ import annotations
+
+from metricsync.comm.store import JobStore
+from metricsync.comm.verdict import ABORT, Entry, Log, Verdict, encode_verdict, parse_log, parse_verdict
+
+_HOST_STAY_SECONDS = 1.5  # how long the store's host waits for a reader that may have died
+
+
+class Round:
+    """One rank's view of a round. `host` is the member whose process serves the store, if any is."""
+
+    def __init__(self, store: JobStore, prefix: str, rank: int, world: int, host: int | None) -> None:
+        self.prefix = prefix
+        self.position = 0  # how many ranks had arrived once this one had
+        self.verdict: Verdict | None = None
+        self._store, self._rank, self._world, self._host = store, rank, world, host
+        self._has_left = False
+
+    def append(self, kind: bytes, tag: bytes, content: bytes) -> None:
+        self._store.append(self.prefix + "log", Entry(kind, tag, self._rank, content).encode())
+
+    def count_in(self) -> None:
+        self.position = self._store.count(self.prefix + "arrived")
+        if self.position >= self._world:
+            self.read_log()
+
+    def read_log(self) -> Log:
+        """If the log has decided the round, this also publishes the verdict."""
+        log = parse_log(self._store.read(self.prefix + "log") or b"", self._world)
+        if encoded := encode_verdict(log, self._world):
+            self._store.set(self.prefix + "verdict", encoded)
+            self.verdict = parse_verdict(encoded)
+        return log
+
+    def abort(self, tag: bytes, reason: str) -> None:
+        """The round commits all the same if the last rank has arrived meanwhile."""
+        self.append(ABORT, tag, reason.encode(errors="backslashreplace"))
+        self.read_log()
+
+    def wait(self, seconds: float) -> None:
+        """Wait that long at most for another rank to publish the verdict."""
+        key = self.prefix + "verdict"
+        if self._store.wait(key, seconds) and (encoded := self._store.read(key)):
+            self.verdict = parse_verdict(encoded)
+
+    def leave(self) -> None:
+        """Say that this rank has read the verdict. Every rank does so once, however late it comes."""
+        if self._has_left or self.verdict is None:
+            return
+        self._has_left = True
+        store, all_left = self._store, self.prefix + "all left"
+        left = store.count(self.prefix + "left")
+        if left == self._world:
+            store.delete_later(*[self.prefix + name for name in ("log", "arrived", "verdict", "left")])
+        if self._rank == self._host and left != self.verdict.arrived:
+            if left < self.verdict.arrived and not store.wait(all_left, _HOST_STAY_SECONDS):
+                store.set(all_left, b"1")
+            store.delete_later(all_left)
+        elif self._host not in (None, self._rank) and left == self.verdict.arrived:
+            store.set(all_left, b"1")

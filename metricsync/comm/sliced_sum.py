@@ -1,0 +1,69 @@
+"""Sums one large tensor over the ranks: each rank adds up one slice, and the slices are gathered.
+
+A rank moves about twice its own tensor, however many ranks there are, as in an all-reduce. Unlike an
+all-reduce, this adds in rank order, so the result has the same bits as a sum of gathered tensors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from metricsync.comm.collective import all_to_all
+from metricsync.comm.delivery import Delivery
+from metricsync.tensors import add_in_order, allocate
+
+
+def sum_in_slices(
+    delivery: Delivery,
+    own: Tensor | None,
+    senders: Sequence[bool],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    home: torch.device,
+) -> Tensor:
+    """The sum of the tensors of the ranks marked in `senders`, on `home`. `own` is None on the other ranks.
+
+    With a `dst`, ranks other than that one get an empty tensor.
+    """
+    channel, label, device = delivery.channel, delivery.label, delivery.device
+    world, me, length = len(senders), channel.info.rank, math.prod(shape)
+    widest = min(-(-length // world), delivery.step // dtype.itemsize)  # of the slices in one step
+    with delivery.allocating(length * dtype.itemsize), torch.inference_mode(False), torch.no_grad():
+        total = allocate((length if delivery.receives else 0,), dtype, home)
+        flat = total[:0] if own is None else own.detach().reshape(-1)
+        slices = allocate((world * widest,), dtype, device)
+        needs_staging = home != device or (flat.device, flat.dtype) != (device, dtype) or flat.is_inference()
+        staging = allocate((world * widest if needs_staging else 0,), dtype, device)
+
+    for start in range(0, length, world * widest):
+        span = slice(start, min(start + world * widest, length))
+        widths = [min(widest, max(0, span.stop - start - rank * widest)) for rank in range(world)]
+        width = widths[me]
+
+        outbox = staging[: len(flat[span])].copy_(flat[span]) if needs_staging else flat[span]
+        inbox = slices[: width * sum(senders)]
+        receives = [width * sends for sends in senders]
+        all_to_all(
+            channel, label, _byte_rows(inbox), _byte_rows(outbox), receives, [w * senders[me] for w in widths]
+        )
+
+        sends = [width * (delivery.dst in (None, rank)) for rank in range(world)]
+        if width:
+            slice_total = add_in_order(inbox.view(-1, width).unbind(), in_place=True)
+            copies = slices[: sum(sends)].view(-1, width)
+            copies[0], copies[1:] = slice_total, slice_total
+        inbox = staging[: len(total[span])] if needs_staging else total[span]
+        receives = [w * delivery.receives for w in widths]
+        all_to_all(channel, label, _byte_rows(inbox), _byte_rows(slices[: sum(sends)]), receives, sends)
+        if needs_staging:
+            total[span].copy_(inbox)
+    return total.view(shape) if delivery.receives else total
+
+
+def _byte_rows(flat: Tensor) -> Tensor:
+    """One row of bytes for each element, because backends refuse some dtypes."""
+    return flat.view(torch.uint8).view(len(flat), flat.itemsize)

@@ -1,0 +1,44 @@
+"""What this rank asks of an exchange."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from metricsync.comm import Topic, make_topic
+from metricsync.errors import name_some
+from metricsync.matching.history import History
+from metricsync.matching.plan import Purpose
+from metricsync.matching.tracked import TrackedMetric
+from metricsync.private import torchmetrics_names as tm
+
+
+@dataclass(frozen=True)
+class Request:
+    metrics: dict[TrackedMetric, str]  # each with its key in the dict given to `metricsync.compute`, or ""
+    purpose: Purpose = Purpose.TOTAL
+    dst: int | None = None  # the one member of the group that needs the result
+    matched_by_key: bool = False  # the ranks have agreed on the dict keys, so identities do not matter
+    with_states: bool = True  # if not, the ranks only make sure that they all came for these metrics
+    needs_states: bool = False  # a value will not do, as for `sync`
+    withheld: frozenset[str] = frozenset()  # list states of these metrics that are sent as empty
+    call_site: str = ""  # of the `compute` that asks, if cached values are in play
+    cached: frozenset[TrackedMetric] = frozenset()  # part of the same call, but needed only if a rank asks
+
+    def sends_states_of(self, metric: TrackedMetric) -> bool:
+        return self.with_states or metric not in self.metrics
+
+    def history_of(self, metric: TrackedMetric) -> History:
+        return metric.history_to_send(self.call_site if metric in self.metrics else "")
+
+    def may_keep_cache(self, metric: TrackedMetric) -> bool:
+        return bool(self.call_site) and metric in self.metrics and tm.has_cached_value(metric.metric)
+
+    def label(self) -> str:
+        names = name_some([metric.identity.label for metric in self.metrics])
+        return f"one step of {names}" if self.purpose is Purpose.STEP else names
+
+    def topic(self) -> Topic:
+        identities = [] if self.matched_by_key else [metric.identity.key for metric in self.metrics]
+        return make_topic(
+            f"{self.purpose.value} {self.dst} {identities} {[*self.metrics.values()]}", self.label
+        )
