@@ -1,0 +1,45 @@
+"""torchmetrics' private names that computing in shards needs, and the releases whose code was checked."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torchmetrics
+from torch import Tensor
+
+# Sharding repeats what `compute` does, so a release joins this list only once its code has been compared.
+CHECKED_RELEASES = (
+    "1.4.0", "1.4.0.post0", "1.4.1", "1.4.2", "1.4.3", "1.5.0", "1.5.1", "1.5.2", "1.6.0", "1.6.1", "1.6.2",
+    "1.6.3", "1.7.0", "1.7.1", "1.7.2", "1.7.3", "1.7.4", "1.8.0", "1.8.1", "1.8.2", "1.9.0",
+)  # fmt: skip
+# Earlier releases build the COCO data set with other code.
+CHECKED_DETECTION_RELEASES = ("1.8.0", "1.8.1", "1.8.2", "1.9.0")
+
+SCORE_QUERY = "_metric"
+# The methods that decide what a state holds, how it is synced, and what is computed from it.
+HOOKS = ("compute", "update", SCORE_QUERY, "sync", "unsync", "sync_context", "_sync_dist", "_wrap_compute")
+
+
+def release() -> str:
+    return str(torchmetrics.__version__)
+
+
+def score_query(metric: Any, scores: Tensor, targets: Tensor) -> Tensor:
+    """A retrieval metric's own value for one query."""
+    value: Tensor = metric._metric(scores, targets)
+    return value
+
+
+def coco_backend_name(metric: Any) -> str:
+    return str(metric._coco_backend.backend)
+
+
+def coco_classes(metric: Any) -> tuple[Any, Any]:
+    """The `COCO` and `COCOeval` classes of a MeanAveragePrecision's backend."""
+    return metric._coco_backend.coco, metric._coco_backend.cocoeval
+
+
+def name_coco_statistics(metric: Any, statistics: Any) -> dict[str, Tensor]:
+    """COCO's twelve summary numbers, under the keys that `compute` gives them."""
+    limits = metric.max_detection_thresholds
+    return dict(metric._coco_backend._coco_stats_to_tensor_dict(statistics, "", limits))

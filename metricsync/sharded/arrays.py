@@ -1,0 +1,140 @@
+"""Sorting, searching and joining tensors, with the faster library for their device.
+
+On the CPU numpy does these several times faster than torch. On an accelerator they stay there. Only this file
+knows the difference. Pass only tensors of your own: numpy's view leaves a tensor unable to resize.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metricsync.memory import allocate
+
+CPU = torch.device("cpu")
+_BLOCK_ELEMENTS = 2**16  # small enough for the cache, large enough to hide the cost of a call
+
+
+def sorting_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    """A dtype that numpy sorts quickly, and that holds these float dtypes exactly."""
+    return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+def sort(values: Tensor) -> Tensor:
+    """The values in ascending order, nan last. The argument may be overwritten."""
+    if not values.is_cpu:
+        return values.sort().values
+    values.numpy().sort()
+    return values
+
+
+def stable_order(keys: Tensor) -> Tensor:
+    """The indices that sort the keys, with equal keys in their given order. nan may go to either end."""
+    if not keys.is_cpu:
+        return keys.argsort(stable=True)
+    array = keys.numpy()
+    if not 0 < len(array) < 2**32:
+        return torch.from_numpy(array.argsort(kind="stable"))
+    if keys.dtype is torch.float32:
+        bits = (array + np.float32(0)).view(np.int32)  # adding zero turns -0.0 into 0.0
+        bits ^= (bits >> 31) & 0x7FFFFFFF  # now the integers are in the order of the floats
+        tagged = bits.astype(np.int64)
+    elif keys.dtype is torch.int64 and int(array.max()) - int(array.min()) < 2**31:
+        tagged = array - array.min()
+    else:
+        return torch.from_numpy(array.argsort(kind="stable"))
+    # numpy's plain sort is vectorised and its stable argsort is not, so sort keys that carry their index.
+    tagged <<= 32
+    tagged |= np.arange(len(array), dtype=np.uint32)
+    tagged.sort()
+    tagged &= 0xFFFFFFFF
+    return torch.from_numpy(tagged)
+
+
+def unsort(values: Tensor, order: Tensor) -> Tensor:
+    """Undo a sort: put `values[i]` at `order[i]`."""
+    result = torch.empty_like(values)
+    if values.is_cpu:
+        result.numpy()[order.numpy()] = values.numpy()
+    else:
+        result[order] = values
+    return result
+
+
+def repeat(values: Tensor, counts: Tensor) -> Tensor:
+    """Each value as many times as its count says."""
+    if not values.is_cpu:
+        return values.repeat_interleave(counts)
+    return torch.from_numpy(values.numpy().repeat(counts.numpy()))
+
+
+def search(ordered: Tensor, values: Tensor, side: Literal["left", "right"]) -> Tensor:
+    """How many of `ordered` are below each value ('left'), or not above it ('right')."""
+    if not ordered.is_cpu:
+        return torch.searchsorted(ordered, values, side=side)
+    return torch.from_numpy(ordered.numpy().searchsorted(values.numpy(), side))
+
+
+def equals(values: Tensor, number: int) -> Tensor:
+    in_numpy = values.is_cpu and not values.is_floating_point()  # numpy has no bfloat16
+    return torch.from_numpy(values.numpy() == number) if in_numpy else values == number
+
+
+def select(values: Tensor, mask: Tensor) -> Tensor:
+    """A copy of the values where the mask is true."""
+    return torch.from_numpy(values.numpy()[mask.numpy()]) if values.is_cpu else values[mask]
+
+
+def run_bounds(*columns: Tensor) -> Tensor:
+    """Where each run of rows that are equal in every column starts, and then where the last one ends."""
+    first = columns[0]
+    if not first.is_cpu:
+        changes = torch.ones(len(first) + 1, dtype=torch.bool, device=first.device)
+        changes[1:-1] = torch.stack([column[1:] != column[:-1] for column in columns]).any(0)
+        return changes.nonzero().view(-1)
+    starts = np.ones(len(first) + 1, bool)
+    starts[1:-1] = False
+    for array in map(Tensor.numpy, columns):
+        starts[1:-1] |= array[1:] != array[:-1]
+    return torch.from_numpy(starts.nonzero()[0])
+
+
+def join(batches: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """One-dimensional batches end to end, in a new tensor. There may be none."""
+    joined = allocate((sum(batch.shape[0] for batch in batches),), dtype, device)
+    if batches:
+        torch.cat([batch.to(device, dtype) for batch in batches], out=joined)
+    return joined
+
+
+def in_blocks(batches: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
+    """The batches' rows in order, copied into blocks of moderate size, however they were batched."""
+    elements = _BLOCK_ELEMENTS if device.type == "cpu" else 64 * _BLOCK_ELEMENTS
+    # With a floor on its rows, a block of wide rows can still be transposed by whole cache lines.
+    most_rows = max(64, elements // max(1, batches[0].shape[1:].numel())) if batches else 0
+    waiting, rows = [], 0
+    for batch in batches:
+        for part in batch.split(most_rows) if batch.shape[0] > most_rows else (batch,):
+            waiting.append(part.to(device))
+            rows += part.shape[0]
+            if rows >= most_rows:
+                yield torch.cat(waiting)
+                waiting, rows = [], 0
+    if waiting:
+        yield torch.cat(waiting)
+
+
+def by_column(
+    blocks: Iterator[Tensor], shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Blocks of rows as one new tensor of shape (columns, rows), so that each column is contiguous."""
+    columns, start = allocate(shape, dtype, device), 0
+    for block in blocks:
+        rows = block.reshape(-1, shape[0])
+        columns[:, start : start + len(rows)] = rows.T
+        start += len(rows)
+    return columns

@@ -1,0 +1,155 @@
+"""COCO's evaluation of boxes, cut into steps that different ranks can take.
+
+The backend matches detections to ground truth image by image, and writes the summary. The step between them,
+from a class's matches to its precision and recall, is here. Like the backend, all of it runs on the CPU.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metricsync.private import torchmetrics_compute_names as names
+
+AREA_RANGES = 4  # all, small, medium and large
+_FALSE_POSITIVE, _TRUE_POSITIVE, _IGNORED = 0, 1, 2
+_IMAGES_AT_ONCE = 16  # the backend keeps several Python objects for each box, class and area range
+
+Annotation = dict[str, Any]
+
+
+class Matches(NamedTuple):
+    """One class's detections, image by image and within an image by descending score."""
+
+    scores: NDArray[np.float64]
+    positions: NDArray[np.int32]  # among the class's detections in the same image
+    verdicts: NDArray[np.int8]  # by detection, area range and IoU threshold
+
+
+def match_images(metric: Any, category_of: Callable[[int], int]) -> Iterator[tuple[int, Matches, list[int]]]:
+    """For each image and category in it: the category, its matches, and its objects in each area range."""
+    images = len(metric.groundtruth_labels)
+    for first in range(0, images, _IMAGES_AT_ONCE):
+        numbers = range(first, min(first + _IMAGES_AT_ONCE, images))
+        truths = [box for image in numbers for box in _read_truths(metric, image, category_of)]
+        detections = [box for image in numbers for box in _read_detections(metric, image, category_of)]
+        categories = sorted({box["category_id"] for box in truths + detections})
+        if not categories:
+            continue
+        with contextlib.redirect_stdout(io.StringIO()):
+            evaluator = _evaluator(
+                metric, *(_data_set(metric, numbers, categories, one) for one in (truths, detections))
+            )
+            evaluator.evaluate()
+        results = np.array(evaluator.evalImgs, object).reshape(len(categories), AREA_RANGES, len(numbers))
+        for category, by_area in zip(categories, results):
+            for by_image in by_area.T:
+                if by_image[0] is not None:
+                    yield category, *_read_result(by_image)
+
+
+def _read_detections(metric: Any, image: int, category_of: Callable[[int], int]) -> list[Annotation]:
+    states = metric.detection_labels, metric.detection_box, metric.detection_scores
+    return [
+        {
+            "image_id": image,
+            "category_id": category_of(label),
+            "bbox": box,
+            "area": box[2] * box[3],
+            "score": score,
+        }
+        for label, box, score in zip(*(state[image].tolist() for state in states))
+    ]
+
+
+def _read_truths(metric: Any, image: int, category_of: Callable[[int], int]) -> list[Annotation]:
+    states = (
+        metric.groundtruth_labels,
+        metric.groundtruth_box,
+        metric.groundtruth_area,
+        metric.groundtruth_crowds,
+    )
+    return [
+        {
+            "image_id": image,
+            "category_id": category_of(label),
+            "bbox": box,
+            "area": area if area > 0 else box[2] * box[3],
+            "iscrowd": is_crowd,
+        }
+        for label, box, area, is_crowd in zip(*(state[image].tolist() for state in states))
+    ]
+
+
+def _data_set(metric: Any, images: range, categories: list[int], boxes: list[Annotation]) -> Any:
+    data_set = names.coco_classes(metric)[0]()
+    for number, box in enumerate(boxes, start=1):  # the backend takes an id of 0 for "no match"
+        box["id"] = number
+    data_set.dataset = {
+        "images": [{"id": image} for image in images],
+        "categories": [{"id": category} for category in categories],
+        "annotations": boxes,
+    }
+    data_set.createIndex()
+    return data_set
+
+
+def _evaluator(metric: Any, truths: Any = None, detections: Any = None) -> Any:
+    evaluator = names.coco_classes(metric)[1](truths, detections, iouType="bbox")
+    evaluator.params.iouThrs = np.array(metric.iou_thresholds, np.float64)
+    evaluator.params.maxDets = list(metric.max_detection_thresholds)
+    return evaluator
+
+
+def _read_result(by_area: Any) -> tuple[Matches, list[int]]:
+    """The backend's results for one image and category."""
+    scores = np.array(by_area[0]["dtScores"], np.float64)
+    verdicts = (np.array([result["dtMatches"] for result in by_area]) > 0).astype(np.int8)
+    verdicts[np.array([result["dtIgnore"] for result in by_area], bool)] = _IGNORED
+    objects = [len(result["gtIgnore"]) - int(np.count_nonzero(result["gtIgnore"])) for result in by_area]
+    return Matches(scores, np.arange(len(scores), dtype=np.int32), verdicts.transpose(2, 0, 1)), objects
+
+
+def accumulate(metric: Any, matches: Matches, objects: list[int]) -> NDArray[np.float64]:
+    """One class's mean precision and its recall, each by IoU threshold, area range and detection limit.
+
+    As in the backend, an area range without objects gets -1.
+    """
+    order = np.argsort(-matches.scores, kind="stable")  # tied scores stay in the order of their images
+    positions, limits = matches.positions[order], sorted(metric.max_detection_thresholds)
+    recall_levels = np.array(metric.rec_thresholds, np.float64)
+    table = np.full((2, len(metric.iou_thresholds), AREA_RANGES, len(limits)), -1.0)
+    for limit_number, limit in enumerate(limits):
+        kept = order[positions < limit]
+        for area in filter(objects.__getitem__, range(AREA_RANGES)):
+            for threshold, verdicts in enumerate(matches.verdicts[kept, area].T):
+                table[:, threshold, area, limit_number] = _read_curve(verdicts, objects[area], recall_levels)
+    return table
+
+
+def _read_curve(
+    verdicts: NDArray[np.int8], objects: int, recall_levels: NDArray[np.float64]
+) -> tuple[float, float]:
+    """The mean interpolated precision at the recall levels, and the final recall."""
+    # Precision peaks at the true positives, so they are the only points that interpolation can pick.
+    seen = (verdicts[verdicts != _IGNORED] == _TRUE_POSITIVE).nonzero()[0] + 1
+    found = np.arange(1, len(seen) + 1)
+    best_from_here = np.maximum.accumulate((found / seen)[::-1])[::-1]
+    points = np.searchsorted(found / objects, recall_levels)
+    reached = points[np.logical_and.accumulate(points < len(seen))]  # the backend stops at the first miss
+    return best_from_here[reached].sum() / len(recall_levels), len(seen) / objects
+
+
+def summarize(metric: Any, tables: NDArray[np.float64]) -> Any:
+    """COCO's twelve summary numbers, from some classes' results of `accumulate`."""
+    precision, recall = tables.transpose(1, 2, 0, 3, 4)
+    evaluator = _evaluator(metric)
+    evaluator.eval = {"precision": precision[:, None], "recall": recall}
+    with contextlib.redirect_stdout(io.StringIO()):
+        evaluator.summarize()
+    return evaluator.stats

@@ -1,0 +1,205 @@
+"""AUROC and average precision: binary, multiclass and multilabel.
+
+Each form is a set of binary problems, its columns: one in all, one for each class, or one for each label.
+Only scores travel, because a column's positives and negatives are sent as two series.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from metricsync.sharded import arrays
+from metricsync.sharded.areas import Areas, sum_areas
+from metricsync.sharded.contract import Family, Job, NeedsWholeState, Outcome, require_everywhere, stock_name
+from metricsync.sharded.peers import Peers
+from metricsync.sharded.ranges import ranges_per_column, shuffle_by_range
+
+_BY_CLASS = ("num_classes", "average", "ignore_index")
+_BY_LABEL = ("num_labels", "average", "ignore_index")
+_OPTIONS = {
+    "BinaryAUROC": ("max_fpr", "ignore_index"),
+    "BinaryAveragePrecision": ("ignore_index",),
+    "MulticlassAUROC": _BY_CLASS,
+    "MulticlassAveragePrecision": _BY_CLASS,
+    "MultilabelAUROC": _BY_LABEL,
+    "MultilabelAveragePrecision": _BY_LABEL,
+}
+_NEGATIVE, _POSITIVE, _IGNORED = 0, 1, 2
+
+# torchmetrics' own words, so that a user's warning filters still match.
+_NO_NEGATIVES = (
+    "No negative samples in targets, false positive value should be meaningless. "
+    "Returning zero tensor in false positive score"
+)
+_NO_POSITIVES = (
+    "No positive samples in targets, true positive value should be meaningless. "
+    "Returning zero tensor in true positive score"
+)
+_NO_RECALL = (
+    "No positive samples found in target, recall is undefined. Setting recall to one for all thresholds."
+)
+_NAN_CLASSES = (
+    "Average precision score for one or more classes was `nan`. Ignoring these classes in {}-average"
+)
+
+
+class _Layout(NamedTuple):
+    """How a metric's states become columns."""
+
+    row_shape: tuple[int, ...]  # of the scores
+    by_class: bool = False  # a target names its row's one positive column
+    pooled: bool = False  # all scores form one column
+    ignore_index: int | None = None  # only the multilabel forms keep ignored samples in their states
+
+
+def _layout(metric: Any) -> _Layout:
+    name = stock_name(metric, _OPTIONS)
+    if name.startswith("Multiclass"):
+        return _Layout((metric.num_classes,), by_class=True)
+    if name.startswith("Multilabel"):
+        return _Layout(
+            (metric.num_labels,), pooled=metric.average == "micro", ignore_index=metric.ignore_index
+        )
+    return _Layout((), pooled=True)
+
+
+def _is_roc(metric: Any) -> bool:
+    return stock_name(metric, _OPTIONS).endswith("AUROC")
+
+
+def _max_fpr(metric: Any) -> Any:
+    limit = metric.max_fpr if stock_name(metric, _OPTIONS) == "BinaryAUROC" else None
+    return 1.0 if limit is None else limit
+
+
+def _why_not(metric: Any) -> str | None:
+    if metric.thresholds is not None:
+        return "with thresholds, its state is a small table"
+    layout = _layout(metric)
+    if not layout.pooled and metric.average not in ("macro", "weighted", "none", None):
+        return f"average={metric.average!r} is not covered"
+    if layout.ignore_index in (0, 1):
+        return f"ignore_index={layout.ignore_index} is also a label"
+    if not (isinstance(limit := _max_fpr(metric), (int, float)) and 0 < limit <= 1):
+        return f"max_fpr={limit!r} is not covered"
+    return None
+
+
+def _compute(peers: Peers, job: Job) -> list[Outcome]:
+    layout, preds, target = _layout(job.metrics[0]), job.states["preds"], job.states["target"]
+    if (preds.row_shape, target.row_shape) != (layout.row_shape, () if layout.by_class else layout.row_shape):
+        raise NeedsWholeState("its states do not have the shape that its options imply")
+    are_classes = not target.dtype.is_floating_point and target.dtype is not torch.bool
+    if not preds.dtype.is_floating_point or (layout.by_class and not are_classes):
+        raise NeedsWholeState("its states have unusual dtypes")
+
+    columns = _read_columns(peers, job, layout)
+    longest = job.total_rows * math.prod(layout.row_shape) // len(columns)
+    shard = shuffle_by_range(peers, columns, longest)
+    areas = sum_areas(peers, shard, sorted({_max_fpr(metric) for metric in job.metrics if _is_roc(metric)}))
+    if not (areas.positives + areas.negatives).all():
+        raise NeedsWholeState("every sample of a label is ignored")
+    return [_finish(metric, areas, job) for metric in job.metrics]
+
+
+def _read_columns(peers: Peers, job: Job, layout: _Layout) -> list[list[Tensor]]:
+    """This rank's scores of the positives and of the negatives, for each column."""
+    preds = job.states["preds"]
+    count = 1 if layout.pooled else layout.row_shape[0]
+    shape = count, job.local_rows * math.prod(layout.row_shape) // count
+    blocks = arrays.in_blocks(preds.batches, job.device)
+    scores = arrays.by_column(blocks, shape, arrays.sorting_dtype(preds.dtype), job.device)
+    # Stock makes a threshold of each nan or infinity, in whatever order torch's sort leaves them.
+    is_usual = not scores.numel() or all(map(math.isfinite, scores.aminmax()))
+
+    columns = []
+    for column, (is_positive, is_negative) in zip(scores, _masks(job, layout, shape)):
+        series = [arrays.select(column, is_positive), arrays.select(column, is_negative)]
+        columns.append([*map(arrays.sort, series)] if ranges_per_column(count, peers.world) > 1 else series)
+    if layout.by_class:
+        is_usual &= sum(len(positives) for positives, _ in columns) == job.local_rows
+    else:
+        kept = sum(len(series) for column in columns for series in column)
+        is_usual &= kept + _count_ignored(job, layout) == scores.numel()
+    require_everywhere(peers, is_usual, "a score is nan or infinite, or a target is out of range")
+    return columns
+
+
+def _masks(job: Job, layout: _Layout, shape: tuple[int, int]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each column, which samples are positive, and which are negative."""
+    batches = job.states["target"].batches
+    if layout.by_class:
+        classes = arrays.join(batches, torch.int64, job.device)
+        for number in range(shape[0]):
+            is_positive = arrays.equals(classes, number)
+            yield is_positive, ~is_positive
+    else:
+        labels = arrays.by_column(
+            map(_narrow, arrays.in_blocks(batches, job.device)), shape, torch.int8, job.device
+        )
+        for column in labels:
+            yield arrays.equals(column, _POSITIVE), arrays.equals(column, _NEGATIVE)
+
+
+def _narrow(targets: Tensor) -> Tensor:
+    """A byte for each target: 0, 1, or _IGNORED for any other."""
+    return (
+        _IGNORED - arrays.equals(targets, 1).view(torch.int8) - 2 * arrays.equals(targets, 0).view(torch.int8)
+    )
+
+
+def _count_ignored(job: Job, layout: _Layout) -> int:
+    if layout.ignore_index is None:
+        return 0
+    blocks = arrays.in_blocks(job.states["target"].batches, job.device)
+    return sum(int((block == layout.ignore_index).count_nonzero()) for block in blocks)
+
+
+def _finish(metric: Any, areas: Areas, job: Job) -> Outcome:
+    layout = _layout(metric)
+    if _is_roc(metric):
+        values, messages = _roc_areas(areas, _max_fpr(metric), job.states["preds"].dtype)
+    else:
+        values, messages = _average_precisions(areas, layout.by_class)
+
+    if layout.pooled:
+        values = values[0]
+    elif metric.average in ("macro", "weighted"):
+        defined = ~values.isnan()
+        if not defined.all():
+            messages.append(_NAN_CLASSES.format(metric.average))
+        weights = areas.positives[defined] if metric.average == "weighted" else defined[defined].double()
+        mean = (values[defined] * weights).sum() / weights.sum().clamp(min=1)
+        values = mean.to(values.dtype)
+    return Outcome(values.to(job.device), tuple(map(UserWarning, messages)))
+
+
+def _roc_areas(areas: Areas, max_fpr: float, score_dtype: torch.dtype) -> tuple[Tensor, list[str]]:
+    messages = []
+    for positives, negatives in zip(areas.positives.tolist(), areas.negatives.tolist()):
+        messages += [] if positives and negatives else [_NO_NEGATIVES if positives else _NO_POSITIVES]
+    values, dtype = areas.roc[max_fpr], torch.get_default_dtype()
+    if messages:  # stock's stand-in for an undefined rate has the scores' dtype
+        dtype = torch.promote_types(dtype, score_dtype)
+    elif max_fpr < 1:  # McClish's correction, which maps chance to 0.5 and a perfect score to 1
+        chance = max_fpr**2 / 2
+        values = (1 + (values - chance) / (max_fpr - chance)) / 2
+    return values.to(dtype), messages
+
+
+def _average_precisions(areas: Areas, by_class: bool) -> tuple[Tensor, list[str]]:
+    values, is_absent = areas.average_precision.to(torch.get_default_dtype()), areas.positives == 0
+    if not by_class:
+        return values, [_NO_RECALL] * int(is_absent.sum())
+    # Stock's test for a class without positives is that every target is 0, whichever class it is scoring.
+    if not areas.negatives[0]:
+        return values, [_NO_RECALL] * len(values)
+    return values.masked_fill(is_absent, torch.nan), []
+
+
+FAMILY = Family(_OPTIONS, _compute, row_states=("preds", "target"), why_not=_why_not, shuffle_key=_layout)

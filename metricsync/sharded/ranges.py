@@ -1,0 +1,124 @@
+"""Shuffles columns of numbers so that each rank holds some ranges of their values.
+
+Each column is cut into ranges at sampled quantiles, and the ranges of all columns, end to end, are dealt out
+in equal stretches. With many columns a range is a whole column. Values that equal a cut do not travel: every
+rank learns their count. A value that fills more than a range is sure to be a cut, so ties overload no rank.
+
+A column comes as one or more series, such as its positives and its negatives, which share the column's cuts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from metricsync.sharded import arrays
+from metricsync.sharded.arrays import CPU
+from metricsync.sharded.peers import Peers
+
+_RANGES_PER_RANK = 4  # several small ranges even out the load, and need less working memory than one
+_SAMPLES_PER_RANGE = 64
+
+
+def ranges_per_column(columns: int, world: int) -> int:
+    return -(-_RANGES_PER_RANK * world // columns)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What a rank has after the shuffle. The counts are on the CPU, indexed by [column, range, series].
+
+    Attributes:
+        inside: How many values of all ranks lie strictly between a range's two cuts.
+        at_cut: How many equal its upper cut. A column's last range has none.
+        local_inside, local_at_cut: The same, for the values that this rank started with.
+        values: What this rank received, in the order of sender, range and series.
+        sizes: The lengths of those pieces, indexed by [sender, range of this rank, series].
+        first_range: The number of this rank's first range, counting through all columns.
+    """
+
+    inside: Tensor
+    at_cut: Tensor
+    local_inside: Tensor
+    local_at_cut: Tensor
+    values: Tensor
+    sizes: Tensor
+    first_range: int
+
+    def ranges(self, received: Tensor) -> Iterator[tuple[int, int, list[tuple[Tensor, ...]]]]:
+        """For each of this rank's ranges: its column, its number there, and each series' piece by sender.
+
+        The pieces are views of `received`, which is `values` or a tensor that is laid out like it.
+        """
+        _, owned, series = self.sizes.shape
+        pieces = received.split(self.sizes.flatten().tolist()) if owned else ()
+        for index in range(owned):
+            column, number = divmod(self.first_range + index, self.inside.shape[1])
+            yield column, number, [pieces[index * series + one :: owned * series] for one in range(series)]
+
+
+def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) -> Shard:
+    """Send every value to the rank that owns its range. This empties `columns`, to free their memory.
+
+    Args:
+        columns: Each column's series. They hold no nan, and are sorted unless each column is one range.
+        longest: The most values that a column can have on all ranks together.
+    """
+    count, series = len(columns), len(columns[0])
+    ranges = ranges_per_column(count, peers.world)
+    local = torch.zeros((count, ranges, series, 2), dtype=torch.int64, device=CPU)  # inside, and at the cut
+    if ranges == 1:
+        local[:, 0, :, 0] = torch.tensor([[len(one) for one in column] for column in columns], device=CPU)
+    else:
+        for index, cuts in enumerate(_choose_cuts(peers, columns, ranges, longest)):
+            local[index] = torch.stack([_count_ranges(one, cuts) for one in columns[index]], dim=1)
+    everyone = torch.stack([counts.cpu() for counts in peers.all_gather(local)])
+
+    firsts = [rank * count * ranges // peers.world for rank in range(peers.world + 1)]
+    sizes = everyone[..., 0].flatten(1, 2)
+    sent = sizes[peers.rank].sum(1).tolist()
+    outgoing = _without_cut_values(columns, local)
+    columns.clear()
+    (values,), _ = peers.all_to_all(
+        [outgoing], [sum(sent[low:high]) for low, high in zip(firsts, firsts[1:])]
+    )
+    first, last = firsts[peers.rank : peers.rank + 2]
+    total = everyone.sum(0)
+    return Shard(
+        total[..., 0], total[..., 1], local[..., 0], local[..., 1], values, sizes[:, first:last], first
+    )
+
+
+def _choose_cuts(peers: Peers, columns: list[list[Tensor]], ranges: int, longest: int) -> list[Tensor]:
+    """Each column's cuts in ascending order, on the CPU. They are the same on every rank."""
+    stride = max(1, longest // (ranges * _SAMPLES_PER_RANGE))
+    # Ranks with like data would all sample the same quantiles if they started at the same place.
+    start = stride * peers.rank // peers.world
+    samples = [torch.cat([one[start::stride] for one in column]) for column in columns]
+    everyone = peers.all_gather((torch.cat(samples).cpu(), [len(sample) for sample in samples]))
+    cuts = []
+    for parts in zip(*(joined.cpu().split(lengths) for joined, lengths in everyone)):
+        pooled = arrays.sort(torch.cat(parts))
+        places = [number * len(pooled) // ranges for number in range(1, ranges)]
+        cuts.append(pooled[places] if len(pooled) else pooled.new_zeros(ranges - 1))
+    return cuts
+
+
+def _count_ranges(ordered: Tensor, cuts: Tensor) -> Tensor:
+    """For each range, how many of the values are inside it, and how many equal its upper cut."""
+    cuts = cuts.to(ordered.device)
+    edges = torch.stack([arrays.search(ordered, cuts, "left"), arrays.search(ordered, cuts, "right")], dim=1)
+    bounds = torch.tensor([0, *edges.flatten().tolist(), len(ordered), len(ordered)], device=CPU)
+    return bounds.cummax(0).values.diff().view(-1, 2)  # of equal cuts, the first takes the tied values
+
+
+def _without_cut_values(columns: list[list[Tensor]], counts: Tensor) -> Tensor:
+    """The values that travel, in the order of column, range and series."""
+    pieces = []
+    for column, lengths in zip(columns, counts.transpose(1, 2).flatten(2).tolist()):
+        insides = [one.split_with_sizes(sizes)[::2] for one, sizes in zip(column, lengths)]
+        pieces += [piece for one_range in zip(*insides) for piece in one_range]
+    return arrays.join(pieces, pieces[0].dtype, pieces[0].device)

@@ -1,0 +1,150 @@
+"""Spearman's correlation, in float64.
+
+Each variable is shuffled by ranges of its values. A range's owner ranks its values and sends the ranks back,
+so that every process can multiply the two ranks of each of its own samples. Here "place" is a value's rank in
+the statistical sense, to keep it apart from a process's.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics.functional import spearman_corrcoef
+from torchmetrics.utilities import dim_zero_cat
+
+from metricsync.memory import allocate
+from metricsync.sharded import arrays
+from metricsync.sharded.contract import Family, Job, NeedsWholeState, Outcome
+from metricsync.sharded.peers import Peers
+from metricsync.sharded.ranges import Shard, shuffle_by_range
+
+_ROWS_AT_ONCE = 2**16
+
+
+def compute_whole(metric: Any) -> Tensor:
+    """The correlation of the states that the metric holds. Stock's sums of ranks overflow on tied data."""
+    preds, target = dim_zero_cat(metric.preds).detach(), dim_zero_cat(metric.target).detach()
+    if not _are_covered(preds.dtype, target.dtype, preds.shape, target.shape) or not preds.numel():
+        return type(metric).compute(metric)  # type: ignore[no-any-return]
+    device = arrays.CPU if preds.is_mps else preds.device  # which has no float64
+    rows, places, has_nan = len(preds), [], []
+    for state in (preds, target):
+        columns, nans = _read_columns(
+            [state], rows, state.shape[1:], arrays.sorting_dtype(state.dtype), device
+        )
+        places += [_places(column, 0, rows) for column in columns]
+        has_nan.append(nans)
+    value = _correlation(_sum_products(places, has_nan), preds.dtype, target.dtype)
+    return value.view(preds.shape[1:]).to(preds.device)
+
+
+def _are_covered(
+    first: torch.dtype, second: torch.dtype, shape: tuple[int, ...], other: tuple[int, ...]
+) -> bool:
+    return first.is_floating_point and second.is_floating_point and shape == other and 1 <= len(shape) <= 2
+
+
+def _compute(peers: Peers, job: Job) -> list[Outcome]:
+    preds, target = job.states["preds"], job.states["target"]
+    shapes = [(job.total_rows, *state.row_shape) for state in (preds, target)]
+    if not _are_covered(preds.dtype, target.dtype, *shapes) or not math.prod(preds.row_shape):
+        raise NeedsWholeState("its states have unusual shapes or dtypes")
+
+    dtype = arrays.sorting_dtype(preds.dtype, target.dtype)
+    series, orders, has_nan = [], [], []
+    for state in (preds, target):
+        columns, nans = _read_columns(state.batches, job.local_rows, state.row_shape, dtype, job.device)
+        has_nan.append(nans)
+        for order, index in zip(map(arrays.stable_order, columns), range(len(columns))):
+            series.append([columns[index].index_select(0, order)])
+            orders.append(order.to(_index_dtype(job.local_rows)))
+        del columns, order
+    places = _fetch_places(peers, shuffle_by_range(peers, series, job.total_rows), job.total_rows)
+    for index, order in enumerate(orders):
+        places[index] = arrays.unsort(places[index], order)
+
+    sums = torch.stack([part.cpu() for part in peers.all_gather(_sum_products(places, has_nan))]).sum(0)
+    value = _correlation(sums, preds.dtype, target.dtype).view(preds.row_shape)
+    return [Outcome(value.to(job.device))] * len(job.metrics)
+
+
+def _index_dtype(rows: int) -> torch.dtype:
+    return torch.int32 if rows < 2**31 else torch.int64
+
+
+def _read_columns(
+    batches: list[Tensor], rows: int, row_shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """A copy of a state with a column in each row and zero in place of nan, and which columns held a nan."""
+    columns = arrays.by_column(arrays.in_blocks(batches, device), (math.prod(row_shape), rows), dtype, device)
+    has_nan = columns.amax(1).isnan() if rows else columns.new_zeros(len(columns), dtype=torch.bool)
+    if has_nan.any():
+        columns.masked_fill_(columns.isnan(), 0)
+    return columns, has_nan
+
+
+def _places(values: Tensor, below: int, total: int) -> Tensor:
+    """Each value's place among `total` values, of which `below` are smaller than all of these.
+
+    A place is the count of smaller values less the count of larger ones. That is the usual average rank,
+    centred and doubled: the correlation is the same, and tied values need no fractions.
+    """
+    order = arrays.stable_order(values)
+    bounds = arrays.run_bounds(values.index_select(0, order))
+    places = (bounds[:-1] + bounds[1:]).add_(2 * below - total).to(_index_dtype(total))
+    return arrays.unsort(arrays.repeat(places, bounds.diff()), order)
+
+
+def _fetch_places(peers: Peers, shard: Shard, total: int) -> list[Tensor]:
+    """Place the values of this rank's ranges. Returns the places of its own values, sorted, by column."""
+    inside, at_cut = shard.inside[..., 0], shard.at_cut[..., 0]
+    through_cut = (inside + at_cut).cumsum(1)
+    below = (through_cut - at_cut - inside).tolist()
+    answers = allocate(shard.values.shape, _index_dtype(total), shard.values.device)
+    for (column, number, (pieces,)), (_, _, (slots,)) in zip(
+        shard.ranges(shard.values), shard.ranges(answers)
+    ):
+        places = _places(torch.cat(pieces), below[column][number], total)
+        for slot, part in zip(slots, places.split([len(slot) for slot in slots])):
+            slot.copy_(part)
+    (returned,), _ = peers.all_to_all([answers], shard.sizes.sum((1, 2)).tolist())
+
+    cut_places = (2 * through_cut - at_cut - total).to(returned)
+    parts = iter(returned.split(shard.local_inside.flatten().tolist()))
+    columns = []
+    for places, tied in zip(cut_places, shard.local_at_cut[..., 0].tolist()):
+        ranges = [(next(parts), place.expand(count)) for place, count in zip(places, tied)]
+        columns.append(torch.cat([part for one_range in ranges for part in one_range]))
+    return columns
+
+
+def _sum_products(places: list[Tensor], has_nan: list[Tensor]) -> Tensor:
+    """For each output, the sums of xy, xx and yy, on the CPU. `places` has every x, and then every y."""
+    outputs = len(places) // 2
+    sums = torch.zeros((outputs, 3), dtype=torch.float64, device=places[0].device)
+    for output in range(outputs):
+        for blocks in zip(places[output].split(_ROWS_AT_ONCE), places[outputs + output].split(_ROWS_AT_ONCE)):
+            x, y = (block.double() for block in blocks)
+            sums[output] += torch.stack([(x * y).sum(), (x * x).sum(), (y * y).sum()])
+    return sums.masked_fill_((has_nan[0] | has_nan[1]).unsqueeze(1), torch.nan).cpu()
+
+
+def _correlation(sums: Tensor, preds_dtype: torch.dtype, target_dtype: torch.dtype) -> Tensor:
+    xy, xx, yy = sums.unbind(1)
+    # The sums are whole numbers, so the floor acts only on a constant variable, which gives 0 as in stock.
+    value = (xy / (xx * yy).sqrt().clamp(min=1)).clamp(-1, 1)
+    return value.to(_stock_dtype(preds_dtype, target_dtype, torch.get_default_dtype()))
+
+
+@functools.cache
+def _stock_dtype(preds: torch.dtype, target: torch.dtype, default: torch.dtype) -> torch.dtype:
+    """Some releases return the states' dtype and some the default one, so ask this release."""
+    pair = torch.tensor([0, 1], device=arrays.CPU)
+    return spearman_corrcoef(pair.to(preds), pair.to(target)).dtype
+
+
+FAMILY = Family({"SpearmanCorrCoef": ("num_outputs",)}, _compute, row_states=("preds", "target"))
