@@ -135,6 +135,6 @@ def by_column(
     columns, start = allocate(shape, dtype, device), 0
     for block in blocks:
         rows = block.reshape(-1, shape[0])
-        columns[:, start : start + len(rows)] = rows.T
+        columns.T[start : start + len(rows)] = rows
         start += len(rows)
     return columns

@@ -21,6 +21,7 @@ _FALSE_POSITIVE, _TRUE_POSITIVE, _IGNORED = 0, 1, 2
 _IMAGES_AT_ONCE = 16  # the backend keeps several Python objects for each box, class and area range
 
 Annotation = dict[str, Any]
+Counts = NDArray[np.int64]  # by area range
 
 
 class Matches(NamedTuple):
@@ -31,26 +32,66 @@ class Matches(NamedTuple):
     verdicts: NDArray[np.int8]  # by detection, area range and IoU threshold
 
 
-def match_images(metric: Any, category_of: Callable[[int], int]) -> Iterator[tuple[int, Matches, list[int]]]:
+def match_images(metric: Any, category_of: Callable[[int], int]) -> Iterator[tuple[int, Matches, Counts]]:
     """For each image and category in it: the category, its matches, and its objects in each area range."""
     images = len(metric.groundtruth_labels)
     for first in range(0, images, _IMAGES_AT_ONCE):
         numbers = range(first, min(first + _IMAGES_AT_ONCE, images))
         truths = [box for image in numbers for box in _read_truths(metric, image, category_of)]
         detections = [box for image in numbers for box in _read_detections(metric, image, category_of)]
-        categories = sorted({box["category_id"] for box in truths + detections})
-        if not categories:
-            continue
-        with contextlib.redirect_stdout(io.StringIO()):
-            evaluator = _evaluator(
-                metric, *(_data_set(metric, numbers, categories, one) for one in (truths, detections))
+        yield from _match_boxes(metric, numbers, truths, detections)
+
+
+def _match_boxes(
+    metric: Any, images: range, truths: list[Annotation], detections: list[Annotation]
+) -> Iterator[tuple[int, Matches, Counts]]:
+    categories = sorted({box["category_id"] for box in truths + detections})
+    with contextlib.redirect_stdout(io.StringIO()):
+        evaluator = _evaluator(
+            metric, *(_data_set(metric, images, categories, one) for one in (truths, detections))
+        )
+        area_ranges = evaluator.params.areaRng
+        evaluator.params.areaRng = area_ranges[:1]
+        evaluator.evaluate()
+
+    # What each match is worth, by area range and id. A detection without one is judged by its own area.
+    is_crowd = np.array([False, *(bool(box["iscrowd"]) for box in truths)])
+    is_ignored = _is_outside(truths, area_ranges) | is_crowd
+    if_matched = np.where(is_ignored, _IGNORED, _TRUE_POSITIVE).astype(np.int8)
+    if_unmatched = np.where(_is_outside(detections, area_ranges), _IGNORED, _FALSE_POSITIVE).astype(np.int8)
+    areas = np.arange(AREA_RANGES)[:, None, None]
+
+    for result in filter(None, evaluator.evalImgs):
+        ignored = is_ignored[:, result["gtIds"]]
+        matched = _match_each_area(evaluator, result, area_ranges, ignored.tolist())
+        verdicts = np.where(matched, if_matched[areas, matched], if_unmatched[:, None, result["dtIds"]])
+        scores = np.array(result["dtScores"], np.float64)
+        matches = Matches(scores, np.arange(len(scores), dtype=np.int32), verdicts.transpose(2, 0, 1))
+        yield int(result["category_id"]), matches, (~ignored).sum(1)
+
+
+def _match_each_area(
+    evaluator: Any, first: dict[str, Any], area_ranges: list[Any], ignored: list[list[bool]]
+) -> NDArray[np.int64]:
+    """The id of the object that each detection matches, or 0, by area range, IoU threshold and detection.
+
+    An area range affects the matching only by putting the objects that it ignores behind the others. Ranges
+    that ignore the same ones, or all, or none, match alike, which spares most calls to the backend.
+    """
+    keys = [tuple(flags) if any(flags) and not all(flags) else () for flags in ignored]
+    results = {keys[0]: first}
+    for key, area_range in zip(keys, area_ranges):
+        if key not in results:
+            results[key] = evaluator.evaluateImg(
+                first["image_id"], first["category_id"], area_range, first["maxDet"]
             )
-            evaluator.evaluate()
-        results = np.array(evaluator.evalImgs, object).reshape(len(categories), AREA_RANGES, len(numbers))
-        for category, by_area in zip(categories, results):
-            for by_image in by_area.T:
-                if by_image[0] is not None:
-                    yield category, *_read_result(by_image)
+    return np.array([results[key]["dtMatches"] for key in keys], np.int64)
+
+
+def _is_outside(boxes: list[Annotation], area_ranges: list[Any]) -> NDArray[np.bool_]:
+    """By area range and id, whether a box's area is outside the range."""
+    areas, (low, high) = np.array([0, *(box["area"] for box in boxes)], np.float64), np.array(area_ranges).T
+    return np.asarray((areas < low[:, None]) | (areas > high[:, None]))
 
 
 def _read_detections(metric: Any, image: int, category_of: Callable[[int], int]) -> list[Annotation]:
@@ -104,15 +145,6 @@ def _evaluator(metric: Any, truths: Any = None, detections: Any = None) -> Any:
     evaluator.params.iouThrs = np.array(metric.iou_thresholds, np.float64)
     evaluator.params.maxDets = list(metric.max_detection_thresholds)
     return evaluator
-
-
-def _read_result(by_area: Any) -> tuple[Matches, list[int]]:
-    """The backend's results for one image and category."""
-    scores = np.array(by_area[0]["dtScores"], np.float64)
-    verdicts = (np.array([result["dtMatches"] for result in by_area]) > 0).astype(np.int8)
-    verdicts[np.array([result["dtIgnore"] for result in by_area], bool)] = _IGNORED
-    objects = [len(result["gtIgnore"]) - int(np.count_nonzero(result["gtIgnore"])) for result in by_area]
-    return Matches(scores, np.arange(len(scores), dtype=np.int32), verdicts.transpose(2, 0, 1)), objects
 
 
 def accumulate(metric: Any, matches: Matches, objects: list[int]) -> NDArray[np.float64]:

@@ -136,7 +136,7 @@ def _shuffle(
     nothing = Matches(np.empty(0), np.empty(0, np.int32), np.empty((0, AREA_RANGES, thresholds), np.int8))
     parts = [nothing, *(matches for category in order for matches in found.pop(category))]
     columns = [np.array(order, np.int32).repeat(sizes), *map(np.concatenate, zip(*parts))]
-    received, _ = peers.all_to_all([torch.from_numpy(np.ascontiguousarray(one)) for one in columns], counts)
+    received = peers.all_to_all([torch.from_numpy(np.ascontiguousarray(one)) for one in columns], counts)
     categories, *fields = (one.numpy() for one in received)
     return categories, Matches(*fields)
 

@@ -52,10 +52,10 @@ class Peers:
         """Each rank's nested value. Other ranks' tensors may arrive on any device."""
         return self._channel.share("shards", self._label, lambda: value)
 
-    def all_to_all(self, columns: Sequence[Tensor], counts: Sequence[int]) -> tuple[list[Tensor], list[int]]:
+    def all_to_all(self, columns: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
         """Send the first `counts[0]` rows of each column to rank 0, the next `counts[1]` to rank 1, and so on.
 
-        Returns the rows that came, in rank order and on the columns' device, and how many came from each rank.
+        Returns the rows that came, in rank order and on the columns' device.
         """
         reports = self.all_gather((list(counts), not columns[0].is_cpu, settings.current.chunk_bytes))
         incoming = [sent[self.rank] for sent, _, _ in reports]
@@ -93,4 +93,4 @@ class Peers:
                     raise collective_failed(self._label()) from error
                 for box, one in zip(inbox[: sum(sizes_in)].split(sizes_in), into):
                     one.copy_(box)
-        return results, incoming
+        return results

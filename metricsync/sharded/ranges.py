@@ -82,9 +82,7 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
     sent = sizes[peers.rank].sum(1).tolist()
     outgoing = _without_cut_values(columns, local)
     columns.clear()
-    (values,), _ = peers.all_to_all(
-        [outgoing], [sum(sent[low:high]) for low, high in zip(firsts, firsts[1:])]
-    )
+    (values,) = peers.all_to_all([outgoing], [sum(sent[low:high]) for low, high in zip(firsts, firsts[1:])])
     first, last = firsts[peers.rank : peers.rank + 2]
     total = everyone.sum(0)
     return Shard(

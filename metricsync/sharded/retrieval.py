@@ -109,7 +109,7 @@ def _shuffle(peers: Peers, job: Job) -> list[Tensor]:
     owners = (columns[0] * _GOLDEN_RATIO >> 32) % peers.world
     order = arrays.stable_order(owners)
     columns = [column.index_select(0, order) for column in columns]
-    return peers.all_to_all(columns, owners.bincount(minlength=peers.world).tolist())[0]
+    return peers.all_to_all(columns, owners.bincount(minlength=peers.world).tolist())
 
 
 def _score(metric: Any, queries: Queries, target_dtype: torch.dtype) -> _Scores:

@@ -111,7 +111,7 @@ def _fetch_places(peers: Peers, shard: Shard, total: int) -> list[Tensor]:
         places = _places(torch.cat(pieces), below[column][number], total)
         for slot, part in zip(slots, places.split([len(slot) for slot in slots])):
             slot.copy_(part)
-    (returned,), _ = peers.all_to_all([answers], shard.sizes.sum((1, 2)).tolist())
+    (returned,) = peers.all_to_all([answers], shard.sizes.sum((1, 2)).tolist())
 
     cut_places = (2 * through_cut - at_cut - total).to(returned)
     parts = iter(returned.split(shard.local_inside.flatten().tolist()))

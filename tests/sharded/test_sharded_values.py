@@ -141,7 +141,15 @@ def draw_image(pick, rng):
 def boxes(pick, rng):
     shards = [[draw_image(pick, rng) for _ in range(size)] for size in draw_sizes(pick, 17)]
     options = pick.choice(
-        [{}, {}, {"max_detection_thresholds": [1, 2, 3], "iou_thresholds": [0.3, 0.75], "rec_thresholds": [0, 0.7, 0.2]}]
+        [
+            {},
+            {},
+            {
+                "max_detection_thresholds": [1, 2, 3],
+                "iou_thresholds": [0.3, 0.75],
+                "rec_thresholds": [0, 0.7, 0.2],
+            },
+        ]
     )
     with box_precision() as build:
         forms = [partial(build, **options), partial(build, average="micro", class_metrics=True, **options)]
@@ -163,7 +171,12 @@ def score_images(images, cocoeval):
                 box = dict(zip(item, values))
                 area = box.get("area") or box["boxes"][2] * box["boxes"][3]
                 boxes.append(
-                    {"id": len(boxes) + 1, "image_id": number, "category_id": box["labels"], "bbox": box["boxes"]}
+                    {
+                        "id": len(boxes) + 1,
+                        "image_id": number,
+                        "category_id": box["labels"],
+                        "bbox": box["boxes"],
+                    }
                     | {"area": area, "score": box.get("scores"), "iscrowd": box.get("iscrowd", 0)}
                 )
         ids = [{"id": number} for number in range(max(8, len(images)))]

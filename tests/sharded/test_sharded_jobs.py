@@ -1,0 +1,184 @@
+"""Unusual data, the sharing of shuffles, and failures, on real ranks."""
+
+import contextlib
+import warnings
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import alone, binary, exactly, group_works, on_ranks, rank, refusal, same, same_error, world
+from sharded_helpers import box_precision, check, deal, fed, in_shards, observe, seeded
+from torchmetrics import SpearmanCorrCoef, retrieval
+from torchmetrics import classification as classify
+from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision
+
+import metricsync
+from metricsync.private import torchmetrics_compute_names as names
+from metricsync.sharded import Peers, arrays, corrected_compute
+
+CURVES = [BinaryAUROC, BinaryAveragePrecision]
+
+
+@contextlib.contextmanager
+def rows_received():
+    """How many rows each all-to-all brings to this rank."""
+    counts, all_to_all = [], Peers.all_to_all
+
+    def counting(self, *args):
+        received = all_to_all(self, *args)
+        counts.append(len(received[0]))
+        return received
+
+    with mock.patch.object(Peers, "all_to_all", counting):
+        yield counts
+
+
+@on_ranks(world=3)
+def test_no_rank_receives_much_more_than_its_share_of_lopsided_data():
+    preds, target = binary(0, 9000)
+    mostly_tied = preds.masked_fill(binary(1, 9000)[0] < 0.9, 0.5)
+    cases = [
+        (preds.sort().values, [3000, 3000, 3000], 3600),
+        (preds, [0, 9000, 0], 3600),
+        (torch.full((9000,), 0.5), [3000, 3000, 3000], 0),
+        (mostly_tied, [3000, 3000, 3000], 1000),
+    ]
+    for scores, sizes, most in cases:
+        with rows_received() as counts:
+            check(CURVES, deal(seeded(0), (scores, target.sort().values), sizes))
+            check([SpearmanCorrCoef], deal(seeded(0), (scores, 1 - scores), sizes))
+        assert counts[0] <= most and counts[1] <= 2 * most, counts
+
+
+@on_ranks(world=3)
+def test_metrics_share_a_shuffle_only_if_they_share_states_on_every_rank_with_data():
+    shards = [[binary(0, 30)], [], [binary(2, 40)]]
+    metrics, references = fed(CURVES, shards)
+    with rows_received() as counts:
+        in_shards(*metrics)
+    assert len(counts) == 1
+
+    extra = binary(3, 20)
+    for metric in (references[1], metrics[1]) if rank() == 2 else (references[1],):
+        metric.preds, metric.target = [*metric.preds, extra[0]], [*metric.target, extra[1]]
+    with rows_received() as counts:
+        values = [outcome.replay() for outcome in in_shards(*metrics)]
+    assert len(counts) == 2
+    same(values, [reference.compute() for reference in references])
+
+
+@on_ranks(world=3)
+def test_dtypes_may_differ_by_rank_and_chunks_may_be_tiny():
+    metricsync.configure(chunk_bytes=200 + rank())
+    kinds = (torch.float16, torch.bool), (torch.float64, torch.int64), (torch.bfloat16, torch.uint8)
+    shards = [[tuple(map(torch.Tensor.to, binary(seed, 200), kind))] for seed, kind in enumerate(kinds)]
+    with torch.inference_mode():
+        check(CURVES, shards)
+    metricsync.configure(chunk_bytes=None)
+
+
+@on_ranks(world=3)
+def test_a_subgroup_computes_on_its_own_data():
+    group = dist.new_group([1, 2])
+    metrics, references = fed([BinaryAUROC], [[], [binary(1, 30)], [binary(2, 40)]])
+    if rank():
+        same(in_shards(*metrics, group=group)[0].replay(), references[0].compute())
+
+
+@on_ranks(world=3)
+def test_data_that_only_stock_can_be_sure_of_is_gathered():
+    preds, target = binary(0, 60)
+    three = partial(deal, seeded(0), sizes=[20, 0, 40])
+    check(CURVES, three((preds.masked_fill(preds > 0.9, torch.nan), target)), gathered=True)
+    check([partial(BinaryAveragePrecision, validate_args=False)], three((preds, 2 * target)), gathered=True)
+    check([partial(BinaryAUROC, ignore_index=-1)], three((preds, target * 0 - 1)), gathered=True)
+    one_ignored = preds.view(-1, 1).repeat(1, 2), torch.stack([target, target * 0 - 1], 1)
+    check([partial(classify.MultilabelAUROC, 2, ignore_index=-1)], three(one_ignored), gathered=True)
+    tied = (preds * 3).round(), target, torch.arange(60) % 2
+    check([partial(retrieval.RetrievalMAP, top_k=5)], three(tied), gathered=True)
+
+    if names.release() in names.CHECKED_DETECTION_RELEASES:
+        truth = {"boxes": torch.ones(1, 4), "labels": torch.ones(1)}
+        with box_precision() as build:
+            (error,) = check(
+                [build], [[], [([truth | {"scores": torch.ones(1)}], [truth])], []], gathered=True
+            )
+        assert "Invalid input class" in error[1]
+
+
+@on_ranks(world=3)
+def test_tied_documents_keep_one_process_s_order():
+    rng, rows = seeded(0), 2**15
+    preds = torch.randint(40, (rows,), generator=rng) / 40
+    preds[::5000] = torch.nan
+    columns = preds, torch.randint(2, (rows,), generator=rng), torch.randint(12, (rows,), generator=rng)
+    kinds = "AUROC", "MAP", "MRR", "NormalizedDCG", "Precision", "FallOut"
+    each_value = {"top_k": 7, "aggregation": lambda values, dim: values}
+    builders = [partial(getattr(retrieval, f"Retrieval{kind}"), **each_value) for kind in kinds]
+    check(builders, deal(rng, columns, [rows - 9000, 0, 9000]))
+
+
+@on_ranks(world=3)
+def test_unusual_targets_go_to_the_metric_s_own_code():
+    preds, ids = binary(0, 60)[0], torch.arange(60) % 6
+    sizes, fractions = [10, 20, 30], (binary(1, 60)[0] * 4).round() / 4
+    check(
+        [retrieval.RetrievalMAP, retrieval.RetrievalFallOut], deal(seeded(0), (preds, fractions, ids), sizes)
+    )
+    graded = deal(seeded(0), (preds, fractions * 4 - 2, ids), sizes)
+    _, error = check([retrieval.RetrievalNormalizedDCG, retrieval.RetrievalMRR], graded)
+    assert error == (ValueError, "`target` must contain `binary` values")
+
+
+@on_ranks(world=3)
+def test_spearman_is_scipy_s_on_tied_data_and_on_nan():
+    from scipy.stats import spearmanr
+
+    x = torch.randint(2, (150_000, 2), generator=seeded(0)).float()
+    y = x + torch.randint(3, x.shape, generator=seeded(1))
+    y[7, 1] = torch.nan
+    metrics, references = fed([partial(SpearmanCorrCoef, 2)], deal(seeded(0), (x, y), [50_000, 0, 100_000]))
+    expected = torch.tensor([spearmanr(x[:, 0], y[:, 0])[0], torch.nan], dtype=torch.float32)
+    same(in_shards(*metrics)[0].replay(), expected)
+    same(corrected_compute(references[0])(), expected)
+
+
+@on_ranks(world=2)
+def test_each_replay_warns_and_gives_a_value_of_its_own():
+    metrics, references = fed([BinaryAUROC], [[(torch.rand(3), torch.ones(3).long())], []])
+    (outcome,) = in_shards(*metrics)
+    for _ in range(2):
+        value, warned = observe(outcome.replay)
+        assert warned == observe(lambda: BinaryAUROC.compute(references[0]))[1] and (warned or rank())
+        exactly(value.add_(1), torch.tensor(1.0))
+
+
+def differing_shapes():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        metric = alone(SpearmanCorrCoef)
+    metric.update(*torch.rand((2, 5, 1) if rank() else (2, 4)))
+    return refusal(metricsync.MismatchError, in_shards, metric)
+
+
+def test_shapes_that_differ_are_refused_on_every_rank(ranks):
+    words = ["SpearmanCorrCoef", "'preds'", "rank 0: shape (4,)", "rank 1: shape (5, 1)"]
+    same_error(ranks, differing_shapes, words=words)
+
+
+@pytest.mark.parametrize("step", ["by_column", "join", "run_bounds", "unsort"])
+@on_ranks(world=3)
+def test_one_rank_s_lack_of_memory_is_raised_on_all(step):
+    preds, target = binary(0, 300)
+    metrics, references = fed([SpearmanCorrCoef], deal(seeded(0), (preds, preds + target), [100] * world()))
+    with (
+        mock.patch.object(arrays, step, side_effect=MemoryError("full"))
+        if rank() == 1
+        else contextlib.nullcontext()
+    ):
+        message = refusal(metricsync.SyncError, in_shards, *metrics)
+    assert "rank 1" in message and "MemoryError" in message
+    group_works()
+    same(in_shards(*metrics)[0].replay(), references[0].compute())
