@@ -12,8 +12,8 @@ CHECKED_RELEASES = (
     "1.4.0", "1.4.0.post0", "1.4.1", "1.4.2", "1.4.3", "1.5.0", "1.5.1", "1.5.2", "1.6.0", "1.6.1", "1.6.2",
     "1.6.3", "1.7.0", "1.7.1", "1.7.2", "1.7.3", "1.7.4", "1.8.0", "1.8.1", "1.8.2", "1.9.0",
 )  # fmt: skip
-# Earlier releases build the COCO data set with other code.
-CHECKED_DETECTION_RELEASES = ("1.8.0", "1.8.1", "1.8.2", "1.9.0")
+# Earlier releases treat the micro average differently, and have no `_coco_backend`.
+CHECKED_DETECTION_RELEASES = CHECKED_RELEASES[CHECKED_RELEASES.index("1.7.0") :]
 
 SCORE_QUERY = "_metric"
 # The methods that decide what a state holds, how it is synced, and what is computed from it.

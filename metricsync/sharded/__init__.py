@@ -5,13 +5,20 @@ what a family of metrics provides; `curves`, `retrieval`, `spearman` and `detect
 """
 
 from metricsync.sharded.contract import Outcome
-from metricsync.sharded.eligibility import corrected_compute, describe_job, state_bytes, why_not_shardable
+from metricsync.sharded.eligibility import (
+    break_even_bytes,
+    corrected_compute,
+    describe_job,
+    state_bytes,
+    why_not_shardable,
+)
 from metricsync.sharded.jobs import compute_in_shards
 from metricsync.sharded.peers import Peers
 
 __all__ = [
     "Outcome",
     "Peers",
+    "break_even_bytes",
     "compute_in_shards",
     "corrected_compute",
     "describe_job",

@@ -60,9 +60,10 @@ def sum_areas(peers: Peers, shard: Shard, max_fprs: Sequence[float]) -> Areas:
 
     owned: dict[int, Tensor] = {}
     for column, number, pieces in shard.ranges(shard.values):
-        scores = [arrays.sort(torch.cat(series)) for series in pieces]
+        of_positives, of_negatives = (arrays.sort(torch.cat(series)) for series in pieces)
         limits = [max_fpr * float(negatives[column]) for max_fpr in max_fprs]
-        owned[column] = _sum_range(*scores, above_inside[column][number], limits) + owned.get(column, 0)
+        part = _sum_range(of_positives, of_negatives, above_inside[column][number], limits)
+        owned[column] = part + owned.get(column, 0)
     mine = (list(owned), torch.stack(list(owned.values())).cpu()) if owned else None
 
     cut_steps = _Steps(*shard.at_cut.double().unbind(2), *above_cut.double().unbind(2))

@@ -21,6 +21,7 @@ class Family:
 
     Attributes:
         options: For each torchmetrics class, by name, the attributes that affect its value.
+        break_even_bytes: The size of all ranks' states above which sharding beats gathering, as measured.
         row_states: The states whose batches `compute` joins along dim 0, with one row for each sample.
         item_states: The states that `compute` reads as lists.
         compute: Runs on every rank at once, and returns an outcome for each of the job's metrics.
@@ -30,6 +31,7 @@ class Family:
 
     options: Mapping[str, tuple[str, ...]]
     compute: Callable[[Peers, Job], list[Outcome]]
+    break_even_bytes: int
     row_states: tuple[str, ...] = ()
     item_states: tuple[str, ...] = ()
     why_not: Callable[[Any], str | None] = lambda metric: None

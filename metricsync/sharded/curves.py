@@ -202,4 +202,11 @@ def _average_precisions(areas: Areas, by_class: bool) -> tuple[Tensor, list[str]
     return values.masked_fill(is_absent, torch.nan), []
 
 
-FAMILY = Family(_OPTIONS, _compute, row_states=("preds", "target"), why_not=_why_not, shuffle_key=_layout)
+FAMILY = Family(
+    _OPTIONS,
+    _compute,
+    break_even_bytes=2 * 2**20,
+    row_states=("preds", "target"),
+    why_not=_why_not,
+    shuffle_key=_layout,
+)

@@ -1,7 +1,7 @@
 """MeanAveragePrecision for boxes.
 
-Each rank matches the boxes of its own images, which is most of the work. Then the verdicts go to the rank that
-owns their class, in rank order, so that tied scores keep the order that they have in one process.
+Each rank matches the boxes of its own images, which is most of the work. Then the verdicts go to the rank
+that owns their class, in rank order, so that tied scores keep the order that they have in one process.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ def _evaluate(
     for category, matches, counts in coco.match_images(metric, category_of):
         found[category].append(matches)
         objects[category] += counts
-    objects = sum(part.cpu().numpy() for part in peers.all_gather(torch.from_numpy(objects)))
+    objects = np.sum(peers.all_gather(objects), axis=0)
 
     owners = _deal_out(boxes, peers.world)
     categories, matches = _shuffle(peers, found, owners, len(metric.iou_thresholds))
@@ -110,8 +110,8 @@ def _evaluate(
         )
 
     tables: dict[int, NDArray[np.float64]] = {}
-    for owned, stacked in peers.all_gather((mine, torch.from_numpy(np.array(results)))):
-        tables.update(zip(owned, stacked.cpu().numpy()))
+    for owned, stacked in peers.all_gather((mine, np.array(results))):
+        tables.update(zip(owned, stacked))
     return np.array([tables[category] for category in range(len(boxes))])
 
 
@@ -156,6 +156,7 @@ def _report(metric: Any, tables: dict[str, NDArray[np.float64]], classes: list[i
 FAMILY = Family(
     {"MeanAveragePrecision": (*_THRESHOLDS, "average", "class_metrics")},
     _compute,
+    break_even_bytes=16 * 2**10,
     item_states=_DETECTIONS + _TRUTHS,
     why_not=_why_not,
     shuffle_key=_shuffle_key,

@@ -64,6 +64,11 @@ def state_bytes(metric: Metric) -> int:
     )
 
 
+def break_even_bytes(metric: Metric) -> int:
+    """The sum of all ranks' `state_bytes` above which sharding this metric is faster than gathering it."""
+    return family_of(metric).break_even_bytes
+
+
 def corrected_compute(metric: Metric) -> Callable[[], Any] | None:
     """What to call in place of the class's `compute` once states are gathered, if that one is inexact."""
     base = stock_class(metric, spearman.FAMILY.options)

@@ -11,27 +11,33 @@ from torch import Tensor
 from metricsync.sharded import arrays
 
 
-class Queries:
-    """A shard's documents, by query in ascending order of id, and within a query by descending score."""
+class QueryShard:
+    """A shard's documents, by query in ascending order of id, and within a query as one process has them."""
 
     def __init__(self, ids: Tensor, scores: Tensor, targets: Tensor) -> None:
-        by_query = arrays.stable_order(ids)
-        ids, self._given_scores, self._given_targets = (
-            one.index_select(0, by_query) for one in (ids, scores, targets)
-        )
-        self._bounds = arrays.run_bounds(ids)
-        self.ids, self.sizes = ids.index_select(0, self._bounds[:-1]), self._bounds.diff()
-        # For each document: the number of its query, and how many of that query's come before it.
-        self.query = arrays.repeat(torch.arange(len(self.ids), device=ids.device), self.sizes)
-        self.position = torch.arange(len(ids), device=ids.device) - self.spread(self._bounds[:-1])
-        order = self._descending(self._given_scores)
-        self.scores = self._given_scores.index_select(0, order)
-        self.targets = self._given_targets.index_select(0, order).double()
+        order = arrays.stable_order(ids)
+        ids, self.scores, self.targets = (column.index_select(0, order) for column in (ids, scores, targets))
+        self.bounds = arrays.run_bounds(ids)
+        self.ids = ids.index_select(0, self.bounds[:-1])
 
-    def as_given(self, numbers: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """These queries' scores and targets, in the order in which one process would have seen them."""
-        spans = zip(self._bounds[numbers].tolist(), self._bounds[numbers + 1].tolist())
-        return [(self._given_scores[low:high], self._given_targets[low:high]) for low, high in spans]
+    def documents(self, numbers: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """These queries' scores and targets."""
+        spans = zip(self.bounds[numbers].tolist(), self.bounds[numbers + 1].tolist())
+        return [(self.scores[low:high], self.targets[low:high]) for low, high in spans]
+
+
+class Rankings:
+    """The same documents, within each query by descending score."""
+
+    def __init__(self, shard: QueryShard) -> None:
+        self._shard, device = shard, shard.ids.device
+        self._starts, self.sizes = shard.bounds[:-1], shard.bounds.diff()
+        # For each document: the number of its query, and how many of that query's come before it.
+        self.query = arrays.repeat(torch.arange(len(self.sizes), device=device), self.sizes)
+        self.position = torch.arange(len(self.query), device=device) - self.spread(self._starts)
+        order = self._descending(shard.scores)
+        self.scores = shard.scores.index_select(0, order)
+        self.targets = shard.targets.index_select(0, order).double()
 
     def spread(self, by_query: Tensor) -> Tensor:
         """For each document, its query's entry."""
@@ -39,17 +45,17 @@ class Queries:
 
     def sum(self, by_document: Tensor) -> Tensor:
         """For each query, the sum of its documents' entries."""
-        return _sum_groups(by_document, self.query, len(self.ids))
+        return _sum_groups(by_document, self.query, len(self.sizes))
 
     def count_so_far(self, flags: Tensor) -> Tensor:
         """For each document, how many of its query's are flagged, up to and including itself."""
         flags = flags.long()
         running = flags.cumsum(0)
-        return running - self.spread((running - flags).index_select(0, self._bounds[:-1]))
+        return running - self.spread((running - flags).index_select(0, self._starts))
 
     def best_targets(self) -> Tensor:
         """The targets, in descending order within each query."""
-        return self._given_targets.index_select(0, self._descending(self._given_targets)).double()
+        return self._shard.targets.index_select(0, self._descending(self._shard.targets)).double()
 
     def average_ties(self, by_document: Tensor) -> Tensor:
         """For each document, the mean entry of the documents of its query that have its score."""
@@ -72,48 +78,48 @@ def _sum_groups(values: Tensor, groups: Tensor, count: int) -> Tensor:
     )
 
 
-# A formula takes the queries, each document's gain, and each query's cutoff: how many top documents count.
+# A formula takes the rankings, each document's gain, and each query's cutoff: how many top documents count.
 # It returns each query's value, which may be nan for a query without a relevant document.
-Formula = Callable[[Queries, Tensor, Tensor], Tensor]
+Formula = Callable[[Rankings, Tensor, Tensor], Tensor]
 
 
-def is_in_top(queries: Queries, cutoffs: Tensor) -> Tensor:
-    return queries.position < queries.spread(cutoffs)
+def is_in_top(rankings: Rankings, cutoffs: Tensor) -> Tensor:
+    return rankings.position < rankings.spread(cutoffs)
 
 
-def _count_hits(queries: Queries, gains: Tensor, cutoffs: Tensor) -> Tensor:
-    return queries.sum(gains * is_in_top(queries, cutoffs))
+def _count_hits(rankings: Rankings, gains: Tensor, cutoffs: Tensor) -> Tensor:
+    return rankings.sum(gains * is_in_top(rankings, cutoffs))
 
 
-def precision(queries: Queries, gains: Tensor, cutoffs: Tensor) -> Tensor:
-    return _count_hits(queries, gains, cutoffs) / cutoffs
+def precision(rankings: Rankings, gains: Tensor, cutoffs: Tensor) -> Tensor:
+    return _count_hits(rankings, gains, cutoffs) / cutoffs
 
 
-def recall(queries: Queries, gains: Tensor, cutoffs: Tensor) -> Tensor:
-    return _count_hits(queries, gains, cutoffs) / queries.sum(queries.targets)
+def recall(rankings: Rankings, gains: Tensor, cutoffs: Tensor) -> Tensor:
+    return _count_hits(rankings, gains, cutoffs) / rankings.sum(rankings.targets)
 
 
-def fall_out(queries: Queries, gains: Tensor, cutoffs: Tensor) -> Tensor:
-    return _count_hits(queries, 1 - gains, cutoffs) / queries.sum(1 - gains)
+def fall_out(rankings: Rankings, gains: Tensor, cutoffs: Tensor) -> Tensor:
+    return _count_hits(rankings, 1 - gains, cutoffs) / rankings.sum(1 - gains)
 
 
-def hit_rate(queries: Queries, gains: Tensor, cutoffs: Tensor) -> Tensor:
-    return _count_hits(queries, gains, cutoffs).clamp(max=1)
+def hit_rate(rankings: Rankings, gains: Tensor, cutoffs: Tensor) -> Tensor:
+    return _count_hits(rankings, gains, cutoffs).clamp(max=1)
 
 
-def average_precision(queries: Queries, gains: Tensor, cutoffs: Tensor) -> Tensor:
-    hits = gains * is_in_top(queries, cutoffs)
-    precisions = hits * queries.count_so_far(hits) / (queries.position + 1)
-    return queries.sum(precisions) / queries.sum(hits).clamp(min=1)
+def average_precision(rankings: Rankings, gains: Tensor, cutoffs: Tensor) -> Tensor:
+    hits = gains * is_in_top(rankings, cutoffs)
+    precisions = hits * rankings.count_so_far(hits) / (rankings.position + 1)
+    return rankings.sum(precisions) / rankings.sum(hits).clamp(min=1)
 
 
-def reciprocal_rank(queries: Queries, gains: Tensor, cutoffs: Tensor) -> Tensor:
-    hits = gains * is_in_top(queries, cutoffs)
-    return queries.sum(hits * (queries.count_so_far(hits) == 1) / (queries.position + 1))
+def reciprocal_rank(rankings: Rankings, gains: Tensor, cutoffs: Tensor) -> Tensor:
+    hits = gains * is_in_top(rankings, cutoffs)
+    return rankings.sum(hits * (rankings.count_so_far(hits) == 1) / (rankings.position + 1))
 
 
-def normalized_dcg(queries: Queries, gains: Tensor, cutoffs: Tensor) -> Tensor:
-    discounts = is_in_top(queries, cutoffs) / (queries.position + 2).double().log2_()
-    return queries.sum(queries.average_ties(gains) * discounts) / queries.sum(
-        queries.best_targets() * discounts
+def normalized_dcg(rankings: Rankings, gains: Tensor, cutoffs: Tensor) -> Tensor:
+    discounts = is_in_top(rankings, cutoffs) / (rankings.position + 2).double().log2_()
+    return rankings.sum(rankings.average_ties(gains) * discounts) / rankings.sum(
+        rankings.best_targets() * discounts
     )

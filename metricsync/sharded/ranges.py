@@ -9,6 +9,7 @@ A column comes as one or more series, such as its positives and its negatives, w
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -82,7 +83,9 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
     sent = sizes[peers.rank].sum(1).tolist()
     outgoing = _without_cut_values(columns, local)
     columns.clear()
-    (values,) = peers.all_to_all([outgoing], [sum(sent[low:high]) for low, high in zip(firsts, firsts[1:])])
+    (values,) = peers.all_to_all(
+        [outgoing], [sum(sent[low:high]) for low, high in itertools.pairwise(firsts)]
+    )
     first, last = firsts[peers.rank : peers.rank + 2]
     total = everyone.sum(0)
     return Shard(

@@ -1,7 +1,8 @@
 """Retrieval metrics that are one value for each query. A shard is some whole queries.
 
 Most queries are scored all at once, by the formulas in `queries.py`. The metric's own code scores the rest:
-those with unusual targets, and those whose value depends on the order in which torch leaves tied scores.
+very long ones, those with unusual targets, and those whose value depends on the order in which torch leaves
+tied scores.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from metricsync.sharded.contract import (
     stock_name,
 )
 from metricsync.sharded.peers import Peers
-from metricsync.sharded.queries import Formula, Queries
+from metricsync.sharded.queries import Formula, QueryShard, Rankings
 
 _FORMULAS: dict[str, Formula | None] = {
     "RetrievalAUROC": None,
@@ -39,7 +40,7 @@ _FORMULAS: dict[str, Formula | None] = {
     "RetrievalRecall": formulas.recall,
 }
 _COMMON = ("empty_target_action", "aggregation", "ignore_index")
-_OPTIONS = {name: (*_COMMON, "top_k") for name in _FORMULAS} | {
+_OPTIONS = dict.fromkeys(_FORMULAS, (*_COMMON, "top_k")) | {
     "RetrievalAUROC": (*_COMMON, "top_k", "max_fpr"),
     "RetrievalMAP": (*_COMMON, "k"),
     "RetrievalPrecision": (*_COMMON, "top_k", "adaptive_k"),
@@ -49,16 +50,17 @@ _ERRORS = {error.__name__: error for error in (IndexError, RuntimeError, TypeErr
 # Stock groups documents with a sort that keeps their order only from this many on. Below it, the order of a
 # query's documents depends on all the other queries.
 _FEWEST_ROWS_SORTED_STABLY = 2**15
+_LONG_QUERY = 2**12  # documents; from about here, a Python loop over the queries costs less than the formulas
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64  # multiplying by it scatters ids that follow a pattern
 
 
 class _Scores(NamedTuple):
-    """One metric's results on a shard."""
+    """One metric's results on a shard. The tensors have an entry for each query."""
 
-    ids: Tensor
     values: Tensor
-    first_error: tuple[int, str, str] | None  # the query's id, and the error's type and text
-    depends_on_order: bool
+    is_empty: Tensor  # it has no relevant document or, for fall-out, no other
+    is_pending: Tensor  # it is left to the metric's own code
+    depends_on_order: bool = False
 
 
 def _top_k(metric: Any) -> Any:
@@ -83,11 +85,15 @@ def _compute(peers: Peers, job: Job) -> list[Outcome]:
     )
     if not usual or any(state.row_shape for state in job.states.values()):
         raise NeedsWholeState("its states have unusual shapes or dtypes")
-    queries = Queries(*_shuffle(peers, job))
+    shard = QueryShard(*_shuffle(peers, job))
+    has_long_queries = len(shard.scores) > _LONG_QUERY * len(shard.ids)
+    # With few rows, only the rankings can tell whether the order of tied scores matters.
+    rankings = None if has_long_queries and job.total_rows >= _FEWEST_ROWS_SORTED_STABLY else Rankings(shard)
     reports = []
     for metric in job.metrics:
-        scores = _score(metric, queries, target.dtype)
-        reports.append((scores.depends_on_order, scores.first_error, _summarize(metric, scores)))
+        scores = _score_at_once(metric, rankings, target.dtype) if rankings else _all_pending(shard)
+        error = _score_pending(metric, shard, scores)
+        reports.append((scores.depends_on_order, error, _summarize(metric, shard.ids, scores)))
 
     by_metric = list(zip(*peers.all_gather(reports)))
     depends_on_order = any(depends for by_rank in by_metric for depends, _, _ in by_rank)
@@ -112,52 +118,48 @@ def _shuffle(peers: Peers, job: Job) -> list[Tensor]:
     return peers.all_to_all(columns, owners.bincount(minlength=peers.world).tolist())
 
 
-def _score(metric: Any, queries: Queries, target_dtype: torch.dtype) -> _Scores:
-    name, targets = stock_name(metric, _OPTIONS), queries.targets
-    formula, cutoffs = _FORMULAS[name], _cutoffs(metric, name, queries)
+def _all_pending(shard: QueryShard) -> _Scores:
+    nowhere = torch.zeros_like(shard.ids, dtype=torch.bool)
+    return _Scores(nowhere.float(), is_empty=nowhere, is_pending=~nowhere)
+
+
+def _score_at_once(metric: Any, rankings: Rankings, target_dtype: torch.dtype) -> _Scores:
+    name, targets = stock_name(metric, _OPTIONS), rankings.targets
+    formula, cutoffs = _FORMULAS[name], _cutoffs(metric, name, rankings)
     if formula is formulas.normalized_dcg:
         is_unusual = (targets < 0) | ~targets.isfinite()
     else:
         is_unusual = (targets != 0) & (targets != 1)
-    depends_on_order = queries.sum(_is_order_sensitive(formula, queries, cutoffs)) > 0
-    is_empty = queries.sum(1 - targets if formula is formulas.fall_out else targets) == 0
-    by_own_code = (queries.sum(is_unusual) > 0) | (depends_on_order & ~is_empty)
+    depends_on_order = rankings.sum(_is_order_sensitive(formula, rankings, cutoffs)) > 0
+    is_empty = rankings.sum(1 - targets if formula is formulas.fall_out else targets) == 0
+    is_pending = (rankings.sum(is_unusual) > 0) | (depends_on_order & ~is_empty)
 
     # RetrievalRPrecision slices by the sum of the targets, so its own code has an error to raise for floats.
     if formula is None or (name == "RetrievalRPrecision" and target_dtype.is_floating_point):
-        values, by_own_code = targets.new_zeros(len(queries.ids)), by_own_code | ~is_empty
+        values, is_pending = torch.zeros_like(cutoffs), is_pending | ~is_empty
     else:
-        gains = targets * (queries.scores > 0) if _needs_positive_score(metric, formula) else targets
-        values = formula(queries, gains, cutoffs)
-    values, is_empty = values.float(), is_empty & ~by_own_code
-    error = _score_one_by_one(metric, queries, by_own_code.nonzero().view(-1), values, is_empty)
-
-    if metric.empty_target_action == "error" and is_empty.any():
-        missing = "negative" if formula is formulas.fall_out else "positive"
-        text = f"`compute` method was provided with a query with no {missing} target."
-        error = min(filter(None, [error, (int(queries.ids[is_empty][0]), "ValueError", text)]))
-    values.masked_fill_(is_empty, float(metric.empty_target_action == "pos"))
-    kept = ~is_empty if metric.empty_target_action == "skip" else slice(None)
-    return _Scores(queries.ids[kept], values[kept], error, bool(depends_on_order.any()))
+        gains = targets * (rankings.scores > 0) if _needs_positive_score(metric, formula) else targets
+        values = formula(rankings, gains, cutoffs)
+    return _Scores(values.float(), is_empty & ~is_pending, is_pending, bool(depends_on_order.any()))
 
 
-def _cutoffs(metric: Any, name: str, queries: Queries) -> Tensor:
+def _cutoffs(metric: Any, name: str, rankings: Rankings) -> Tensor:
     if name == "RetrievalRPrecision":
-        return queries.sum(queries.targets)
+        return rankings.sum(rankings.targets)
     if (top_k := _top_k(metric)) is None:
-        return queries.sizes
+        return rankings.sizes
     if name == "RetrievalPrecision" and not metric.adaptive_k:
-        return torch.full_like(queries.sizes, top_k)
-    return queries.sizes.clamp(max=top_k)
+        return torch.full_like(rankings.sizes, top_k)
+    return rankings.sizes.clamp(max=top_k)
 
 
-def _is_order_sensitive(formula: Formula | None, queries: Queries, cutoffs: Tensor) -> Tensor:
+def _is_order_sensitive(formula: Formula | None, rankings: Rankings, cutoffs: Tensor) -> Tensor:
     """Which documents would change their query's value if a sort put them elsewhere among their equals."""
-    is_nan = queries.scores.isnan()
+    is_nan = rankings.scores.isnan()
     if formula is formulas.normalized_dcg:  # it averages over ties
         return is_nan
-    is_mixed = queries.average_ties(queries.targets) != queries.targets
-    share_in_top = queries.average_ties(formulas.is_in_top(queries, cutoffs))
+    is_mixed = rankings.average_ties(rankings.targets) != rankings.targets
+    share_in_top = rankings.average_ties(formulas.is_in_top(rankings, cutoffs))
     if formula in (formulas.average_precision, formulas.reciprocal_rank):
         return is_nan | (is_mixed & (share_in_top > 0))
     return is_nan | (is_mixed & (share_in_top > 0) & (share_in_top < 1))  # these only count the top documents
@@ -171,34 +173,40 @@ def _needs_positive_score(metric: Any, formula: Formula) -> bool:
     return not names.score_query(metric, score, target)
 
 
-def _score_one_by_one(
-    metric: Any, queries: Queries, numbers: Tensor, values: Tensor, is_empty: Tensor
-) -> tuple[int, str, str] | None:
-    """Fill in these queries' `values` and `is_empty` as stock's loop would. Returns the first error."""
-    counts_negatives = stock_name(metric, _OPTIONS) == "RetrievalFallOut"
-    for number, (scores, targets) in zip(numbers.tolist(), queries.as_given(numbers)):
-        if not (1 - targets if counts_negatives else targets).sum():
-            is_empty[number] = True
+def _score_pending(metric: Any, shard: QueryShard, scores: _Scores) -> tuple[int, str, str] | None:
+    """Complete the scores as stock's loop would. Returns the first error's query id, type and text."""
+    needs_negative = stock_name(metric, _OPTIONS) == "RetrievalFallOut"
+    numbers, errors = scores.is_pending.nonzero().view(-1), []
+    for number, (preds, targets) in zip(numbers.tolist(), shard.documents(numbers)):
+        if not (1 - targets if needs_negative else targets).sum():
+            scores.is_empty[number] = True
             continue
         try:
-            values[number] = names.score_query(metric, scores, targets)
+            scores.values[number] = names.score_query(metric, preds, targets)
         except Exception as error:
             if type(error) not in _ERRORS.values() or is_out_of_memory(error):
                 raise
-            return int(queries.ids[number]), type(error).__name__, str(error)
-    return None
+            errors.append((int(shard.ids[number]), type(error).__name__, str(error)))
+            break
+    if metric.empty_target_action == "error" and scores.is_empty.any():
+        missing = "negative" if needs_negative else "positive"
+        text = f"`compute` method was provided with a query with no {missing} target."
+        errors.append((int(shard.ids[scores.is_empty][0]), "ValueError", text))
+    return min(errors, default=None)
 
 
-def _summarize(metric: Any, scores: _Scores) -> tuple[Any, ...] | None:
+def _summarize(metric: Any, ids: Tensor, scores: _Scores) -> tuple[Any, ...] | None:
     """As little of a shard's values as the aggregation needs, or None if it has none."""
-    values = scores.values
+    values = scores.values.masked_fill(scores.is_empty, float(metric.empty_target_action == "pos"))
+    if metric.empty_target_action == "skip":
+        ids, values = ids[~scores.is_empty], values[~scores.is_empty]
     if not len(values):
         return None
     if metric.aggregation == "mean":
         return float(values.double().sum()), len(values)
     if metric.aggregation in ("min", "max"):
         return (float(getattr(values, metric.aggregation)()),)
-    return scores.ids, values
+    return ids, values
 
 
 def _aggregate(metric: Any, summaries: list[tuple[Any, ...]], device: torch.device) -> Outcome:
@@ -217,4 +225,6 @@ def _aggregate(metric: Any, summaries: list[tuple[Any, ...]], device: torch.devi
     return record(lambda: metric.aggregation(in_order, dim=None))
 
 
-FAMILY = Family(_OPTIONS, _compute, row_states=("indexes", "preds", "target"), why_not=_why_not)
+FAMILY = Family(
+    _OPTIONS, _compute, break_even_bytes=2**20, row_states=("indexes", "preds", "target"), why_not=_why_not
+)

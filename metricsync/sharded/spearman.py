@@ -59,10 +59,9 @@ def _compute(peers: Peers, job: Job) -> list[Outcome]:
     for state in (preds, target):
         columns, nans = _read_columns(state.batches, job.local_rows, state.row_shape, dtype, job.device)
         has_nan.append(nans)
-        for order, index in zip(map(arrays.stable_order, columns), range(len(columns))):
-            series.append([columns[index].index_select(0, order)])
-            orders.append(order.to(_index_dtype(job.local_rows)))
-        del columns, order
+        orders += [arrays.stable_order(column).to(_index_dtype(job.local_rows)) for column in columns]
+        series += [[column.index_select(0, order)] for column, order in zip(columns, orders[-len(columns) :])]
+        del columns
     places = _fetch_places(peers, shuffle_by_range(peers, series, job.total_rows), job.total_rows)
     for index, order in enumerate(orders):
         places[index] = arrays.unsort(places[index], order)
@@ -147,4 +146,9 @@ def _stock_dtype(preds: torch.dtype, target: torch.dtype, default: torch.dtype) 
     return spearman_corrcoef(pair.to(preds), pair.to(target)).dtype
 
 
-FAMILY = Family({"SpearmanCorrCoef": ("num_outputs",)}, _compute, row_states=("preds", "target"))
+FAMILY = Family(
+    {"SpearmanCorrCoef": ("num_outputs",)},
+    _compute,
+    break_even_bytes=4 * 2**20,
+    row_states=("preds", "target"),
+)

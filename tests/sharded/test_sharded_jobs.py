@@ -108,12 +108,13 @@ def test_data_that_only_stock_can_be_sure_of_is_gathered():
         assert "Invalid input class" in error[1]
 
 
+@pytest.mark.parametrize("queries", [2, 24])  # long ones, which are scored one by one, and short ones
 @on_ranks(world=3)
-def test_tied_documents_keep_one_process_s_order():
+def test_tied_documents_keep_one_process_s_order(queries):
     rng, rows = seeded(0), 2**15
     preds = torch.randint(40, (rows,), generator=rng) / 40
     preds[::5000] = torch.nan
-    columns = preds, torch.randint(2, (rows,), generator=rng), torch.randint(12, (rows,), generator=rng)
+    columns = preds, torch.randint(2, (rows,), generator=rng), torch.randint(queries, (rows,), generator=rng)
     kinds = "AUROC", "MAP", "MRR", "NormalizedDCG", "Precision", "FallOut"
     each_value = {"top_k": 7, "aggregation": lambda values, dim: values}
     builders = [partial(getattr(retrieval, f"Retrieval{kind}"), **each_value) for kind in kinds]
