@@ -14,14 +14,3 @@ from metricsync.sharded.eligibility import (
 )
 from metricsync.sharded.jobs import compute_in_shards
 from metricsync.sharded.peers import Peers
-
-__all__ = [
-    "Outcome",
-    "Peers",
-    "break_even_bytes",
-    "compute_in_shards",
-    "corrected_compute",
-    "describe_job",
-    "state_bytes",
-    "why_not_shardable",
-]

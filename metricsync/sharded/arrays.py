@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsync.memory import allocate
+from metricsync.tensors import allocate
 
-CPU = torch.device("cpu")
 _BLOCK_ELEMENTS = 2**16  # small enough for the cache, large enough to hide the cost of a call
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchmetrics.utilities import rank_zero_warn
 
 from metricsync.sharded.peers import Peers
-from metricsync.wire import own_copy
+from metricsync.wire import copy_value
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Outcome:
             rank_zero_warn(warning)
         if self.error is not None:
             raise self.error.with_traceback(None)
-        return own_copy(self.value, None)
+        return copy_value(self.value, None)
 
 
 def record(compute: Callable[[], Any]) -> Outcome:

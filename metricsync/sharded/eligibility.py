@@ -14,6 +14,7 @@ from torchmetrics import Metric
 from metricsync.private import torchmetrics_compute_names as names
 from metricsync.sharded import curves, detection, retrieval, spearman
 from metricsync.sharded.contract import Family, stock_class, stock_name
+from metricsync.tensors import CPU
 
 _FAMILIES = {
     name: family
@@ -83,7 +84,7 @@ def device_of(metric: Metric) -> torch.device:
     for name in family.row_states + family.item_states:
         if items := getattr(metric, name):
             return torch.device(items[0].device)
-    return torch.device("cpu") if metric.compute_on_cpu else metric.device
+    return CPU if metric.compute_on_cpu else metric.device
 
 
 def _class_keeps(metric: Metric, base: type, hook: str) -> bool:

@@ -15,6 +15,7 @@ from metricsync.sharded import arrays
 from metricsync.sharded.contract import Job, NeedsWholeState, Outcome, Rows, record
 from metricsync.sharded.eligibility import device_of, family_of
 from metricsync.sharded.peers import Peers
+from metricsync.tensors import common_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def _outline_states(metric: Metric) -> dict[str, tuple[Any, ...]]:
     outlines = {}
     for name in family_of(metric).row_states:
         if batches := _batches(metric, name):
-            dtype = functools.reduce(torch.promote_types, {batch.dtype for batch in batches})
+            dtype = common_dtype(batch.dtype for batch in batches)
             outlines[name] = (sum(batch.shape[0] for batch in batches), dtype, tuple(batches[0].shape[1:]))
     return outlines
 
@@ -89,7 +90,8 @@ def _make_job(peers: Peers, metrics: list[Metric], outlines: list[dict[str, tupl
     row_counts: set[tuple[int, ...]] = set()
     for name in family_of(metric).row_states:
         parts = {rank: _Outline(*one[name]) for rank, one in enumerate(outlines) if name in one}
-        shapes = {part.row_shape for part in parts.values()}
+        # As in torch.cat, an empty batch of one dimension fits any others.
+        shapes = {part.row_shape for part in parts.values() if part.rows or part.row_shape}
         if len(shapes) > 1:
             facts = by_rank(
                 (peers.global_ranks[rank], f"shape {(part.rows, *part.row_shape)}")
@@ -101,7 +103,7 @@ def _make_job(peers: Peers, metrics: list[Metric], outlines: list[dict[str, tupl
             )
         if not any(part.rows for part in parts.values()):
             raise NeedsWholeState("no rank has a sample")
-        dtype = functools.reduce(torch.promote_types, [part.dtype for part in parts.values()])
+        dtype = common_dtype(part.dtype for part in parts.values())
         states[name] = Rows(_batches(metric, name), dtype, shapes.pop())
         row_counts.add(tuple(parts[rank].rows if rank in parts else 0 for rank in range(peers.world)))
     if len(row_counts) > 1:

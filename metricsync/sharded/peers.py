@@ -10,86 +10,80 @@ import torch.distributed as dist
 from torch import Tensor
 
 from metricsync import settings
-from metricsync.channel import Channel
+from metricsync.comm import Channel, Label, collective_failed, make_topic, share
 from metricsync.errors import SyncError
-from metricsync.memory import allocate, as_bytes
-from metricsync.transport import collective_failed, step_bytes
+from metricsync.tensors import allocate, as_bytes
 
 _T = TypeVar("_T")
-_STAGING_BYTES = 4 * 2**20
+_MOST_HOST_CHUNK_BYTES = 2 * 2**20  # on gloo, larger chunks cost memory and are no faster
 
 
 class Peers:
     """The ranks of a channel, within an exchange that all of them have opened."""
 
-    def __init__(self, channel: Channel, label: Callable[[], str]) -> None:
+    def __init__(self, channel: Channel, label: Label) -> None:
         self._channel, self._label = channel, label
-        self.rank: int = channel.link.rank
-        self.global_ranks: list[int] = channel.link.ranks
+        self.rank, self.global_ranks = channel.info.rank, channel.info.ranks
         self.world = len(self.global_ranks)
 
     def run_together(self, work: Callable[[], _T]) -> _T:
         """Run code that talks through this object. If it fails on one rank, raise a SyncError on all.
 
-        Every step starts with a round in which ranks report failures, and one more such round ends the work.
-        So wherever a rank fails, the others' next round is the one in which it reports.
+        Every step starts with a round in which a rank can report a failure, and one more such round ends the
+        work. So wherever a rank fails, the others' next round is the one in which it reports.
         """
         try:
             result = work()
         except SyncError:  # every rank has it already
             raise
-        except Exception as error:
-            failure = error
-
-            def fail() -> _T:
-                raise failure
-
-            return self._channel.confirm(self._label, fail)
-        return self._channel.confirm(self._label, lambda: result)
+        except Exception:
+            with self._channel.before_follow_up(self._label):
+                raise
+        self._channel.follow_up(make_topic("shards done", self._label))
+        return result
 
     def all_gather(self, value: Any) -> list[Any]:
         """Each rank's nested value. Other ranks' tensors may arrive on any device."""
-        return self._channel.share("shards", self._label, lambda: value)
+        return share(self._channel, "shards", self._label, lambda: value)
 
     def all_to_all(self, columns: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
-        """Send the first `counts[0]` rows of each column to rank 0, the next `counts[1]` to rank 1, and so on.
+        """Send each column's first `counts[0]` rows to rank 0, the next `counts[1]` to rank 1, and so on.
 
         Returns the rows that came, in rank order and on the columns' device.
         """
         reports = self.all_gather((list(counts), not columns[0].is_cpu, settings.current.chunk_bytes))
-        incoming = [sent[self.rank] for sent, _, _ in reports]
-        most_rows = max(max(sent) for sent, _, _ in reports)
-        device = self._channel.link.device(any(on_accelerator for _, on_accelerator, _ in reports))
-        step = step_bytes(min(_STAGING_BYTES, *(chunk for _, _, chunk in reports)), self.world)
+        all_counts, on_accelerator, chunk_sizes = zip(*reports)
+        incoming, most_rows = [sent[self.rank] for sent in all_counts], max(map(max, all_counts))
+        widths = [column.shape[1:].numel() * column.itemsize for column in columns]
 
-        def prepare() -> Any:
-            with torch.inference_mode(False):
-                boxes = [allocate((step * self.world,), torch.uint8, device) for _ in range(2)]
+        with self._channel.confirming(self._label):
+            device = self._channel.info.device(any(on_accelerator))
+            chunk = min(*chunk_sizes, _MOST_HOST_CHUNK_BYTES) if device.type == "cpu" else min(chunk_sizes)
+            step = max(1, min(chunk // self.world, most_rows * max(widths)))  # bytes between two ranks
+            with torch.inference_mode(False):  # gloo's threads may not write to inference tensors
+                outbox, inbox = allocate((2, step * self.world), torch.uint8, device)
             results = [allocate((sum(incoming), *one.shape[1:]), one.dtype, one.device) for one in columns]
-            return boxes, results, [as_bytes(one) for one in columns]
+            sources = list(map(as_bytes, columns))
 
-        (outbox, inbox), results, sources = self._channel.confirm(self._label, prepare)
-        for source, result in zip(sources, results):
-            width = result.shape[1:].numel() * result.itemsize
+        for source, result, width in zip(sources, results, widths):
             sends = list(source.split([count * width for count in counts]))
             receives = list(as_bytes(result).split([count * width for count in incoming]))
             receives[self.rank].copy_(sends[self.rank])
             sends[self.rank] = receives[self.rank] = source[:0]
             for offset in range(0, most_rows * width, step):
-                out, into = ([one[offset : offset + step] for one in side] for side in (sends, receives))
-                sizes_out, sizes_in = [len(one) for one in out], [len(one) for one in into]
-                for box, one in zip(outbox[: sum(sizes_out)].split(sizes_out), out):
-                    box.copy_(one)
-                try:
-                    dist.all_to_all_single(
-                        inbox[: sum(sizes_in)],
-                        outbox[: sum(sizes_out)],
-                        sizes_in,
-                        sizes_out,
-                        group=self._channel.link.group,
-                    )
-                except RuntimeError as error:
-                    raise collective_failed(self._label()) from error
-                for box, one in zip(inbox[: sum(sizes_in)].split(sizes_in), into):
-                    one.copy_(box)
+                window = slice(offset, offset + step)
+                self._trade([one[window] for one in sends], [one[window] for one in receives], outbox, inbox)
         return results
+
+    def _trade(self, sends: list[Tensor], receives: list[Tensor], outbox: Tensor, inbox: Tensor) -> None:
+        """One collective, which sends `sends[r]` to rank r and fills `receives[r]` from it."""
+        send_sizes, receive_sizes = list(map(len, sends)), list(map(len, receives))
+        outbox, inbox = outbox[: sum(send_sizes)], inbox[: sum(receive_sizes)]
+        for slot, piece in zip(outbox.split(send_sizes), sends):
+            slot.copy_(piece)
+        try:
+            dist.all_to_all_single(inbox, outbox, receive_sizes, send_sizes, self._channel.info.group)
+        except RuntimeError as error:
+            raise collective_failed(self._label()) from error
+        for slot, piece in zip(inbox.split(receive_sizes), receives):
+            piece.copy_(slot)

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from metricsync.sharded import arrays
-from metricsync.sharded.arrays import CPU
 from metricsync.sharded.peers import Peers
+from metricsync.tensors import CPU
 
 _RANGES_PER_RANK = 4  # several small ranges even out the load, and need less working memory than one
 _SAMPLES_PER_RANGE = 64

@@ -27,6 +27,7 @@ from metricsync.sharded.contract import (
 )
 from metricsync.sharded.peers import Peers
 from metricsync.sharded.queries import Formula, QueryShard, Rankings
+from metricsync.tensors import CPU
 
 _FORMULAS: dict[str, Formula | None] = {
     "RetrievalAUROC": None,
@@ -169,7 +170,7 @@ def _needs_positive_score(metric: Any, formula: Formula) -> bool:
     """In later releases, some metrics take a document as retrieved only if its score is above zero."""
     if formula in (formulas.fall_out, formulas.normalized_dcg):
         return False
-    score, target = torch.tensor([-1.0], device=arrays.CPU), torch.tensor([1], device=arrays.CPU)
+    score, target = torch.tensor([-1.0], device=CPU), torch.tensor([1], device=CPU)
     return not names.score_query(metric, score, target)
 
 

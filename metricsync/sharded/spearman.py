@@ -16,11 +16,11 @@ from torch import Tensor
 from torchmetrics.functional import spearman_corrcoef
 from torchmetrics.utilities import dim_zero_cat
 
-from metricsync.memory import allocate
 from metricsync.sharded import arrays
 from metricsync.sharded.contract import Family, Job, NeedsWholeState, Outcome
 from metricsync.sharded.peers import Peers
 from metricsync.sharded.ranges import Shard, shuffle_by_range
+from metricsync.tensors import CPU, allocate
 
 _ROWS_AT_ONCE = 2**16
 
@@ -30,7 +30,7 @@ def compute_whole(metric: Any) -> Tensor:
     preds, target = dim_zero_cat(metric.preds).detach(), dim_zero_cat(metric.target).detach()
     if not _are_covered(preds.dtype, target.dtype, preds.shape, target.shape) or not preds.numel():
         return type(metric).compute(metric)  # type: ignore[no-any-return]
-    device = arrays.CPU if preds.is_mps else preds.device  # which has no float64
+    device = CPU if preds.is_mps else preds.device  # which has no float64
     rows, places, has_nan = len(preds), [], []
     for state in (preds, target):
         columns, nans = _read_columns(
@@ -142,7 +142,7 @@ def _correlation(sums: Tensor, preds_dtype: torch.dtype, target_dtype: torch.dty
 @functools.cache
 def _stock_dtype(preds: torch.dtype, target: torch.dtype, default: torch.dtype) -> torch.dtype:
     """Some releases return the states' dtype and some the default one, so ask this release."""
-    pair = torch.tensor([0, 1], device=arrays.CPU)
+    pair = torch.tensor([0, 1], device=CPU)
     return spearman_corrcoef(pair.to(preds), pair.to(target)).dtype
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from helpers import alone, logged, rank, same
 
-from metricsync.channel import channel_for
+from metricsync.comm import channel_for
 from metricsync.sharded import Peers, compute_in_shards, why_not_shardable
 
 

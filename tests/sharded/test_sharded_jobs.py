@@ -80,6 +80,17 @@ def test_dtypes_may_differ_by_rank_and_chunks_may_be_tiny():
 
 
 @on_ranks(world=3)
+def test_batches_may_be_empty_or_scalars():
+    nothing, pairs = (torch.empty(0), torch.empty(0)), torch.rand(2, 9, 1, generator=seeded(0))
+    check([SpearmanCorrCoef], [[nothing], [pairs], []])
+    check([SpearmanCorrCoef], [[nothing], list(pairs[..., 0].T), []])
+    check(
+        [partial(BinaryAUROC, ignore_index=-1)],
+        [[(torch.ones(2), -torch.ones(2).long())], [binary(0, 9)], []],
+    )
+
+
+@on_ranks(world=3)
 def test_a_subgroup_computes_on_its_own_data():
     group = dist.new_group([1, 2])
     metrics, references = fed([BinaryAUROC], [[], [binary(1, 30)], [binary(2, 40)]])
