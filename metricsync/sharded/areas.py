@@ -84,7 +84,7 @@ def _sum_range(positives: Tensor, negatives: Tensor, above: list[int], limits: l
     for first in range(0, len(bounds) - 1, _STEPS_AT_ONCE):
         block = bounds[first : first + _STEPS_AT_ONCE + 1]
         scores = positives.index_select(0, block[:-1])
-        below, not_above = arrays.search(negatives, scores, "left"), arrays.search(negatives, scores, "right")
+        below, not_above = arrays.search(negatives, scores)
         steps = _Steps(
             positives=block.diff().double(),
             negatives=(not_above - below).double(),

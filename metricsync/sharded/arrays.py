@@ -7,7 +7,6 @@ knows the difference. Pass only tensors of your own: numpy's view leaves a tenso
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
 import numpy as np
 import torch
@@ -71,11 +70,15 @@ def repeat(values: Tensor, counts: Tensor) -> Tensor:
     return torch.from_numpy(values.numpy().repeat(counts.numpy()))
 
 
-def search(ordered: Tensor, values: Tensor, side: Literal["left", "right"]) -> Tensor:
-    """How many of `ordered` are below each value ('left'), or not above it ('right')."""
-    if not ordered.is_cpu:
-        return torch.searchsorted(ordered, values, side=side)
-    return torch.from_numpy(ordered.numpy().searchsorted(values.numpy(), side))
+def search(ordered: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """How many of `ordered` are below each value, and how many are not above it."""
+    if not ordered.is_cpu or not len(ordered):
+        return torch.searchsorted(ordered, values), torch.searchsorted(ordered, values, right=True)
+    haystack, needles = ordered.numpy(), values.numpy()
+    below = haystack.searchsorted(needles)
+    not_above, (found,) = below.copy(), (haystack.take(below, mode="clip") == needles).nonzero()
+    not_above[found] = haystack.searchsorted(needles[found], "right")
+    return torch.from_numpy(below), torch.from_numpy(not_above)
 
 
 def equals(values: Tensor, number: int) -> Tensor:
@@ -83,9 +86,26 @@ def equals(values: Tensor, number: int) -> Tensor:
     return torch.from_numpy(values.numpy() == number) if in_numpy else values == number
 
 
+def count_nonzero(values: Tensor) -> int:
+    in_numpy = values.is_cpu and not values.is_floating_point()
+    return int(np.count_nonzero(values.numpy()) if in_numpy else values.count_nonzero())
+
+
 def select(values: Tensor, mask: Tensor) -> Tensor:
     """A copy of the values where the mask is true."""
     return torch.from_numpy(values.numpy()[mask.numpy()]) if values.is_cpu else values[mask]
+
+
+def separate(values: Tensor, mask: Tensor) -> list[Tensor]:
+    """The values where the mask is true, and the rest, each in any order. The argument may be overwritten."""
+    if not values.is_cpu:
+        return [values[mask], values[~mask]]
+    # Fill the holes with values from the end, so that the rest need not be copied.
+    array, flags = values.numpy(), mask.numpy()
+    (holes,) = flags.nonzero()
+    chosen, end = array.take(holes), len(array) - len(holes)
+    array[holes[: holes.searchsorted(end)]] = array[end:].compress(~flags[end:])
+    return [torch.from_numpy(chosen), values[:end]]
 
 
 def run_bounds(*columns: Tensor) -> Tensor:
@@ -106,7 +126,7 @@ def join(batches: Sequence[Tensor], dtype: torch.dtype, device: torch.device) ->
     """One-dimensional batches end to end, in a new tensor. There may be none."""
     joined = allocate((sum(batch.shape[0] for batch in batches),), dtype, device)
     if batches:
-        torch.cat([batch.to(device, dtype) for batch in batches], out=joined)
+        torch.cat([batch.to(device) for batch in batches], out=joined)
     return joined
 
 
@@ -127,13 +147,13 @@ def in_blocks(batches: Sequence[Tensor], device: torch.device) -> Iterator[Tenso
         yield torch.cat(waiting)
 
 
-def by_column(
-    blocks: Iterator[Tensor], shape: tuple[int, int], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """Blocks of rows as one new tensor of shape (columns, rows), so that each column is contiguous."""
-    columns, start = allocate(shape, dtype, device), 0
-    for block in blocks:
-        rows = block.reshape(-1, shape[0])
-        columns.T[start : start + len(rows)] = rows
-        start += len(rows)
+def by_column(batches: Sequence[Tensor], count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The batches as one new tensor of `count` rows, one for each of their columns, or for all if it is 1."""
+    if count == 1:
+        return join([batch.flatten() for batch in batches], dtype, device).unsqueeze(0)
+    columns = allocate((count, sum(batch.numel() for batch in batches) // count), dtype, device)
+    start = 0
+    for block in in_blocks(batches, device):
+        columns.T[start : start + len(block)] = block
+        start += len(block)
     return columns

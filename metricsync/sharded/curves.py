@@ -7,7 +7,6 @@ Only scores travel, because a column's positives and negatives are sent as two s
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +28,6 @@ _OPTIONS = {
     "MultilabelAUROC": _BY_LABEL,
     "MultilabelAveragePrecision": _BY_LABEL,
 }
-_NEGATIVE, _POSITIVE, _IGNORED = 0, 1, 2
 
 # torchmetrics' own words, so that a user's warning filters still match.
 _NO_NEGATIVES = (
@@ -109,55 +107,50 @@ def _compute(peers: Peers, job: Job) -> list[Outcome]:
 
 def _read_columns(peers: Peers, job: Job, layout: _Layout) -> list[list[Tensor]]:
     """This rank's scores of the positives and of the negatives, for each column."""
-    preds = job.states["preds"]
-    count = 1 if layout.pooled else layout.row_shape[0]
-    shape = count, job.local_rows * math.prod(layout.row_shape) // count
-    blocks = arrays.in_blocks(preds.batches, job.device)
-    scores = arrays.by_column(blocks, shape, arrays.sorting_dtype(preds.dtype), job.device)
+    preds, count = job.states["preds"], 1 if layout.pooled else layout.row_shape[0]
+    scores = arrays.by_column(preds.batches, count, arrays.sorting_dtype(preds.dtype), job.device)
     # Stock makes a threshold of each nan or infinity, in whatever order torch's sort leaves them.
-    is_usual = not scores.numel() or all(map(math.isfinite, scores.aminmax()))
-
-    columns = []
-    for column, (is_positive, is_negative) in zip(scores, _masks(job, layout, shape)):
-        series = [arrays.select(column, is_positive), arrays.select(column, is_negative)]
-        columns.append([*map(arrays.sort, series)] if ranges_per_column(count, peers.world) > 1 else series)
+    are_finite = not scores.numel() or all(map(math.isfinite, scores.aminmax()))
+    targets = job.states["target"].batches
     if layout.by_class:
-        is_usual &= sum(len(positives) for positives, _ in columns) == job.local_rows
+        columns, are_in_range = _separate_by_class(scores, targets)
     else:
-        kept = sum(len(series) for column in columns for series in column)
-        is_usual &= kept + _count_ignored(job, layout) == scores.numel()
-    require_everywhere(peers, is_usual, "a score is nan or infinite, or a target is out of range")
-    return columns
-
-
-def _masks(job: Job, layout: _Layout, shape: tuple[int, int]) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each column, which samples are positive, and which are negative."""
-    batches = job.states["target"].batches
-    if layout.by_class:
-        classes = arrays.join(batches, torch.int64, job.device)
-        for number in range(shape[0]):
-            is_positive = arrays.equals(classes, number)
-            yield is_positive, ~is_positive
-    else:
-        labels = arrays.by_column(
-            map(_narrow, arrays.in_blocks(batches, job.device)), shape, torch.int8, job.device
-        )
-        for column in labels:
-            yield arrays.equals(column, _POSITIVE), arrays.equals(column, _NEGATIVE)
-
-
-def _narrow(targets: Tensor) -> Tensor:
-    """A byte for each target: 0, 1, or _IGNORED for any other."""
-    return (
-        _IGNORED - arrays.equals(targets, 1).view(torch.int8) - 2 * arrays.equals(targets, 0).view(torch.int8)
+        columns, are_in_range = _separate_by_label(scores, targets, layout.ignore_index)
+    require_everywhere(
+        peers, are_finite and are_in_range, "a score is not finite, or a target is out of range"
     )
+    if ranges_per_column(count, peers.world) == 1:
+        return columns
+    return [[arrays.sort(series) for series in column] for column in columns]
 
 
-def _count_ignored(job: Job, layout: _Layout) -> int:
-    if layout.ignore_index is None:
-        return 0
-    blocks = arrays.in_blocks(job.states["target"].batches, job.device)
-    return sum(int((block == layout.ignore_index).count_nonzero()) for block in blocks)
+def _separate_by_class(scores: Tensor, targets: list[Tensor]) -> tuple[list[list[Tensor]], bool]:
+    """Each column's two series, and whether every target names a class."""
+    classes = arrays.join(targets, torch.int64, scores.device)
+    columns = [
+        arrays.separate(column, arrays.equals(classes, number)) for number, column in enumerate(scores)
+    ]
+    return columns, sum(len(positives) for positives, _ in columns) == len(classes)
+
+
+def _separate_by_label(
+    scores: Tensor, targets: list[Tensor], ignore_index: int | None
+) -> tuple[list[list[Tensor]], bool]:
+    """Each column's two series, and whether every target is 0, 1 or ignored."""
+    positive_blocks, kept_blocks, unexplained = [], [], 0
+    for block in arrays.in_blocks(targets, scores.device):
+        positive_blocks.append(arrays.equals(block, 1))
+        unexplained += arrays.count_nonzero(block) - arrays.count_nonzero(positive_blocks[-1])
+        if ignore_index is not None:
+            kept_blocks.append(block != ignore_index)
+            unexplained -= block.numel() - arrays.count_nonzero(kept_blocks[-1])
+    pairs = list(zip(scores, arrays.by_column(positive_blocks, len(scores), torch.bool, scores.device)))
+    if ignore_index is not None:
+        is_kept = arrays.by_column(kept_blocks, len(scores), torch.bool, scores.device)
+        pairs = [
+            (arrays.select(one, kept), arrays.select(mask, kept)) for (one, mask), kept in zip(pairs, is_kept)
+        ]
+    return [arrays.separate(column, is_positive) for column, is_positive in pairs], not unexplained
 
 
 def _finish(metric: Any, areas: Areas, job: Job) -> Outcome:

@@ -110,8 +110,7 @@ def _choose_cuts(peers: Peers, columns: list[list[Tensor]], ranges: int, longest
 
 def _count_ranges(ordered: Tensor, cuts: Tensor) -> Tensor:
     """For each range, how many of the values are inside it, and how many equal its upper cut."""
-    cuts = cuts.to(ordered.device)
-    edges = torch.stack([arrays.search(ordered, cuts, "left"), arrays.search(ordered, cuts, "right")], dim=1)
+    edges = torch.stack(arrays.search(ordered, cuts.to(ordered.device)), dim=1)
     bounds = torch.tensor([0, *edges.flatten().tolist(), len(ordered), len(ordered)], device=CPU)
     return bounds.cummax(0).values.diff().view(-1, 2)  # of equal cuts, the first takes the tied values
 

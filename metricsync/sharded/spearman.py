@@ -33,9 +33,7 @@ def compute_whole(metric: Any) -> Tensor:
     device = CPU if preds.is_mps else preds.device  # which has no float64
     rows, places, has_nan = len(preds), [], []
     for state in (preds, target):
-        columns, nans = _read_columns(
-            [state], rows, state.shape[1:], arrays.sorting_dtype(state.dtype), device
-        )
+        columns, nans = _read_columns([state], state.shape[1:], arrays.sorting_dtype(state.dtype), device)
         places += [_places(column, 0, rows) for column in columns]
         has_nan.append(nans)
     value = _correlation(_sum_products(places, has_nan), preds.dtype, target.dtype)
@@ -57,7 +55,7 @@ def _compute(peers: Peers, job: Job) -> list[Outcome]:
     dtype = arrays.sorting_dtype(preds.dtype, target.dtype)
     series, orders, has_nan = [], [], []
     for state in (preds, target):
-        columns, nans = _read_columns(state.batches, job.local_rows, state.row_shape, dtype, job.device)
+        columns, nans = _read_columns(state.batches, state.row_shape, dtype, job.device)
         has_nan.append(nans)
         orders += [arrays.stable_order(column).to(_index_dtype(job.local_rows)) for column in columns]
         series += [[column.index_select(0, order)] for column, order in zip(columns, orders[-len(columns) :])]
@@ -76,11 +74,13 @@ def _index_dtype(rows: int) -> torch.dtype:
 
 
 def _read_columns(
-    batches: list[Tensor], rows: int, row_shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    batches: list[Tensor], row_shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """A copy of a state with a column in each row and zero in place of nan, and which columns held a nan."""
-    columns = arrays.by_column(arrays.in_blocks(batches, device), (math.prod(row_shape), rows), dtype, device)
-    has_nan = columns.amax(1).isnan() if rows else columns.new_zeros(len(columns), dtype=torch.bool)
+    columns = arrays.by_column(batches, math.prod(row_shape), dtype, device)
+    has_nan = (
+        columns.amax(1).isnan() if columns.numel() else columns.new_zeros(len(columns), dtype=torch.bool)
+    )
     if has_nan.any():
         columns.masked_fill_(columns.isnan(), 0)
     return columns, has_nan
