@@ -1,4 +1,6 @@
-import multiprocessing
+import multiprocessing.forkserver
+import os
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -13,5 +15,8 @@ settings.load_profile("seeded")
 def ranks():
     """Ranks fork from a server that has done the slow imports, so replacing a dead one costs little."""
     multiprocessing.set_forkserver_preload(["metricsync.testing", "metricsync.lightning", "torch._dynamo"])
+    # torch looks up a name for each connection to a store, which stalls for seconds if the query is dropped.
+    with mock.patch.dict(os.environ, RES_OPTIONS="attempts:0"):
+        multiprocessing.forkserver.ensure_running()
     with RankPool("forkserver") as pool:
         yield pool

@@ -76,6 +76,16 @@ def logged(level):
         logger.setLevel(logging.NOTSET)
 
 
+@contextlib.contextmanager
+def warned():
+    """Collects the text of each warning."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield texts
+    texts += [str(warning.message) for warning in caught]
+
+
 def on_ranks(world=2, deadline=60, store="tcp"):
     """Make a test whose body runs on every rank. Its arguments come from `pytest.mark.parametrize`."""
 

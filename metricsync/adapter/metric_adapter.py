@@ -31,6 +31,7 @@ from metricsync.matching import (
     live_metrics,
 )
 from metricsync.private import torchmetrics_names as tm
+from metricsync.sharded import corrected_compute
 
 _PICKLE_FORMAT = 2
 
@@ -77,7 +78,11 @@ class MetricAdapter:
     def __call__(self, compute: MethodType) -> Compute:
         if compute.__self__ is not self._metric:  # copy.copy hands the copy this very object
             return self.__deepcopy__({})(compute)
-        return self.around(getattr(type(self._metric), tm.WRAP_COMPUTE)(self._metric, compute))
+        return self.around(self._in_stock_wrapper(compute))
+
+    def _in_stock_wrapper(self, compute: Compute) -> Compute:
+        wrapped: Compute = getattr(type(self._metric), tm.WRAP_COMPUTE)(self._metric, compute)
+        return wrapped
 
     def around(self, compute: Compute) -> Compute:
         """What to call in place of `compute`, which torchmetrics has wrapped."""
@@ -85,6 +90,11 @@ class MetricAdapter:
             return functools.update_wrapper(
                 functools.partial(compute_together, self._metric, compute), compute
             )
+        own = getattr(compute, "__wrapped__", None)
+        if getattr(own, "__self__", None) is not self._metric:
+            self.tracked.has_patched_compute = True
+        elif own and (corrected := corrected_compute(self._metric)):
+            compute = self._in_stock_wrapper(functools.update_wrapper(corrected, own))
         return functools.update_wrapper(functools.partial(self._compute, compute), compute)
 
     def _compute(self, stock_compute: Compute, /, *args: Any, **kwargs: Any) -> Any:

@@ -71,7 +71,7 @@ class GroupInfo:
         try:
             self._backends = backends_of(group)
             self.ranks: list[int] = dist.get_process_group_ranks(group)
-        except (KeyError, ValueError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise TransportError(
                 f"torch.distributed does not know this {type(group).__name__}: it has been destroyed, or was "
                 "built by hand. Pass a group from init_process_group, new_group or a DeviceMesh."

@@ -40,7 +40,8 @@ def farewell_key(rank: int) -> str:
 class _Responder:
     def __init__(self, store: JobStore, rank: int, world: int, says_farewell: bool) -> None:
         self._store, self._rank, self._world, self._says_farewell = store, rank, world, says_farewell
-        self._stopping = threading.Event()
+        self._connection = store.root
+        self._stopping, self._nudge = threading.Event(), threading.Event()
         self._has_ended = False  # from then on, the store may have gone
         self._lock = threading.RLock()
         self.thread = threading.Thread(target=self._run, name="metricsync responder", daemon=True)
@@ -52,6 +53,7 @@ class _Responder:
         with contextlib.suppress(RuntimeError):
             with self._lock:
                 self._stopping.set()
+                self._nudge.set()
                 if not self._has_ended and self._says_farewell:
                     store.set(farewell_key(self._rank), " ".join(store.generations).encode())
                 for rank in () if self._has_ended else range(self._world) if is_host else [self._rank]:
@@ -63,33 +65,43 @@ class _Responder:
     def _run(self) -> None:
         key = question_key(self._rank)
         try:
-            self._store.root.delete_key(key)  # an earlier life of the job may have left it
-            self._store.count(_LISTENING)
-            connection = self._store.connector()()
-            while self._await_question(connection, key):
-                questions = (read_key(connection, key) or b"").splitlines(keepends=True)
-                connection.delete_key(key)
+            self._connection.delete_key(key)  # an earlier life of the job may have left it
+            self._connection.add(_LISTENING, 1)
+            connecting = threading.Thread(target=self._connect, name="metricsync connect", daemon=True)
+            connecting.start()
+            while self._await_question(key):
+                questions = (read_key(self._connection, key) or b"").splitlines(keepends=True)
+                self._connection.delete_key(key)
                 if _STOP in questions:
                     break
-                self._answer(connection, questions)
+                self._answer(questions)
             self._end()
-            connection.add(_LISTENING, -1)
+            connecting.join(_STOP_SECONDS / 2)
+            self._connection.add(_LISTENING, -1)
         except RuntimeError:  # the store has gone
             self._end()
 
-    def _await_question(self, connection: dist.Store, key: str) -> bool:
-        if isinstance(connection, dist.TCPStore):
-            if not self._stopping.is_set():
-                connection.wait([key], FOR_EVER)
-        else:  # its own wait would poll a hundred times a second
-            while not (self._stopping.wait(_POLL_SECONDS) or connection.check([key])):
-                pass
+    def _connect(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._connection = self._store.connector()()
+            self._nudge.set()
+
+    def _await_question(self, key: str) -> bool:
+        """It polls while it has only the shared connection, since connecting can stall for seconds."""
+        while not self._stopping.is_set():
+            if self._connection is not self._store.root:
+                self._connection.wait([key], FOR_EVER)
+                break
+            if self._connection.check([key]):
+                break
+            self._nudge.wait(_POLL_SECONDS)
+            self._nudge.clear()
         return not self._stopping.is_set()
 
-    def _answer(self, connection: dist.Store, questions: list[bytes]) -> None:
+    def _answer(self, questions: list[bytes]) -> None:
         place = describe_main_thread() if settings.current.stacks else "does not send its stack."
         for question in questions:
-            connection.append(question.decode().strip(), json.dumps([self._rank, place]) + "\n")  # type: ignore[attr-defined]
+            self._connection.append(question.decode().strip(), json.dumps([self._rank, place]) + "\n")  # type: ignore[attr-defined]
 
     def _end(self) -> None:
         with self._lock:

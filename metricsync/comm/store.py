@@ -66,10 +66,14 @@ class JobStore:
         if not hasattr(self._per_thread, "waiter"):
             self._per_thread.waiter = _Waiter(self.connector())
         waiter: _Waiter = self._per_thread.waiter
-        if waiter.wait(key, seconds):
-            return True
-        # The helper may be connecting still, or have lost the store. In that case this raises.
-        return not waiter.is_waiting_for(key) and self.root.check([key])
+        if waiter.is_connected.is_set():
+            # The helper may be stuck on an earlier key, or have lost the store. In that case `check` raises.
+            return waiter.wait(key, seconds) or (not waiter.is_waiting_for(key) and self.root.check([key]))
+        # Connecting looks up a name, which can stall for seconds.
+        start = self.now()
+        while not (found := self.root.check([key])) and (waited := self.now() - start) < seconds:
+            self.sleep(waited / 2)
+        return found
 
     def delete_later(self, *keys: str) -> None:
         self._garbage.extend(keys)
@@ -97,7 +101,8 @@ class _Waiter:
         self._found: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._in_progress: set[str] = set()
         self._latest = ""
-        arguments = connect, self._wanted, self._in_progress, self._found
+        self.is_connected = threading.Event()
+        arguments = connect, self.is_connected, self._wanted, self._in_progress, self._found
         threading.Thread(target=_wait_for_keys, args=arguments, name="metricsync wait", daemon=True).start()
         weakref.finalize(self, self._wanted.put, None)
 
@@ -118,12 +123,14 @@ class _Waiter:
 
 def _wait_for_keys(
     connect: Callable[[], dist.Store],
+    is_connected: threading.Event,
     wanted: queue.SimpleQueue[str | None],
     in_progress: set[str],
     found: queue.SimpleQueue[str],
 ) -> None:
     with contextlib.suppress(RuntimeError):  # the store has gone, as the waiting thread will find
         store = connect()
+        is_connected.set()
         while key := wanted.get():
             in_progress.add(key)
             try:

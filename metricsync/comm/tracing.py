@@ -26,6 +26,7 @@ def run_eagerly(function: Callable[..., _T], *args: object) -> _T:
     return function(*args)
 
 
-def log_exchange(what: Callable[[], str], size: int, start: float) -> None:
+def log_exchange(what: Callable[[], str], size: int, start: float, details: Callable[[], str] = str) -> None:
     if logger.isEnabledFor(logging.DEBUG):
-        logger.debug("Exchanged %s: %d bytes in %.2f ms.", what(), size, 1000 * (time.perf_counter() - start))
+        milliseconds = 1000 * (time.perf_counter() - start)
+        logger.debug("Exchanged %s: %d bytes in %.2f ms. %s", what(), size, milliseconds, details())

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from metricsync.comm import Delivery, sum_in_slices
-from metricsync.exchange.payload import MetricPayload
+from metricsync.exchange.payload import Announced, MetricPayload
 from metricsync.matching import TrackedMetric
 from metricsync.private.torch_names import finished
 from metricsync.state import CompactTensor, Form, JoinedList, read, travels_apart
 from metricsync.tensors import common_dtype
 from metricsync.wire import Leaf
 
-Announced = Sequence[Sequence[MetricPayload]]  # for each metric, by rank
 Sums = dict[str, Tensor]  # one metric's finished sums, by state
 
 

@@ -19,21 +19,31 @@ _SLICED_ELEMENTS = 2**18  # a float sum of this size is added in slices, and not
 Encoded = dict[tuple[int, Kind, bool], Form]
 
 
+class ShardOffer(NamedTuple):
+    """Says that a rank could compute a metric in shards."""
+
+    job: str  # the class and its options, which must be equal on every rank
+    size: int  # of this rank's states, in bytes
+    limit: float  # this rank's `shard_above`
+
+
 class MetricPayload(NamedTuple):
     """It travels as a plain tuple. The defaults make a payload without states."""
 
     layout: str = ""
-    forms: Sequence[Form] = ()  # one for each state
+    forms: Sequence[Form] = ()  # one for each state, or none if the states stay behind
     idle: bool = False
     history: tuple[Any, ...] = tuple(History())
     keeps_cache: bool = False  # its cached value will do, unless another rank has news
     updates: int | None = None  # sent only where needed, as equal manifests are quicker to merge
     attributes: dict[str, object] | None = None  # plain attributes that the class's `compute` needs
+    offer: tuple[str, int, float] | None = None  # a `ShardOffer`
 
 
-def make_payload(tracked: TrackedMetric, request: Request, encoded: Encoded) -> MetricPayload:
-    if not request.sends_states_of(tracked):
-        return MetricPayload()
+Announced = Sequence[Sequence[MetricPayload]]  # for each metric, every rank's payload without its data
+
+
+def encode_states(tracked: TrackedMetric, request: Request, encoded: Encoded) -> list[Form]:
     reader = tracked.reader
     forms: list[Form] = []
     for state, value in zip(reader.states, reader.values()):
@@ -47,6 +57,13 @@ def make_payload(tracked: TrackedMetric, request: Request, encoded: Encoded) -> 
             except Unsendable as error:
                 raise unsendable_state(tracked, state, error) from None
         forms.append(encoded[key])
+    return forms
+
+
+def make_payload(
+    tracked: TrackedMetric, request: Request, forms: list[Form], offer: ShardOffer | None
+) -> MetricPayload:
+    reader = tracked.reader
     counted = tracked.nesting is Nesting.WINDOWED or any(state.reduction == "mean" for state in reader.states)
     return MetricPayload(
         layout=reader.layout,
@@ -56,6 +73,7 @@ def make_payload(tracked: TrackedMetric, request: Request, encoded: Encoded) -> 
         keeps_cache=request.may_keep_cache(tracked),
         updates=tracked.updates if counted else None,
         attributes={name: getattr(tracked.metric, name, None) for name in reader.correction.carried} or None,
+        offer=offer and (offer.job, offer.size, offer.limit),
     )
 
 
@@ -77,15 +95,12 @@ def values_of_state(ranks: Sequence[int], payloads: Sequence[MetricPayload], ind
     return [RankValue(rank, read(one.forms[index]), one.idle) for rank, one in zip(ranks, payloads)]
 
 
-def announced_payloads(delivery: Delivery) -> list[list[MetricPayload]]:
-    """For each metric, every rank's payload as its manifest describes it: with shapes, but without data."""
+def announced_payloads(delivery: Delivery) -> Announced:
     by_metric = zip(*[manifest.outline for manifest in delivery.manifests])
     return [[MetricPayload(*fields) for fields in by_rank] for by_rank in by_metric]
 
 
-def check_payloads(
-    channel: Channel, metrics: Sequence[TrackedMetric], announced: Sequence[Sequence[MetricPayload]]
-) -> None:
+def check_payloads(channel: Channel, metrics: Sequence[TrackedMetric], announced: Announced) -> None:
     """Raise if a metric cannot be merged. Every rank has the same manifests, and so finds the same."""
     for tracked, payloads in zip(metrics, announced):
         if conflict := _find_conflict(tracked.reader.states, channel.info.ranks, payloads):

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from metricsync.errors import StateError
 from metricsync.exchange.fused import FusedReducer, can_fuse
-from metricsync.exchange.payload import Encoded, MetricPayload, make_payload, unsendable_state
+from metricsync.exchange.payload import Encoded, MetricPayload, encode_states, make_payload, unsendable_state
+from metricsync.exchange.sharding import make_offers
 from metricsync.matching import Request, TrackedMetric
 from metricsync.wire import Message, Unsendable, pack
 
@@ -33,13 +34,27 @@ class Staged(NamedTuple):
 _cached_plans: dict[Hashable, Staged] = {}  # without any tensors
 
 
-def stage(metrics: Sequence[TrackedMetric], request: Request) -> Staged:
+def stage(
+    metrics: Sequence[TrackedMetric],
+    request: Request,
+    world: int,
+    sharded: Sequence[TrackedMetric] | None = None,
+) -> Staged:
+    """Once the ranks have decided which metrics are `sharded`, exactly those leave their states behind."""
     key, tensors = _plan_key(metrics, request)
     if plan := _cached_plans.get(key):
         return Staged(plan.message.with_tensors(tensors), plan.payloads, plan.reducer)
 
     encoded: Encoded = {}
-    payloads = [make_payload(tracked, request, encoded) for tracked in metrics]
+    offers, payloads = make_offers(metrics, request), []
+    if sharded is None:
+        sharded = [tracked for tracked, offer in offers.items() if offer.size * world > offer.limit]
+    for tracked in metrics:
+        if request.sends_states_of(tracked):
+            forms = [] if tracked in sharded else encode_states(tracked, request, encoded)
+            payloads.append(make_payload(tracked, request, forms, offers.get(tracked)))
+        else:
+            payloads.append(MetricPayload())
     message = _pack_payloads(metrics, payloads, request)
     message.accelerator = message.accelerator or _accelerator_of(metrics)
     states = [tracked.reader.states for tracked in metrics]

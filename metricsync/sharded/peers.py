@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from metricsync import settings
-from metricsync.comm import Channel, Label, collective_failed, make_topic, share
+from metricsync.comm import Channel, Label, all_to_all, make_topic, share
 from metricsync.errors import SyncError
 from metricsync.tensors import allocate, as_bytes
 
@@ -57,7 +56,7 @@ class Peers:
         widths = [column.shape[1:].numel() * column.itemsize for column in columns]
 
         with self._channel.confirming(self._label):
-            device = self._channel.info.device(any(on_accelerator))
+            device = self._channel.info.collective_device(any(on_accelerator))
             chunk = min(*chunk_sizes, _MOST_HOST_CHUNK_BYTES) if device.type == "cpu" else min(chunk_sizes)
             step = max(1, min(chunk // self.world, most_rows * max(widths)))  # bytes between two ranks
             with torch.inference_mode(False):  # gloo's threads may not write to inference tensors
@@ -81,9 +80,6 @@ class Peers:
         outbox, inbox = outbox[: sum(send_sizes)], inbox[: sum(receive_sizes)]
         for slot, piece in zip(outbox.split(send_sizes), sends):
             slot.copy_(piece)
-        try:
-            dist.all_to_all_single(inbox, outbox, receive_sizes, send_sizes, self._channel.info.group)
-        except RuntimeError as error:
-            raise collective_failed(self._label()) from error
+        all_to_all(self._channel, self._label, inbox, outbox, receive_sizes, send_sizes)
         for slot, piece in zip(inbox.split(receive_sizes), receives):
             piece.copy_(slot)

@@ -78,8 +78,10 @@ class World:
             for index in range(len(self.classes))
         }
         self.errors, self.wrong = [], []
+        self.is_healthy = self.fault == "none" or (life > 0 and not cut_short and rng.random() < 0.7)
+        self.delay_rate *= not self.is_healthy
         self.alive = ranks = [Rank(self, index, self.program) for index in range(self.size)]
-        victim, moment = rng.choice(ranks), rng.randrange(rng.choice((30, 120, 400)))
+        victim, moment = rng.choice(ranks), rng.randrange(rng.choice((15, 40, 150, 400)))
         if self.fault == "interrupt":
             victim.operations_to_interrupt = moment // 3
         end = moment + rng.randrange(rng.choice((5, 200))) if cut_short else None
@@ -111,7 +113,7 @@ class World:
         if self.wrong and not (self.fault == "late updates" and self.errors):
             raise Violation(f"wrong value in life {life}: {self.wrong[0]}")
         # In different orders, a rank with no new data cannot know whether more is still to come.
-        if self.errors and self.fault == "none" and "may have more to add" not in self.errors[0]:
+        if self.errors and self.is_healthy and "may have more to add" not in self.errors[0]:
             raise Violation(f"needless error: {self.errors[0]}")
 
     def end(self, rank):

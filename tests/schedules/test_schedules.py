@@ -30,10 +30,10 @@ def nothing(*_, **__):
 
 
 GUARDS = {
-    "generations": ("restart", generation, "_COMMITS_TO_TRUST", 1, "wrong value|disagreement|needless"),
+    "generations": ("restart", generation, "_COMMITS_TO_TRUST", 1, "needless error"),
     "log order": ("delays", round, "parse_log", ignore_aborts_once_full, "disagreement"),
     "void loans": ("late updates", Snapshot, "matches", lambda *_: True, "wrong value"),
-    "failed syncs": ("delays", SyncHistory, "note_failure", nothing, "wrong value"),
+    "failed syncs": ("interrupt", SyncHistory, "note_failure", nothing, "wrong value"),
     "deleting keys": ("none", JobStore, "delete_later", nothing, "unbounded"),
     "the host's limit": ("death", round, "_HOST_STAY_SECONDS", 60, "blocked"),
     "interruptions": ("interrupt", Channel, "_note_interruption", nothing, "wrong value"),
@@ -47,9 +47,14 @@ GUARDS = {
 }
 
 
+REACTIONS = {"failed syncs": "go on", "interruptions": "retry"}  # to an error, without which these do no harm
+
+
 @pytest.mark.parametrize("name", GUARDS)
 def test_removing_a_guard_breaks_an_invariant(name):
     fault, owner, guard, stand_in, violation = GUARDS[name]
-    seeds = (seed for seed in range(3000) if simulation.World(seed).fault == fault)
+    worlds = ((seed, simulation.World(seed)) for seed in range(5000))
+    reaction = REACTIONS.get(name)
+    seeds = (seed for seed, world in worlds if world.fault == fault and reaction in (None, world.after_error))
     with mock.patch.object(owner, guard, stand_in), pytest.raises(simulation.Violation, match=violation):
         simulation.run(seeds)

@@ -1,0 +1,143 @@
+"""A cached value on some ranks only gives the right number or a refusal, and never a stale one."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import Holder, exactly, on_ranks, ours, rank, refusal, same_error, warned
+from torchmetrics import MaxMetric, MetricCollection, SumMetric
+from torchmetrics.wrappers import BootStrapper
+
+import metricsync
+from metricsync import MismatchError
+
+STEPS = ([1, 2], [2], [], [0], [1], [])
+
+
+@pytest.mark.parametrize("container", ["alone", "collection", "swapped"])
+@on_ranks(world=3)
+def test_readings_in_a_loop_count_the_ranks_that_have_news(container):
+    metricsync.configure(timeout=5)
+    metrics = metricsync.wrap(MetricCollection({"a": SumMetric(), "b": SumMetric()}, compute_groups=False))
+    keys = "ba" if container == "swapped" and rank() else "ab"
+    expected = 0
+    for fed in [[0, 1, 2], [], []] if container == "swapped" else STEPS:
+        if rank() in fed:
+            metrics.update(1)
+        expected += len(fed)
+        found = metrics.compute() if container == "collection" else {k: metrics[k].compute() for k in keys}
+        assert found == {"a": expected, "b": expected}
+        if rank() == 0:  # from another line, as plot() would
+            assert metrics["a"].compute() == expected
+
+
+class Counting(Holder):
+    computes = 0
+
+    def compute(self):
+        self.computes += 1
+        return self.value
+
+
+@on_ranks()
+def test_the_cached_value_is_kept_if_no_rank_has_news():
+    metric = ours(Counting, torch.tensor(0), "sum")
+    metric.update(1)
+    values = [metric.compute() for _ in range(3)]
+    assert values[0] is values[2] and metric.computes == 1
+
+
+@on_ranks()
+def test_a_member_that_is_cached_on_one_rank_joins_a_call_from_a_new_place():
+    metricsync.configure(timeout=5)
+    metrics = metricsync.wrap(
+        MetricCollection({"sum": SumMetric(), "max": MaxMetric()}, compute_groups=False)
+    )
+    metrics.update(1)
+    metrics.compute()
+    metrics["max"].update(2)
+    if rank():
+        metrics["sum"].update(5)
+    assert metrics.compute() == {"sum": 7, "max": 2}
+
+
+@on_ranks()
+def test_bootstrap_copies_that_drew_no_sample_on_one_rank():
+    torch.manual_seed(rank())
+    spread = metricsync.wrap(BootStrapper(SumMetric(), num_bootstraps=8, raw=True))
+    for _ in range(4):
+        spread.update(torch.ones(1))
+        expected = torch.stack([copy.sum_value for copy in spread.metrics])
+        dist.all_reduce(expected)
+        exactly(spread.compute()["raw"], expected)
+
+
+def cached_on_rank_zero_alone(how):
+    total = ours(SumMetric)
+
+    def step():
+        total.update(1)
+        if how == "dst":
+            metricsync.compute(total, dst=0)
+        else:
+            with metricsync.synced(total):
+                assert rank() or total.compute()
+        assert total.compute() == 2
+
+    return refusal(MismatchError, lambda: [step() for _ in range(2)])
+
+
+@pytest.mark.parametrize("how", ["dst", "synced"])
+def test_a_call_that_one_rank_answered_from_its_cache_pairs_with_no_later_one(ranks, how):
+    words = ["SumMetric", "rank 0 answered from the cache", "rank 1 came to sync", "compute_with_cache=False"]
+    same_error(ranks, cached_on_rank_zero_alone, how, words=words)
+
+
+@on_ranks()
+def test_a_loop_that_only_rereads_needs_no_other_rank_and_says_so_once():
+    metricsync.configure(timeout=5)
+    total, values = ours(SumMetric), []
+    with warned() as texts:
+        for _ in range(2):
+            total.update(1)
+            for _logger in range(1 if rank() else 3):
+                values.append(total.compute().item())
+    assert values == ([2, 4] if rank() else [2, 2, 2, 4, 4, 4])
+    assert ["compute_with_cache=False" in text for text in texts] == [True] * (rank() == 0)
+
+
+@on_ranks()
+def test_a_loop_over_metrics_is_no_reread():
+    metricsync.configure(timeout=5)
+    metrics, values = [ours(SumMetric)], []
+    for step in range(2):
+        if step <= rank():
+            metrics[0].update(1)
+        for metric in metrics:
+            values.append(metric.compute().item())
+    assert values == [2, 3]
+
+
+class Guarded(SumMetric):
+    def compute(self):
+        return super().compute()[None] if self.update_called else torch.tensor([-1.0])
+
+
+@pytest.mark.parametrize("how", ["compute", "collection", "sync"])
+@on_ranks()
+def test_an_idle_rank_is_not_told_that_nothing_was_updated(how):
+    metric = ours(Guarded)
+    whole = metricsync.wrap(MetricCollection({"total": metric}))
+    if rank() == 1:
+        metric.update(5)
+    with warned() as texts:
+        if how == "sync":
+            with metric.sync_context():
+                assert metric.update_called
+        else:
+            assert (whole.compute()["total"] if how == "collection" else metric.compute()) == 5
+            assert metric.compute() == 5  # from the cache
+    assert texts == [] and metric.update_count == rank()
+    metric.reset()
+    with warned() as texts:
+        assert metric.compute() == -1
+    assert rank() or "before the ``update``" in texts[0]

@@ -1,0 +1,190 @@
+"""A rank that does not come is named soon if it is dead, waited for if it is slow, and otherwise located."""
+
+import ctypes
+import os
+import signal
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import logged, on_ranks, ours, rank, refusal
+from torchmetrics import SumMetric
+
+import metricsync
+from metricsync import SyncError, SyncTimeoutError, TransportError
+from metricsync.comm import channel_for, collective, responder
+from metricsync.comm.store import job_store
+
+
+def total_of_one():
+    total = ours(SumMetric)
+    total.update(1)
+    return total
+
+
+def outlive_rank_one(warm, late):
+    total = total_of_one()
+    if warm:
+        metricsync.all_gather(None)
+    dist.barrier()
+    if rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(1.5 * (late and rank() == 2))
+    message = refusal(SyncTimeoutError, total.compute)
+    time.sleep(1.5 * (late and rank() == 0))  # the store stays
+    return message, total.sum_value.item()
+
+
+@pytest.mark.parametrize(("warm", "late"), [(True, False), (False, True)])
+def test_a_dead_rank_is_named_long_before_the_timeout(ranks, warm, late):
+    first, dead, last = ranks.attempt(outlive_rank_one, warm, late, world=3, deadline=20)
+    assert dead.status == "crashed" and first.value == last.value, (first.detail, last.detail)
+    assert "rank 1, which has died" in first.value[0] and first.value[1] == 1
+
+
+@on_ranks(deadline=20)
+def test_without_gloo_a_rank_that_leaves_says_so():
+    with mock.patch.object(responder, "backends_of", return_value={"cuda": "nccl"}):
+        total = total_of_one()
+    channel_for(None).info.has_gloo = False
+    job_store(dist.group.WORLD).set(responder.farewell_key(1), b"metricsync/an earlier life/")
+    time.sleep(1.3 * rank())
+    assert total.compute() == 2
+    total.update(1)
+    if rank():
+        dist.destroy_process_group()
+    else:
+        assert "rank 1, which has died or left" in refusal(SyncTimeoutError, total.compute)
+
+
+@on_ranks()
+def test_a_rank_that_holds_the_interpreter_lock_is_only_slow():
+    metricsync.configure(timeout=4.5)
+    total = total_of_one()
+    metricsync.all_gather(None)
+    with logged(30) as lines:
+        if rank():
+            ctypes.PyDLL(None).usleep(2_500_000)
+        assert total.compute() == 2
+    assert rank() or "rank 1: did not say where it is" in lines[0]
+
+
+def reading_a_slow_disk(secret):
+    dist.barrier()
+
+
+@pytest.mark.parametrize(("stacks", "store"), [(True, "tcp"), (True, "file"), (False, "tcp")])
+def test_the_warning_and_the_error_say_where_the_absent_ranks_are(ranks, stacks, store):
+    texts = ranks.run(wait_for_two_ranks, stacks, world=3, store=store)[2]
+    for text in texts:
+        assert text.count("ranks 0-1: is in reading_a_slow_disk (test_absent_ranks.py:") == stacks
+        assert ("called from wait_for_two_ranks" in text) == stacks and "password" not in text
+    assert len(texts) == 2
+
+
+def wait_for_two_ranks(stacks):
+    metricsync.configure(timeout=1, stacks=stacks)
+    total = total_of_one()
+    dist.barrier()
+    if rank() < 2:
+        return reading_a_slow_disk("password")
+    with logged(30) as lines:
+        lines.append(refusal(SyncTimeoutError, total.compute))
+    dist.barrier()
+    return lines
+
+
+@on_ranks()
+def test_a_rank_may_keep_its_stack_to_itself():
+    metricsync.configure(timeout=0.3, stacks=rank() == 0)
+    total = total_of_one()
+    dist.barrier()
+    assert rank() or "rank 1: does not send its stack" in refusal(SyncTimeoutError, total.compute)
+    dist.barrier()
+
+
+def built_before_the_group(path):
+    me = rank()
+    dist.destroy_process_group()
+    total = total_of_one()
+    dist.init_process_group("gloo", init_method=f"file://{path}", rank=me, world_size=2)
+    metricsync.configure(timeout=1)
+    message = None if me else refusal(SyncTimeoutError, total.compute)
+    dist.barrier()
+    return message
+
+
+def test_a_rank_whose_metrics_are_older_than_its_group_answers(ranks, tmp_path):
+    assert "rank 1: is in built_before_the_group" in ranks.run(built_before_the_group, tmp_path / "store")[0]
+
+
+def our_threads():
+    return sorted(thread.name for thread in threading.enumerate() if thread.name.startswith("metricsync"))
+
+
+@on_ranks()
+def test_threads_and_connections_do_not_grow_with_the_groups_and_end_with_the_job():
+    for _ in range(6):
+        time.sleep(0.02 * rank())
+        metricsync.all_gather(None, dist.new_group())
+    assert our_threads() in (["metricsync responder"], ["metricsync responder", "metricsync wait"])
+    dist.barrier()
+    dist.destroy_process_group()
+    deadline = time.monotonic() + 10
+    while our_threads():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def host_leaves_first(folder):
+    me, store = rank(), dist.FileStore(str(folder / "port"), -1)
+    dist.destroy_process_group()
+    if me == 0:
+        server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        store.set("port", str(server.port))
+    else:
+        server = dist.TCPStore("127.0.0.1", int(store.get("port")))
+    dist.init_process_group("gloo", store=server, rank=me, world_size=2)
+    del server
+    errors = os.dup(2)
+    with open(folder / f"errors {me}", "w+") as file:
+        os.dup2(file.fileno(), 2)
+        assert total_of_one().compute() == 2
+        time.sleep(0.5 * me)
+        dist.destroy_process_group()
+        os.dup2(errors, 2)
+        file.seek(0)
+        return file.read()
+
+
+def test_a_healthy_job_whose_host_leaves_first_prints_nothing(ranks, tmp_path):
+    assert ranks.run(host_leaves_first, tmp_path) == ["", ""]
+
+
+def miss_a_death():
+    """Rank 1 dies in a collective that never ends on rank 0, as gloo's sometimes does not."""
+    metricsync.all_gather(None)
+    never = mock.Mock(**{"is_completed.return_value": False, "wait.side_effect": RuntimeError})
+    start = (lambda *_, **__: os._exit(1)) if rank() else lambda *_, **__: time.sleep(0.3) or never
+    with mock.patch.object(collective.dist, "all_to_all_single", start):
+        return refusal(TransportError, metricsync.all_cat, torch.ones(10**5))
+
+
+def test_a_death_that_gloo_misses_is_noticed(ranks):
+    assert "connection to rank 1 is closed" in ranks.attempt(miss_a_death, deadline=20)[0].value
+
+
+def killed_during_a_transfer(delay):
+    rows = torch.ones(10_000_000)
+    metricsync.all_cat(rows)
+    if rank() == 2:
+        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    return refusal(SyncError, lambda: [len(metricsync.all_cat(rows)) for _ in range(1000)])
+
+
+def test_every_survivor_of_a_kill_during_a_transfer_raises(ranks):
+    outcomes = ranks.attempt(killed_during_a_transfer, 0.05, world=3, deadline=40)
+    assert [outcome.status for outcome in outcomes] == ["returned", "returned", "crashed"]

@@ -1,0 +1,87 @@
+"""Groups, lives and releases share a store without reading each other's keys, and leave few behind."""
+
+import struct
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import exactly, on_ranks, ours, rank, refusal
+from torchmetrics import SumMetric
+
+import metricsync
+from metricsync.comm import posting, rollcall
+from metricsync.comm.store import job_store
+from metricsync.private import torch_names
+
+
+@on_ranks(world=4)
+def test_sibling_groups_on_one_prefix_stay_apart():
+    own = [dist.new_group(members) for members in ([0, 1], [2, 3])][rank() // 2]
+    with mock.patch.object(
+        torch_names, "group_store", return_value=torch_names.group_store(dist.group.WORLD)
+    ):
+        total = ours(SumMetric, process_group=own)
+        metricsync.configure(timeout=5)
+        total.update(10 ** rank())
+        if rank() % 3:  # ranks 0 and 3, which would fill one generation's seats, come first
+            time.sleep(0.2)
+        assert total.compute() == 11 * 100 ** (rank() // 2)
+
+
+@on_ranks()
+def test_destroyed_groups_leave_no_keys():
+    store = job_store(dist.group.WORLD).root
+
+    def keys_after(groups):
+        for _ in range(groups):
+            group = dist.new_group()
+            metricsync.all_gather(None, group)
+            dist.destroy_process_group(group)
+        dist.barrier()
+        return sum("metricsync" in key for key in store.list_keys())
+
+    if hasattr(store, "list_keys"):
+        assert keys_after(20) < 20
+
+
+@on_ranks()
+def test_ranks_with_another_protocol_refuse_each_other():
+    with mock.patch.object(rollcall, "PROTOCOL", f"protocol {3 + rank()}"):
+        message = refusal(metricsync.VersionError, metricsync.all_gather, None)
+    assert "rank 1: protocol 4" in message and "same one on every rank" in message
+
+
+@on_ranks()
+def test_a_rank_of_the_first_release_is_told_in_its_own_format():
+    store = torch_names.group_store(dist.group.WORLD)
+    if rank() == 0:
+        assert "different releases" in refusal(metricsync.SyncError, metricsync.all_gather, None)
+    else:
+        store.set("metricsync/2/2", "0")
+        store.wait(["metricsync/2/2/0/0/bell"])
+        log = store.get("metricsync/2/2/0/0/log")
+        assert (
+            struct.unpack_from("<2s8sII", log)[::2] == (b"\xfeX", len(log) - 18)
+            and b"different releases" in log
+        )
+
+
+@pytest.mark.parametrize("dst", [None, 1])
+@on_ranks(world=3)
+def test_in_a_large_job_records_are_equal_and_sizes_travel_in_a_collective(dst):
+    total = ours(SumMetric)
+    with (
+        mock.patch.object(posting, "_MOST_RANKS_WITH_SIZES", 2),
+        mock.patch.object(
+            rollcall.RollCall, "call", autospec=True, side_effect=rollcall.RollCall.call
+        ) as call,
+    ):
+        joined = metricsync.all_cat(torch.ones(rank()), dst=dst)
+        record = call.call_args.args[2]
+        for step in range(1, 4):  # the last has a cached plan
+            total.update(1)
+            assert total.compute() == 3 * step
+    exactly(joined, torch.ones(3) if dst in (None, rank()) else None)
+    assert len(set(metricsync.all_gather(record))) == 1
