@@ -193,11 +193,11 @@ def score_images(images, cocoeval):
 
 
 FAMILIES = {
-    binary: ("sklearn.metrics", 20),
-    by_class: ("sklearn.metrics", 10),
-    by_label: ("sklearn.metrics", 8),
-    by_query: ("sklearn.metrics", 12),
-    rank_correlation: ("scipy.stats", 14),
+    binary: ("sklearn.metrics", 12),
+    by_class: ("sklearn.metrics", 7),
+    by_label: ("sklearn.metrics", 5),
+    by_query: ("sklearn.metrics", 7),
+    rank_correlation: ("scipy.stats", 10),
     boxes: ("pycocotools.cocoeval", 3),
 }
 
