@@ -14,7 +14,7 @@ from torchmetrics.wrappers import MetricTracker
 
 from metricsync.comm import Channel, channel_for, member_index, run_eagerly
 from metricsync.exchange import fetch_results
-from metricsync.matching import Nesting, Request, TrackedMetric
+from metricsync.matching import Nesting, Request, SyncResult, TrackedMetric
 from metricsync.private import torchmetrics_names as tm
 from metricsync.private.torch_names import children
 
@@ -91,14 +91,31 @@ def holding_results(requests: Sequence[tuple[Channel, Request]]) -> Iterator[Non
     served: list[TrackedMetric] = []
     try:
         for channel, request in requests:
-            for tracked, result in run_eagerly(fetch_results, channel, request).items():
+            for tracked, result in fetch_for_compute(channel, request).items():
                 served.append(tracked)
                 tracked.prefetched = tracked.hold(result)
-                if result.merge or result.value:
-                    tm.drop_cached_value(tracked.metric)
-                if request.call_site:
-                    tracked.history.sync_sites.add(request.call_site)
         yield
     finally:
         for tracked in served:
             tracked.prefetched = None
+
+
+def fetch_for_compute(channel: Channel, request: Request) -> dict[TrackedMetric, SyncResult]:
+    """Fetch the results, and drop the cached values that they outdate."""
+    results = run_eagerly(fetch_results, channel, request)
+    for tracked, result in results.items():
+        if result.merge or result.value:
+            tm.drop_cached_value(tracked.metric)
+        if request.call_site:
+            tracked.history.sync_sites.add(request.call_site)
+    return results
+
+
+@contextlib.contextmanager
+def holding(tracked: TrackedMetric, result: SyncResult) -> Iterator[None]:
+    """During the block, the metric's `sync` takes this result and needs no exchange."""
+    earlier, tracked.prefetched = tracked.prefetched, tracked.hold(result)
+    try:
+        yield
+    finally:
+        tracked.prefetched = earlier

@@ -1,18 +1,23 @@
-"""`compute` on a bound metric, wrapper or collection: exchange first, then let torchmetrics compute."""
+"""`compute` on a bound metric, wrapper or collection: exchange first, then compute on the merged states."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torchmetrics import MetricCollection
 
-from metricsync.adapter.batch import can_prefetch, holding_results, metrics_computed_with
+from metricsync.adapter.batch import (
+    can_prefetch,
+    fetch_for_compute,
+    holding,
+    holding_results,
+    metrics_computed_with,
+)
 from metricsync.adapter.caching import note_cached_read, requests_for_compute
+from metricsync.adapter.syncing import enter_sync
 from metricsync.comm import communication_count
 from metricsync.errors import SyncError
 from metricsync.matching import Nesting, SyncResult, TrackedMetric
@@ -21,26 +26,50 @@ from metricsync.private import torchmetrics_names as tm
 Compute = Callable[..., Any]
 
 
-def compute_metric(tracked: TrackedMetric, stock_compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
-    """`stock_compute` is the class's `compute` in torchmetrics' wrapper, which calls `sync`."""
+def compute_metric(tracked: TrackedMetric, own_compute: Compute, stock_compute: Compute) -> Any:
+    """`own_compute` is the class's.
+
+    `stock_compute` is that in torchmetrics' wrapper, for when nothing syncs.
+    """
     if not tracked.would_sync():
-        return stock_compute(*args, **kwargs)
+        return stock_compute()
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(compute_metric)(tracked, stock_compute, *args, **kwargs)
-    compute = functools.partial(stock_compute, *args, **kwargs)
-    if result := tracked.prefetched_result():  # a batch has exchanged it already
-        return _compute_from(tracked, result, compute)
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(holding_results(requests_for_compute([tracked])))
-        except (SyncError, KeyboardInterrupt):
-            empty_window(tracked)
-            raise
-        if tracked.prefetched:
-            return _compute_from(tracked, tracked.prefetched.result, compute)
-    if tm.has_cached_value(tracked.metric) and tracked.history.updates_at_exchange is not None:
-        note_cached_read(tracked)
-    return _compute_from(tracked, SyncResult(), compute)
+        return torch.compiler.disable(compute_metric)(tracked, own_compute, stock_compute)
+    result = tracked.prefetched_result() or _exchange_alone(tracked)  # a batch may have exchanged it already
+    if tm.has_cached_value(tracked.metric):
+        if result is None and tracked.history.updates_at_exchange is not None:
+            note_cached_read(tracked)
+        return tm.cached_value(tracked.metric) if tracked.history.any_rank_had_data else stock_compute()
+    if result is None:  # there is no other rank
+        return stock_compute()
+    if result.merge is None:
+        return tm.finish_compute(tracked.metric, result.value and result.value())
+    if tracked.has_patched_compute or not (tracked.updates or tracked.history.any_rank_had_data):
+        # The wrapper has more to do: the user's own code, or stock's warning that there was no update.
+        with holding(tracked, result):
+            return stock_compute()
+    enter_sync(tracked, result.merge())
+    try:
+        may_gather_twice = result.plain_states and tracked.reader.local is None
+        value = (
+            _warn_if_it_gathers(tracked, result.plain_states, own_compute)
+            if may_gather_twice
+            else own_compute()
+        )
+    finally:
+        tm.leave_sync(tracked.metric)
+    return tm.finish_compute(tracked.metric, value)
+
+
+def _exchange_alone(tracked: TrackedMetric) -> SyncResult | None:
+    """None if the call may read its cache, or there is no other rank."""
+    try:
+        for channel, request in requests_for_compute([tracked]):
+            return fetch_for_compute(channel, request)[tracked]
+    except (SyncError, KeyboardInterrupt):
+        empty_window(tracked)
+        raise
+    return None
 
 
 def compute_together(container: nn.Module, compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,29 +104,7 @@ def empty_window(tracked: TrackedMetric) -> None:
         type(tracked.metric).reset(tracked.metric)
 
 
-def _compute_from(tracked: TrackedMetric, result: SyncResult, compute: Callable[[], Any]) -> Any:
-    if result.value and not tm.has_cached_value(tracked.metric):
-        return tm.finish_compute(tracked.metric, result.value())
-    if result.plain_states and tracked.reader.local is None:
-        compute = functools.partial(_warn_if_it_gathers, tracked, result.plain_states, compute)
-    if tracked.updates or not tracked.history.any_rank_had_data:
-        return compute()
-    with _counted_as_updated(tracked):
-        return compute()
-
-
-@contextlib.contextmanager
-def _counted_as_updated(tracked: TrackedMetric) -> Iterator[None]:
-    held = tracked.prefetched
-    try:
-        with tm.counted_as_updated(tracked.metric):
-            tracked.prefetched = held and tracked.hold(held.result)  # the count is part of the snapshot
-            yield
-    finally:
-        tracked.prefetched = held
-
-
-def _warn_if_it_gathers(tracked: TrackedMetric, names: tuple[str, ...], compute: Callable[[], Any]) -> Any:
+def _warn_if_it_gathers(tracked: TrackedMetric, names: tuple[str, ...], compute: Compute) -> Any:
     before = communication_count()
     value = compute()
     if communication_count() != before:

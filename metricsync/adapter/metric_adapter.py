@@ -18,7 +18,7 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from metricsync.adapter.batch import is_plain_wrapper
 from metricsync.adapter.computing import Compute, compute_metric, compute_together, empty_window
 from metricsync.adapter.overrides import GatherFunction, is_ours, run_class_sync, sync_dist
-from metricsync.adapter.syncing import merged_states
+from metricsync.adapter.syncing import enter_sync, merged_states
 from metricsync.comm import Group, run_eagerly, start_responder
 from metricsync.errors import SyncError, VersionError
 from metricsync.matching import (
@@ -91,20 +91,27 @@ class MetricAdapter:
                 functools.partial(compute_together, self._metric, compute), compute
             )
         own = getattr(compute, "__wrapped__", None)
-        if getattr(own, "__self__", None) is not self._metric:
-            self.tracked.has_patched_compute = True
-        elif own and (corrected := corrected_compute(self._metric)):
-            compute = self._in_stock_wrapper(functools.update_wrapper(corrected, own))
-        return functools.update_wrapper(functools.partial(self._compute, compute), compute)
+        if (
+            own is None
+            or getattr(own, "__self__", None) is not self._metric
+            or not tm.has_stock_wrapper(self._metric)
+        ):
+            self.tracked.has_patched_compute, own = True, compute
+        elif corrected := corrected_compute(self._metric):
+            own = functools.update_wrapper(corrected, own)
+            compute = self._in_stock_wrapper(own)
+        return functools.update_wrapper(functools.partial(self._compute, own, compute), compute)
 
-    def _compute(self, stock_compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
+    def _compute(self, own: Compute, stock: Compute, /, *args: Any, **kwargs: Any) -> Any:
         attributes = vars(self._metric)
-        still_ours = all(
-            isinstance(attributes.get(name), _InstanceMethod) for name in ("sync", "sync_context")
+        is_still_ours = (
+            type(attributes.get("sync")) is type(attributes.get("sync_context")) is _InstanceMethod
         )
-        if still_ours and is_ours(attributes.get("dist_sync_fn")):
-            return compute_metric(self.tracked, stock_compute, *args, **kwargs)
-        return stock_compute(*args, **kwargs)
+        if not (is_still_ours and is_ours(attributes.get("dist_sync_fn"))):
+            return stock(*args, **kwargs)
+        return compute_metric(
+            self.tracked, functools.partial(own, *args, **kwargs), functools.partial(stock, *args, **kwargs)
+        )
 
     def sync(
         self,
@@ -124,9 +131,7 @@ class MetricAdapter:
                     run_class_sync, tracked, dist_sync_fn, process_group, should_sync, distributed_available
                 )
             elif should_sync and (distributed_available or metric.distributed_available_fn or bool)():
-                merged = run_eagerly(merged_states, tracked, process_group)
-                lacks_updates = not tracked.updates and tracked.history.any_rank_had_data
-                tm.enter_sync(metric, merged | tm.UPDATED if lacks_updates else merged)
+                enter_sync(tracked, run_eagerly(merged_states, tracked, process_group))
         except (SyncError, KeyboardInterrupt) as error:
             if self._step_errors is not None:
                 self._step_errors.append(error)
@@ -242,5 +247,4 @@ def _sync_context(
         yield
     finally:
         if should_unsync and tm.is_synced(metric):
-            unsync = tm.leave_sync if type(metric).unsync is Metric.unsync else type(metric).unsync
-            unsync(metric)
+            metric.unsync()

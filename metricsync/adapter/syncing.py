@@ -33,3 +33,12 @@ def merged_states(
 
 def purpose_of(tracked: TrackedMetric) -> Purpose:
     return Purpose.STEP if tm.in_forward(tracked.metric) else Purpose.TOTAL
+
+
+def enter_sync(tracked: TrackedMetric, merged: dict[str, object]) -> None:
+    """Swap the merged states in.
+
+    A rank that had no update counts as updated meanwhile, if any rank had one.
+    """
+    lacks_updates = tracked.history.any_rank_had_data and not tracked.updates
+    tm.enter_sync(tracked.metric, merged | tm.UPDATED if lacks_updates else merged)

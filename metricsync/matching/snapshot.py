@@ -6,7 +6,7 @@ import operator
 
 from torch import Tensor
 
-from metricsync.private.torch_names import write_count
+from metricsync.private.torch_names import write_counts
 from metricsync.tensors import same_numbers
 
 
@@ -20,11 +20,11 @@ class Snapshot:
         self._counts = counts
         # Lists are copied because `reset` clears them in place.
         self._values = [list(value) if isinstance(value, list) else value for value in values]
-        self._writes = [write_count(value) for value in values if isinstance(value, Tensor)]
+        self._writes = write_counts(values)
 
     def matches(self, counts: tuple[int, int], values: list[object]) -> bool:
-        writes = [write_count(value) for value in self._values if isinstance(value, Tensor)]
-        return (counts, writes) == (self._counts, self._writes) and _unchanged(self._values, values)
+        is_unwritten = counts == self._counts and write_counts(self._values) == self._writes
+        return is_unwritten and _unchanged(self._values, values)
 
 
 def _unchanged(old: object, new: object) -> bool:

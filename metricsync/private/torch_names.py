@@ -67,9 +67,9 @@ def finished(tensor: Tensor) -> Tensor:
     return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor  # type: ignore[attr-defined]
 
 
-def write_count(tensor: Tensor) -> int:
-    """Grows when the tensor is changed in place. Inference tensors keep no such count."""
-    return 0 if tensor.is_inference() else tensor._version
+def write_counts(values: list[object]) -> list[int]:
+    """For each tensor, a number that grows when it is changed in place. Inference tensors keep none."""
+    return [value._version for value in values if isinstance(value, Tensor) and not value.is_inference()]
 
 
 def is_virtual(tensor: Tensor) -> bool:

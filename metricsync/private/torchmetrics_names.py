@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection, SumMetric
 from torchmetrics.metric import CompositionalMetric
 from torchmetrics.utilities import data
@@ -41,7 +41,7 @@ stock_gather = gather_all_tensors
 def verify() -> None:
     require(Metric, [WRAP_COMPUTE, SYNC_DIST, STEP_FORWARD, LOAD_STATES], "torchmetrics")
     require(MetricCollection, [COMPUTE_MEMBERS], "torchmetrics")
-    require(data, ["_squeeze_if_scalar"], "torchmetrics")
+    require(data, ["_squeeze_scalar_element_tensor"], "torchmetrics")
     _verify_instance()
 
 
@@ -71,8 +71,12 @@ def has_cached_value(metric: Metric) -> bool:
     return metric._computed is not None
 
 
+def cached_value(metric: Metric) -> Any:
+    return metric._computed
+
+
 def drop_cached_value(metric: Metric) -> None:
-    metric._computed = None
+    vars(metric)["_computed"] = None
 
 
 def is_synced(metric: Metric) -> bool:
@@ -193,21 +197,16 @@ def gathers_masks_itself(metric: Metric) -> bool:
     )
 
 
-@contextlib.contextmanager
-def counted_as_updated(metric: Metric) -> Iterator[None]:
-    """For a metric with no update of its own, so that neither stock nor the class takes it for empty."""
-    metric._update_count = 1
-    try:
-        yield
-    finally:
-        metric._update_count = 0
+def has_stock_wrapper(metric: Metric) -> bool:
+    """Whether `compute` does no more than sync, call the class's own, unsync and `finish_compute`."""
+    return type(metric)._wrap_compute is Metric._wrap_compute and type(metric).unsync is Metric.unsync
 
 
 def finish_compute(metric: Metric, value: Any) -> Any:
-    """What stock's wrapper does with the value of a class's `compute`."""
-    value = data._squeeze_if_scalar(value)
+    """What stock's wrapper does with the value of a class's `compute`: squeeze, copy and cache it."""
+    value = data.apply_to_collection(value, Tensor, lambda x: data._squeeze_scalar_element_tensor(x).clone())
     if metric.compute_with_cache:
-        metric._computed = value
+        vars(metric)["_computed"] = value
     return value
 
 

@@ -12,6 +12,7 @@ from metricsync.private.torch_names import is_virtual
 from metricsync.wire import manifest
 
 _CONTAINERS = (list, tuple, set, frozenset, Mapping)
+_SHORT = {int, float, bool, type(None), Tensor}
 
 
 class Unsendable(ValueError):
@@ -39,11 +40,14 @@ def check_size(value: object) -> None:
 
 def _measure(value: object, depth: int, known: dict[int, tuple[int, int, object]]) -> tuple[int, int]:
     """The least bytes that the value takes in a manifest, and how many levels it has."""
-    if isinstance(value, (str, Tensor)) or not isinstance(value, _CONTAINERS):
-        return 2 + len(value) if isinstance(value, str) else 8 if isinstance(value, Tensor) else 2, 0
+    if isinstance(value, str) or not isinstance(value, _CONTAINERS):
+        return 2 + (len(value) if isinstance(value, str) else 0), 0
     if id(value) not in known and depth < manifest.MOST_DEPTH:
         size, levels = 5, 0
         for item in itertools.chain(*value.items()) if isinstance(value, Mapping) else value:
+            if type(item) in _SHORT:
+                size += 2
+                continue
             item_size, item_levels = _measure(item, depth + 1, known)
             size, levels = size + item_size, max(levels, item_levels)
             if size > manifest.MOST_BYTES:

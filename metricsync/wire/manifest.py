@@ -33,6 +33,7 @@ MAPPINGS: dict[str, type] = {"d": dict, "o": OrderedDict, "C": Counter}
 
 # Where a leaf comes from: a CPU tensor, a tensor on an accelerator, or a numpy array or bytes.
 Source = Literal["cpu", "device", "array"]
+_LITERALS = {str, int, bool, type(None)}  # nodes that stand for themselves
 _SOURCES = get_args(Source)
 
 
@@ -155,7 +156,7 @@ def _build(node: object, tensor: Callable[[str, int], object], depth: int) -> ob
         return tensor(kind, index)
     if kind in _ATOMS:
         return _ATOMS[kind](*rest)
-    items = [_build(item, tensor, depth + 1) for item in rest]
+    items = [item if type(item) in _LITERALS else _build(item, tensor, depth + 1) for item in rest]
     if kind in MAPPINGS:
         return MAPPINGS[kind](dict(zip(items[::2], items[1::2], strict=True)))
     return SEQUENCES[kind](items)

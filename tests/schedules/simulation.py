@@ -18,12 +18,12 @@ from unittest import mock
 import torch
 from greenlet import getcurrent
 from scheduler import Rank, Violation
-from torchmetrics import CatMetric, MetricCollection, SumMetric
+from torchmetrics import Metric, MetricCollection
 
 import metricsync
 from metricsync import settings
 from metricsync.adapter import together
-from metricsync.comm import channel
+from metricsync.comm import channel, rollcall
 from metricsync.comm.verdict import parse_verdict
 from metricsync.matching import live_metrics, negotiation
 
@@ -32,14 +32,43 @@ FAULTS = ("none", "delays", "delays", "death", "restart", "late updates", "inter
 WAYS = ("one by one", "one by one", "one by one", "collection", "synced", "dst")
 
 
+class Total(Metric):
+    """As cheap as a metric can be, since most of a schedule's time would otherwise go to torchmetrics."""
+
+    __setattr__ = object.__setattr__
+
+    def __init__(self):
+        super().__init__(distributed_available_fn=lambda: True)
+        self.add_state("value", *self.declaration())
+
+    def declaration(self):
+        return torch.zeros(1), "sum"
+
+    def update(self, value):
+        self.value += value
+
+    def compute(self):
+        return self.value
+
+
+class Rows(Total):
+    def declaration(self):
+        return [], "cat"
+
+    def update(self, value):
+        self.value.append(torch.tensor([value]))
+
+
 class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.fault = rng.choice(FAULTS)
         holds_back = self.fault == "late updates"
-        self.size, self.epochs = rng.randint(2, 4), rng.choice((1, 1, 1, 2, 2, 2, 3, 6))
-        self.steps = 1 if holds_back or self.epochs > 2 else rng.choice((1, 1, 3))  # readings between resets
-        self.classes = [rng.choice((SumMetric, SumMetric, CatMetric)) for _ in range(rng.randint(1, 3))]
+        self.size, self.epochs = rng.choice((2, 2, 2, 3, 3, 4)), rng.choice((1, 1, 1, 1, 2, 2, 2, 2, 3, 6))
+        self.steps = (
+            1 if holds_back or self.epochs > 2 else rng.choice((1, 1, 1, 2, 3))
+        )  # readings between resets
+        self.classes = [rng.choice((Total, Total, Rows)) for _ in range(rng.randint(1, 3))]
         self.ways = ["one by one" if holds_back else rng.choice(WAYS) for _ in range(self.epochs)]
         self.same_order = rng.random() < 0.3
         # Without a reset in between, a rank that goes on after an error cannot be told from one that retries.
@@ -125,8 +154,7 @@ class World:
         del channel._channels[rank]
 
     def program(self, rank):
-        options = {"dist_sync_fn": metricsync.dist_sync_fn, "distributed_available_fn": lambda: True}
-        metrics = [cls(nan_strategy="ignore", **options) for cls in self.classes]
+        metrics = [metricsync.wrap(cls()) for cls in self.classes]
         whole = None
         if "collection" in self.ways:
             whole = metricsync.wrap(
@@ -175,7 +203,7 @@ class World:
                 yield lambda index=index: {index: metrics[index].compute()}, metrics
 
     def attempt(self, read, metrics, epoch, step):
-        for _ in range(4 if self.after_error == "retry" else 1):
+        for _ in range(3 if self.after_error == "retry" else 1):
             try:
                 found = read()
             except (metricsync.SyncError, KeyboardInterrupt) as error:
@@ -194,7 +222,7 @@ class World:
     def check(self, value, epoch, step, index):
         seen = [self.batches[epoch, s, index, rank] for rank in range(self.size) for s in range(step + 1)]
         values = [value for batch in seen for value in batch]
-        expected = [sum(values)] if self.classes[index] is SumMetric else values
+        expected = [sum(values)] if self.classes[index] is Total else values
         self.counts.update(values=1)
         if (found := value.reshape(-1).tolist()) != expected:
             self.wrong.append(f"{found} for {expected}")
@@ -207,6 +235,7 @@ def run(seeds):
         for patch in (
             mock.patch.object(channel, "resolve_group", lambda group: world.running),
             mock.patch.object(together, "own_rank", lambda: world.running.rank),
+            mock.patch.object(rollcall, "TICK_SECONDS", 0.5),
             mock.patch.dict(vars(live_metrics)),
             mock.patch.object(negotiation, "gc"),  # no metric is discarded here
             mock.patch.object(settings.current, "stacks", False),
