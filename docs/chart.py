@@ -1,6 +1,6 @@
-"""Draws performance.png from what `python -m metricsync bench --against peers --json FILE` wrote.
+"""Draws a chart of the times that `python -m metricsync bench --json FILE` wrote.
 
-python docs/chart.py FILE
+python docs/chart.py FILE PICTURE
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ def draw(times: dict[str, dict[str, float]], path: Path) -> None:
         bars = {index + offset * height: row[name] for index, row in enumerate(times.values()) if name in row}
         axes.barh(list(bars), list(bars.values()), height, label=name, alpha=0.55 if offset else 1)
     axes.set_yticks([index + 0.4 - height / 2 for index in range(len(times))], list(times))
-    axes.set(xscale="log", xlabel="Milliseconds per sync (shorter is better)")
+    axes.set(xscale="log", xlabel="Milliseconds (shorter is better)")
     axes.invert_yaxis()
     axes.legend()
     figure.savefig(path)
 
 
 if __name__ == "__main__":
-    draw(json.loads(Path(sys.argv[1]).read_text()), Path(__file__).with_name("performance.png"))
+    draw(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))

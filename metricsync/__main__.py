@@ -6,6 +6,7 @@ import argparse
 import sys
 
 from metricsync.tools import bench, check, crowd, overhead
+from metricsync.tools.computes import COMPUTES
 from metricsync.tools.launch import launch
 from metricsync.tools.workloads import WORKLOADS
 
@@ -31,11 +32,14 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--ranks", type=_ranks, default=4, help="gloo ranks to spawn without torchrun")
         command.add_argument("--backend", help="under torchrun; by default nccl with a GPU, else gloo")
     checking.add_argument("--timeout", type=_positive, default=60, help="seconds to wait for a rank")
-    timing.add_argument("--workload", choices=WORKLOADS, action="append", help="by default, all")
+    timing.add_argument(
+        "--workload", choices=[*WORKLOADS, *COMPUTES], action="append", help="by default, all syncs"
+    )
+    timing.add_argument("--whole", action="store_true", help="time all the whole computes instead")
     timing.add_argument("--scale", type=_positive, default=1, help="multiplies each workload's size")
     timing.add_argument("--seconds", type=_positive, default=2, help="time spent on each contender")
     timing.add_argument("--against", choices=("nothing", "stock", "peers"), default="stock")
-    timing.add_argument("--memory", action="store_true", help="also count what one sync allocates")
+    timing.add_argument("--memory", action="store_true", help="also measure memory; for computes, on Linux")
     timing.add_argument("--json", metavar="FILE", help="also write the times there")
     commands.add_parser("bench-overhead", help=overhead.__doc__)
     commands.add_parser("bench-roll-call", help=crowd.__doc__).add_argument(

@@ -1,5 +1,6 @@
 """The docs' examples run, and their tables match the code."""
 
+import contextlib
 import logging
 import os
 import re
@@ -7,6 +8,7 @@ import runpy
 from unittest import mock
 
 import pytest
+import torch.distributed as dist
 from commands import PYTHON, ROOT, run_together
 from helpers import rank
 
@@ -22,13 +24,30 @@ def code_of(page):
 
 def run_page(page):
     os.environ.update(LOCAL_RANK=str(rank()), NODE_RANK="0", WORLD_SIZE="2")  # Lightning then starts no ranks
-    exec(compile(code_of(page), str(page), "exec"), {"__name__": "page"})
+    with mock.patch.object(dist, "init_process_group"):  # the pool has done that
+        exec(compile(code_of(page), str(page), "exec"), {"__name__": "page"})
     logging.getLogger("metricsync").setLevel(logging.NOTSET)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_a_pages_code_runs_on_two_ranks(ranks, page):
     ranks.run(run_page, page)
+
+
+def run_readmes_first_program(cured):
+    program = code_of(PAGES[0]).partition("\n\nimport metricsync")[0]
+    cure = re.search(r"cures it: `(.*?)`", PAGES[0].read_text())[1]
+    printed = []
+    with mock.patch.object(dist, "init_process_group"), contextlib.ExitStack() as stack:
+        install = metricsync.install
+        stack.enter_context(mock.patch.object(metricsync, "install", lambda: stack.enter_context(install())))
+        exec(f"{cure * cured}\n{program}", {"__name__": "page", "print": printed.append})
+    return sorted(printed)
+
+
+def test_the_readmes_first_program_goes_wrong_on_stock_and_is_cured(ranks):
+    assert ranks.run(run_readmes_first_program, False) == [[101, 101]] * 2
+    assert ranks.run(run_readmes_first_program, True) == [[2, 200]] * 2
 
 
 def test_the_guides_test_passes_with_the_plugin_under_xdist(tmp_path):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import importlib.util
+import sys
+import types
 from typing import Any
 
 import torchmetrics
@@ -43,3 +46,17 @@ def name_coco_statistics(metric: Any, statistics: Any) -> dict[str, Tensor]:
     """COCO's twelve summary numbers, under the keys that `compute` gives them."""
     limits = metric.max_detection_thresholds
     return dict(metric._coco_backend._coco_stats_to_tensor_dict(statistics, "", limits))
+
+
+def box_precision(**options: Any) -> torchmetrics.Metric:
+    """MeanAveragePrecision for the benchmark.
+
+    Boxes given as xywh need no conversion, and so no torchvision.
+    """
+    from torchmetrics.detection import mean_ap
+
+    if not importlib.util.find_spec("torchvision"):
+        sys.modules["torchvision.ops"] = types.ModuleType("torchvision.ops")
+        vars(sys.modules["torchvision.ops"])["box_convert"] = lambda boxes, **_: boxes
+        vars(mean_ap).update({name: True for name in vars(mean_ap) if name.startswith("_TORCHVISION")})
+    return mean_ap.MeanAveragePrecision(box_format="xywh", **options)

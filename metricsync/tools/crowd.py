@@ -9,6 +9,7 @@ import statistics
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, NamedTuple, cast
@@ -39,7 +40,8 @@ class Cost(NamedTuple):
 
 
 def run(ranks: int) -> int:
-    first, *later, absent = measure(ranks)
+    with RankPool() as pool:
+        first, *later, absent = measure(ranks, pool)
     typical = Cost(*(statistics.median_low(column) for column in zip(*later)))
     print(f"{ranks} ranks:{'seconds':>32}{'store CPU':>11}{'requests':>10}{'bytes':>13}{'a rank':>8}")
     rows = {
@@ -53,15 +55,15 @@ def run(ranks: int) -> int:
     return 0
 
 
-def measure(ranks: int) -> list[Cost]:
+def measure(ranks: int, pool: RankPool) -> list[Cost]:
     import resource  # here, because Windows lacks it and the other commands must run there
 
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 3 * ranks + 1024), most_files))
+    files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, min(most_files, 3 * ranks + 1024)), most_files))
     # torch looks up a name for each connection, and a name server may drop so many queries.
     os.environ["RES_OPTIONS"] = "attempts:0"
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    with ThreadPoolExecutor(1) as thread, RankPool() as pool:
+    with ThreadPoolExecutor(1) as thread:
         finished = threading.Event()
         thread.submit(_tell_cpu_time, server.port, finished)
         try:
@@ -146,12 +148,21 @@ class _Rank:
         return counts
 
 
+@contextlib.contextmanager
+def _as_separate_processes() -> Iterator[None]:
+    """Real ranks share no interpreter lock. Each thread that waits for ours would wake every 5 ms for it."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(10)
+    logging.disable(logging.WARNING)  # the rank that is absent is so on purpose
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+        logging.disable(logging.NOTSET)
+
+
 def _simulate(port: int, world: int) -> list[_Report]:
     """Runs this process's share of the ranks, each as a thread."""
-    # Real ranks share no interpreter lock. Each thread that waits for ours would wake every 5 ms for it.
-    sys.setswitchinterval(10)
-    logging.getLogger("metricsync").setLevel(logging.ERROR)
-    threading.stack_size(256 * 2**10)
     members = [_Rank(port, rank, world) for rank in range(dist.get_rank(), world, _PROCESSES)]
     topic, record = make_topic("crowd", lambda: "a simulated metric"), bytes(2 + HEADER.size)
     clock = dist.TCPStore("127.0.0.1", port)
@@ -183,6 +194,6 @@ def _simulate(port: int, world: int) -> list[_Report]:
                 member.roll_call.call(topic, record, lambda: _timeout(world))
         gate.wait()
 
-    with ThreadPoolExecutor(len(members)) as threads:
+    with _as_separate_processes(), ThreadPoolExecutor(len(members)) as threads:
         list(threads.map(take_part, members))
     return reports

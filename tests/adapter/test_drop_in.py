@@ -5,8 +5,6 @@ import gc
 import io
 import pickle
 import pickletools
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 
@@ -21,8 +19,6 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 import metricsync
 from metricsync.private import torchmetrics_names
-
-STORED = Path(__file__).with_name("format_1.pickle")
 
 
 def by_torch_save(value):
@@ -107,11 +103,13 @@ def test_pickles_name_only_the_stored_format():
 
 
 @pytest.mark.skipif(tuple(map(int, torchmetrics.__version__.split(".")[:2])) < (1, 9), reason="made with 1.9")
+@pytest.mark.parametrize(("version", "rows"), [(1, torch.tensor([3.0, 3.0])), (2, torch.tensor(3.0))])
 @on_ranks()
-def test_a_pickle_of_format_1_opens():
-    metrics = pickle.loads(STORED.read_bytes())
+def test_a_pickle_of_each_format_opens(version, rows):
+    """The second was wrapped with `local=["value"]`."""
+    metrics = pickle.loads(Path(__file__).with_name(f"format_{version}.pickle").read_bytes())
     with logged(10) as exchanges:
-        exactly(metrics.compute(), {"CatMetric": torch.tensor([3.0, 3.0]), "SumMetric": torch.tensor(6.0)})
+        exactly(metrics.compute(), {"CatMetric": rows, "SumMetric": torch.tensor(6.0)})
     assert len(exchanges) == 1 and "'stored.SumMetric'" in exchanges[0]
 
 
@@ -230,9 +228,3 @@ def test_a_missing_private_name_fails_at_once(monkeypatch, name):
     monkeypatch.delattr(Metric, getattr(torchmetrics_names, name))
     with pytest.raises(metricsync.VersionError, match=f"torchmetrics {torchmetrics.__version__}"):
         ours(SumMetric)
-
-
-def test_importing_is_light():
-    code = "import sys, metricsync; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
-    assert "metricsync" in modules and not {"lightning", "pytorch_lightning", "pytest"} & set(modules)

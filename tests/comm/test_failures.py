@@ -21,6 +21,7 @@ from metricsync import (
     TransportError,
 )
 from metricsync.comm import channel_for, transport
+from metricsync.comm.store import JobStore
 from metricsync.private.torch_names import group_store
 
 
@@ -129,8 +130,11 @@ def test_a_rank_that_dies_in_the_collective(ranks):
 
 
 def host_leaves_at_once():
-    total = total_of_one(warm=True)
-    time.sleep(0 if rank() else 0.2)
+    total, read = total_of_one(warm=True), JobStore.read
+    if rank():  # it arrives first, and is slow to read the verdict
+        JobStore.read = lambda store, key: time.sleep(0.4) or read(store, key)
+    else:
+        time.sleep(0.2)
     value = total.compute().item()
     return value if rank() else os._exit(0)
 

@@ -74,6 +74,7 @@ def test_any_value_survives_bit_for_bit(value, step):
     message = pack(value)
     assert bits(arrive(message, from_bytes(message.body()))) == bits(value)
     chunked = torch.zeros(message.size, dtype=torch.uint8)
+    message.prepare_to_fill(chunked.device)
     for offset in range(0, message.size, step):
         message.fill(chunked[offset : offset + step], offset)
     assert bits(arrive(message, chunked)) == bits(value)
@@ -195,3 +196,22 @@ def test_an_oversized_manifest_is_refused_on_both_sides():
             parse_watching_memory(head, 0)
         with pytest.raises(Unsendable, match="limit"):
             pack("x" * 2000)
+
+
+def test_a_value_that_only_repeats_itself_is_refused_without_being_walked():
+    doubled = [1]
+    for _ in range(40):
+        doubled = [doubled, doubled]
+    for value in (doubled, ["x" * 2**20] * 300, {"key": tuple(doubled)}):
+        with pytest.raises(Unsendable, match="limit"):
+            pack(value)
+
+
+def test_what_is_nested_as_deeply_as_allowed_arrives():
+    nested = [torch.ones(1)]
+    for _ in range(manifest.MOST_DEPTH - 1):
+        nested = [nested]
+    message = pack(nested)
+    assert bits(arrive(message, from_bytes(message.body()))) == bits(nested)
+    with pytest.raises(Unsendable, match="deeper"):
+        pack([nested[0], nested])
