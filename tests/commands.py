@@ -1,11 +1,13 @@
 """Runs commands under a deadline, and leaves none of their processes behind."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -18,9 +20,22 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@functools.cache
+def _without_transformers():
+    """A folder that hides transformers. torchmetrics would import it, which doubles the time of a start."""
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "transformers.py").write_text("raise ImportError")
+    Path(folder.name, "transformers-0.dist-info").mkdir()
+    Path(folder.name, "transformers-0.dist-info", "METADATA").write_text("Name: transformers\nVersion: 0\n")
+    return folder
+
+
 def run_together(*commands, cwd=None, code=0, **variables):
     """The commands' output, joined. Each must exit with `code`."""
     environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
+    environment["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [environment.get("PYTHONPATH"), _without_transformers().name])
+    )
     options = {
         "stdout": subprocess.PIPE,
         "stderr": subprocess.STDOUT,

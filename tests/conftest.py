@@ -5,8 +5,6 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
-from metricsync.testing import RankPool
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -14,6 +12,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def ranks():
     """Ranks fork from a server that has done the slow imports, so replacing a dead one costs little."""
+    from metricsync.testing import RankPool  # here, to spare pytest-xdist's controller the import of torch
+
     multiprocessing.set_forkserver_preload(["metricsync.testing", "metricsync.lightning", "torch._dynamo"])
     # torch looks up a name for each connection to a store, which stalls for seconds if the query is dropped.
     with mock.patch.dict(os.environ, RES_OPTIONS="attempts:0"):

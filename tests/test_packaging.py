@@ -9,15 +9,22 @@ from commands import PYTHON, ROOT, run_together
 
 SOURCES = sorted((ROOT / "metricsync").rglob("*.py"))
 SCRIPT = """
-import metricsync, torchmetrics
+import sys
+import torchmetrics
+
+sys.modules["resource"] = None  # as on Windows
+import metricsync
+
+assert not {"lightning", "pytorch_lightning", "pytest"} & set(sys.modules)
+import metricsync.__main__
 
 def total():
     metric = torchmetrics.SumMetric(dist_sync_fn=metricsync.dist_sync_fn)
     metric.update(21)
     return metric.compute().item(), metricsync.__file__
 
-if __name__ == "__main__":
-    print(metricsync.testing.run(total))
+with metricsync.testing.RankPool("fork") as pool:
+    print(pool.run(total))
 """
 
 

@@ -58,7 +58,7 @@ class RankPool:
         start_method: "forkserver" starts ranks far sooner, given `multiprocessing.set_forkserver_preload`.
     """
 
-    def __init__(self, start_method: Literal["spawn", "forkserver"] = "spawn") -> None:
+    def __init__(self, start_method: Literal["spawn", "forkserver", "fork"] = "spawn") -> None:
         self._context: Any = multiprocessing.get_context(start_method)
         self._workers: list[tuple[BaseProcess, Connection]] = []
         # Also at exit, and before multiprocessing starts to wait for its children there.

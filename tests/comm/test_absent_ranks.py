@@ -121,16 +121,20 @@ def test_a_rank_whose_metrics_are_older_than_its_group_answers(ranks, tmp_path):
     assert "rank 1: is in built_before_the_group" in ranks.run(built_before_the_group, tmp_path / "store")[0]
 
 
-def our_threads():
-    return sorted(thread.name for thread in threading.enumerate() if thread.name.startswith("metricsync"))
-
-
 @on_ranks()
 def test_threads_and_connections_do_not_grow_with_the_groups_and_end_with_the_job():
-    for _ in range(6):
-        time.sleep(0.02 * rank())
-        metricsync.all_gather(None, dist.new_group())
-    assert our_threads() in (["metricsync responder"], ["metricsync responder", "metricsync wait"])
+    earlier = set(threading.enumerate())
+
+    def our_threads():
+        names = (thread.name for thread in set(threading.enumerate()) - earlier)
+        return sorted(name for name in names if name in ("metricsync responder", "metricsync wait"))
+
+    for turn in range(6):
+        group = dist.new_group()
+        time.sleep(0.02 * (rank() == turn % 2))
+        metricsync.all_gather(None, group)
+    assert our_threads() == ["metricsync responder", "metricsync wait"]
+    del group
     dist.barrier()
     dist.destroy_process_group()
     deadline = time.monotonic() + 10

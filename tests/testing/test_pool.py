@@ -1,6 +1,6 @@
+import multiprocessing
 import os
 import subprocess
-import sys
 import time
 
 import pytest
@@ -54,11 +54,21 @@ def test_bad_arguments_start_nothing():
         RankPool().run(report, world=0)
 
 
-@pytest.mark.parametrize("ending", ["pass", "os._exit(1)"])
-def test_no_rank_outlives_its_parent(ending):
-    code = "import os, metricsync; pool = metricsync.testing.RankPool()\n"
-    code += f"print(*pool.run(os.getpid, world=1), flush=True); {ending}"
-    pid = int(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=90).stdout)
+def start_a_pool_and_end(pipe, abruptly):
+    pool = RankPool("fork")
+    pipe.send(pool.run(os.getpid, world=1))
+    if abruptly:
+        os._exit(1)
+
+
+@pytest.mark.usefixtures("ranks")  # for its fork server
+@pytest.mark.parametrize("abruptly", [False, True])
+def test_no_rank_outlives_its_parent(abruptly):
+    context = multiprocessing.get_context("forkserver")
+    ours, theirs = context.Pipe()
+    context.Process(target=start_a_pool_and_end, args=(theirs, abruptly)).start()
+    assert ours.poll(60)
+    (pid,) = ours.recv()
     deadline = time.monotonic() + 10
     while not is_gone(pid):
         assert time.monotonic() < deadline
