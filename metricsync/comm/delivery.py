@@ -75,7 +75,7 @@ class Delivery:
         if self._has_bodies() and not self.any_on_accelerator:
             return
         home, size = self._home(), sum(self.body_sizes)
-        with self.allocating(size + spare_bytes):
+        with self.allocating(self.gathered_bytes(self.body_sizes) + spare_bytes):
             receive = None if self._has_bodies() else self.prepare_gather(self.body_sizes, home, self.dst)
             if self.receives and self.any_on_accelerator:
                 copied_whole = home != CPU and self.device == CPU and max(self.body_sizes) <= self.step
@@ -104,7 +104,7 @@ class Delivery:
     def move_into(self, make_targets: Callable[[], list[list[Tensor]]]) -> None:
         """Write each rank's tensors straight into the contiguous targets that the function allocates."""
         me = self.channel.info.rank
-        with self.allocating(sum(self.body_sizes)):
+        with self.allocating(self.gathered_bytes(self.body_sizes)):
             targets = make_targets() if self.receives else []
             transfer = None if self._has_bodies() else self._prepare_transfer(self.body_sizes, self.dst)
         pieces: Iterable[tuple[int, int, Tensor]] = ()
@@ -145,6 +145,10 @@ class Delivery:
             return buffers
 
         return run
+
+    def gathered_bytes(self, sizes: Sequence[int]) -> int:
+        """The room that a gather takes. On an accelerator, each rank's part may be padded to the largest."""
+        return sum(sizes) if self.device == CPU else max(sizes) * len(sizes)
 
     def allocating(self, size: int) -> contextlib.AbstractContextManager[None]:
         """For a block that allocates about this many bytes, a number that all the ranks agree on."""

@@ -126,7 +126,7 @@ def _move_manifests(delivery: Delivery, manifest_sizes: tuple[int, ...]) -> None
             message.fill(out[starts[me] :], 0)
 
     sizes = whole_sizes if with_bodies else starts
-    with delivery.allocating(sum(sizes)):
+    with delivery.allocating(delivery.gathered_bytes(sizes)):
         receive = delivery.prepare_gather(sizes, CPU, dst=None)
     received = receive(fill)
     if with_bodies:
