@@ -14,7 +14,7 @@ from torch import Tensor
 
 from metricsync.comm.collective import all_to_all
 from metricsync.comm.delivery import Delivery
-from metricsync.tensors import add_in_order, allocate
+from metricsync.tensors import CPU, add_in_order, allocate
 
 
 def sum_in_slices(
@@ -34,10 +34,14 @@ def sum_in_slices(
     widest = min(-(-length // world), delivery.step // dtype.itemsize)  # of the slices in one step
     with delivery.allocating(length * dtype.itemsize), torch.inference_mode(False), torch.no_grad():
         total = allocate((length if delivery.receives else 0,), dtype, home)
+        if home != CPU:  # a metric gets a copy of the total later, and must have room for that too
+            allocate(total.shape, dtype, home)
         flat = total[:0] if own is None else own.detach().reshape(-1)
         slices = allocate((world * widest,), dtype, device)
         needs_staging = home != device or (flat.device, flat.dtype) != (device, dtype) or flat.is_inference()
         staging = allocate((world * widest if needs_staging else 0,), dtype, device)
+        wide = torch.promote_types(dtype, torch.float32)  # half precision is added in single precision
+        widened = allocate((widest if wide != dtype else 0,), wide, device)
 
     for start in range(0, length, world * widest):
         span = slice(start, min(start + world * widest, length))
@@ -53,7 +57,9 @@ def sum_in_slices(
 
         sends = [width * (delivery.dst in (None, rank)) for rank in range(world)]
         if width:
-            slice_total = add_in_order(inbox.view(-1, width).unbind(), in_place=True)
+            first, *others = inbox.view(-1, width).unbind()
+            first = first if wide == dtype else widened[:width].copy_(first)
+            slice_total = add_in_order([first, *others], in_place=True)
             copies = slices[: sum(sends)].view(-1, width)
             copies[0], copies[1:] = slice_total, slice_total
         inbox = staging[: len(total[span])] if needs_staging else total[span]
