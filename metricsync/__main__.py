@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     timing = commands.add_parser("bench", help=bench.__doc__)
     for command in (checking, timing):
         command.add_argument("--ranks", type=_ranks, default=4, help="gloo ranks to spawn without torchrun")
-        command.add_argument("--backend", help="under torchrun; by default nccl with a GPU, else gloo")
+        command.add_argument("--backend", help="under torchrun; by default the accelerator's, or gloo")
     checking.add_argument("--timeout", type=_positive, default=60, help="seconds to wait for a rank")
     timing.add_argument(
         "--workload", choices=[*WORKLOADS, *COMPUTES], action="append", help="by default, all syncs"

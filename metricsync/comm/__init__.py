@@ -7,7 +7,7 @@ few, and otherwise on the process group.
 from metricsync.comm.channel import Channel, channel_for, channel_if_open, communication_count, member_index
 from metricsync.comm.collective import all_to_all, run_collective
 from metricsync.comm.delivery import Delivery
-from metricsync.comm.group import Group, as_process_group, own_rank, resolve_group
+from metricsync.comm.group import Group, GroupInfo, as_process_group, own_rank, resolve_group
 from metricsync.comm.posting import post, post_follow_up, share
 from metricsync.comm.responder import start_responder
 from metricsync.comm.sliced_sum import sum_in_slices

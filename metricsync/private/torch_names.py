@@ -16,6 +16,8 @@ require(Tensor, ["_version"], "torch")
 require(nn.Module(), ["_modules"], "torch")
 
 is_profiling = torch.autograd._profiler_enabled
+# torch 2.13 renamed it.
+ALL_GATHER_NAME = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
 def group_store(group: dist.ProcessGroup) -> Any:
@@ -52,8 +54,15 @@ def collectives_on_all_groups() -> int:
 
 
 def start_all_gather(out: Tensor, piece: Tensor, group: dist.ProcessGroup) -> Any:
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in 2.13
-    return gather(out, piece, group=group, async_op=True)
+    return getattr(dist, ALL_GATHER_NAME)(out, piece, group=group, async_op=True)
+
+
+def accelerator_type() -> str:
+    """The type of the accelerator that this process can use, such as "cuda", or else "cpu"."""
+    if hasattr(torch, "accelerator"):  # new in 2.6
+        device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        return device.type if device else "cpu"
+    return next((kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available()), "cpu")
 
 
 def wait_for_stream(device: torch.device) -> None:

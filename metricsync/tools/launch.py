@@ -15,6 +15,7 @@ import torchmetrics
 
 import metricsync
 from metricsync.errors import by_rank
+from metricsync.private.torch_names import accelerator_type
 from metricsync.tensors import CPU
 from metricsync.testing.pool import RankPool, RanksFailed
 
@@ -35,12 +36,17 @@ def launch(command: Callable[[torch.device, Any], int], options: argparse.Namesp
             return _fail(str(error))
     if int(os.environ["WORLD_SIZE"]) < 2:
         return _fail("One rank has nothing to sync with. Launch at least two.")
-    backend, device = options.backend or ("nccl" if torch.cuda.is_available() else "gloo"), CPU
-    if "nccl" in backend:
-        if not torch.cuda.is_available():
-            return _fail("NCCL needs a GPU, and torch sees none. Pass --backend gloo.")
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
+    kind = accelerator_type()
+    backend, device = options.backend or dist.Backend.default_device_backend_map.get(kind, "gloo"), CPU
+    if backend not in ("gloo", "cpu:gloo"):
+        if kind == "cpu":
+            return _fail(
+                f"--backend {backend} needs an accelerator, and torch sees none. Pass --backend gloo."
+            )
+        # A scheduler may show each rank its own device only.
+        module = getattr(torch, kind)
+        device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)) % module.device_count())
+        module.set_device(device)
     dist.init_process_group(backend)
     try:
         return command(device, argument)
@@ -55,7 +61,8 @@ def say(text: str) -> None:
 
 def describe_job(device: torch.device) -> None:
     """Print the backend, and each rank's versions and device."""
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    name_of = getattr(getattr(torch, device.type), "get_device_name", None)
+    hardware = name_of(device) if name_of else device.type
     mine = (
         f"metricsync {metricsync.__version__}, torch {torch.__version__}, torchmetrics "
         f"{torchmetrics.__version__}, Python {platform.python_version()}, {hardware}"
