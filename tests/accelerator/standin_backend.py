@@ -1,0 +1,93 @@
+"""A process group for the stand-in accelerator. gloo moves its bytes, under NCCL's rules.
+
+It takes contiguous tensors on the rank's own device only, and `wait` does not wait.
+"""
+
+import functools
+
+import standin_device
+import torch
+import torch.distributed as dist
+from standin_device import on_host, runtime
+
+import metricsync
+
+NAME = "standin_ccl"
+
+
+class Work(dist.Work):
+    def __init__(self, stream):
+        super().__init__()
+        self._stream = stream
+        stream.running.append(self)
+
+    def wait(self, timeout=None):
+        return True
+
+    def is_completed(self):
+        return self not in self._stream.running
+
+
+class Group(dist.ProcessGroup):
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(rank, size)
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self.started = []  # the name of each collective
+        self.overlaps = 0  # collectives that started while an earlier one was running
+
+    def getBackendName(self):
+        return NAME
+
+    def close(self):
+        self._gloo = None
+
+    def allreduce(self, tensors, options):
+        return self._run("all_reduce", tensors, lambda tensor: self._gloo.allreduce([tensor], options))
+
+    def all_gather_single(self, inbox, outbox, options):
+        def start(inbox, outbox):
+            return self._gloo.allgather([list(inbox.view(self.size(), -1))], [outbox])
+
+        return self._run("all_gather", [inbox, outbox], start)
+
+    def all_to_all_single(self, inbox, outbox, receives, sends, options):
+        def start(inbox, outbox):
+            return self._gloo.alltoall_base(inbox, outbox, receives, sends, options)
+
+        return self._run("all_to_all", [inbox, outbox], start)
+
+    _allgather_base, alltoall_base = all_gather_single, all_to_all_single  # their names before torch 2.13
+
+    def _run(self, name, tensors, start):
+        device = own_device()
+        for tensor in tensors:
+            if tensor.device != device:
+                raise RuntimeError(f"{name} got a tensor on {tensor.device}, and this rank owns {device}.")
+            if not tensor.is_contiguous() or tensor.dtype in (torch.int16, torch.uint16):
+                raise RuntimeError(f"{name} takes only contiguous tensors, and no 16-bit integers.")
+        stream = runtime.current_stream(device)
+        self.started.append(name)
+        self.overlaps += bool(stream.running)
+        with torch.inference_mode(False):
+            start(*map(on_host, tensors)).wait()
+        return Work(stream)
+
+
+def own_device():
+    return torch.device(standin_device.NAME, dist.get_rank())
+
+
+@functools.cache
+def install():
+    standin_device.install()
+    dist.Backend.register_backend(NAME, Group, devices=[standin_device.NAME])
+
+
+def join(backend=NAME, current=None):
+    """This rank's device and a new group. The thread's current device is the rank's, unless one is given."""
+    install()
+    metricsync.configure(timeout=10)
+    device = own_device()
+    runtime.set_device(device if current is None else torch.device(device.type, current))
+    runtime.current_stream(device).synchronize()
+    return device, dist.new_group(backend=backend)
