@@ -9,6 +9,7 @@ from metricsync.state.compact import (
     read,
     travels_apart,
 )
+from metricsync.state.corrections import correction_for
 from metricsync.state.merging import RankValue, encode, find_conflict, holds_plain_items, merge
 from metricsync.state.reader import StateReader
 from metricsync.state.syncable import Kind, SyncableState, states

@@ -1,0 +1,171 @@
+"""The stored format of a checkpoint. docs/evaluation.md describes it, and a change needs a new version."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metricsync.errors import StateError, VersionError
+from metricsync.private.torch_names import is_virtual
+
+FORMAT_VERSION = 1
+
+_SEQUENCES: dict[str, Any] = {
+    "list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size,
+}  # fmt: skip
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+
+
+class Part(NamedTuple):
+    """One rank's share of one metric. It has no states if the metric had seen no data on that rank."""
+
+    updates: int
+    states: dict[str, Any]
+    attributes: dict[str, Any]
+    default_shapes: dict[str, list[int]]  # these follow from the metric's arguments
+
+
+class Entry(NamedTuple):
+    """One metric, or one MetricTracker, whose parts count its steps as updates."""
+
+    cls: str
+    reductions: dict[str, str]
+    parts: list[Part | None]  # by rank in the metric's group; None where that rank had no such metric
+
+
+def to_checkpoint(entries: Mapping[str, Entry]) -> dict[str, Any]:
+    """The entries' values must be encoded already."""
+    # torch.distributed.checkpoint loads tensors in place, so their sizes would have to be known beforehand.
+    # It stores a tuple whole, and replaces it on loading.
+    metrics = tuple(
+        {
+            "path": path,
+            "class": entry.cls,
+            "reductions": entry.reductions,
+            "parts": [part and dict(zip(Part._fields, part)) for part in entry.parts],
+        }
+        for path, entry in sorted(entries.items())
+    )
+    return {"format_version": FORMAT_VERSION, "checksum": _checksum(metrics, 0), "metrics": metrics}
+
+
+def from_checkpoint(checkpoint: Any) -> dict[str, Entry]:
+    """The entries of a whole and undamaged checkpoint, with their values still encoded."""
+    if not isinstance(checkpoint, Mapping) or "format_version" not in checkpoint:
+        seen = f"the keys {list(checkpoint)[:5]}" if isinstance(checkpoint, Mapping) else type(checkpoint)
+        raise StateError(
+            f"This is not a checkpoint of Resumable, or it is damaged: it has {seen} and no "
+            "'format_version'. Pass what Resumable.state_dict() returned."
+        )
+    version = checkpoint["format_version"]
+    if type(version) is int and version > FORMAT_VERSION:
+        raise VersionError(
+            f"This checkpoint has format version {version}, and this metricsync reads up to version "
+            f"{FORMAT_VERSION}. Upgrade metricsync."
+        )
+    try:
+        if type(version) is not int or version < 1:
+            raise ValueError(f"its format version is {version!r}")
+        if _checksum(checkpoint["metrics"], 0) != checkpoint["checksum"]:
+            raise ValueError("its checksum does not match")
+        return {
+            entry["path"]: Entry(
+                entry["class"], entry["reductions"], [part and Part(**part) for part in entry["parts"]]
+            )
+            for entry in checkpoint["metrics"]
+        }
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise StateError(f"The checkpoint of the metrics is damaged: {cause}. Load an earlier one.") from None
+
+
+def encode(value: Any) -> Any:
+    """A copy of the value on the CPU, in the types that `torch.load(weights_only=True)` accepts."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if isinstance(value, Tensor):
+        return _plain(value).to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if kind is list and _can_join(value):  # thousands of small tensors are slow to send and to save
+        shapes = torch.tensor([item.shape for item in value], dtype=torch.int64, device="cpu")
+        return "tensors", _plain(torch.cat([item.flatten() for item in value])).cpu(), shapes
+    if _SEQUENCES.get(kind.__name__) is kind:
+        return kind.__name__, [encode(item) for item in value]
+    if isinstance(value, Mapping):
+        tag = kind.__name__ if kind in _MAPPINGS.values() else "dict"
+        return tag, [(encode(key), encode(item)) for key, item in value.items()]
+    if kind is torch.dtype:
+        return "dtype", str(value).removeprefix("torch.")
+    if kind is complex:
+        return "complex", value.real, value.imag
+    if kind in (bytes, bytearray):
+        return "bytes", torch.from_numpy(np.frombuffer(value, np.uint8).copy())
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, (np.ndarray, np.generic)):
+        return "array" if kind is np.ndarray else "number", torch.from_numpy(np.array(value, order="C"))
+    raise TypeError(f"a value of type {kind.__qualname__}")
+
+
+def decode(value: Any, device: torch.device) -> Any:
+    """The value that was encoded, sharing no storage with the checkpoint."""
+    if isinstance(value, Tensor):
+        return value.to(device, copy=True)
+    if not isinstance(value, (tuple, list)):
+        return value
+    tag, content, *rest = value
+    if tag == "tensors":
+        shapes = rest[0].tolist()
+        pieces = decode(content, device).split([math.prod(shape) for shape in shapes])
+        # Copies, because pickling or saving one view would write the storage of them all.
+        return [piece.view(shape).clone() for piece, shape in zip(pieces, shapes)]
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](decode(item, device) for item in content)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag]({decode(key, device): decode(item, device) for key, item in content})
+    if tag == "dtype":
+        return getattr(torch, content)
+    if tag == "complex":
+        return complex(content, rest[0])
+    array = content.numpy(force=True).copy()
+    return array.tobytes() if tag == "bytes" else array if tag == "array" else array[()]
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        raise TypeError("a sparse, nested, quantized or meta tensor")
+    if is_virtual(tensor):
+        raise TypeError(f"a {type(tensor).__name__}")
+    return tensor.detach().as_subclass(Tensor).resolve_conj()
+
+
+def _can_join(items: list[Any]) -> bool:
+    if not all(
+        type(item) is Tensor and item.layout is torch.strided and not item.is_nested for item in items
+    ):
+        return False
+    return len({(item.dtype, item.ndim, item.device) for item in items}) == 1
+
+
+def _checksum(value: Any, running: int) -> int:
+    """A CRC-32 of the value's structure and contents, continued from `running`."""
+    if isinstance(value, Tensor):
+        running = _checksum((str(value.dtype), *value.shape), running)
+        if not value.numel():
+            return running
+        return zlib.crc32(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, running)
+    if isinstance(value, Mapping):
+        value = sorted(value.items(), key=lambda item: item[0])
+    if isinstance(value, (list, tuple)):
+        running = _checksum(len(value), running)
+        for item in value:
+            running = _checksum(item, running)
+        return running
+    return zlib.crc32(f"{value!a},".encode(), running)

@@ -1,0 +1,132 @@
+"""torchmetrics' private names for reading and replacing everything that a metric has accumulated."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.wrappers import MetricTracker, Running
+
+from metricsync.private import torchmetrics_names as tm
+from metricsync.private.torch_names import children
+
+# Plain attributes that built-in metrics set as they run, and need beside their declared states.
+_RUNNING_ATTRIBUTES = {
+    "BERTScore": ("ref_group_boundaries",),
+    "FrechetInceptionDistance": ("orig_dtype",),
+    "MeanIoU": ("num_classes",),
+    "MemorizationInformedFrechetInceptionDistance": ("orig_dtype",),
+    "MinMaxMetric": ("min_val", "max_val"),
+    "RootMeanSquaredErrorUsingSlidingWindow": ("rmse_map",),
+}
+
+
+def _built_in_names(metric: Metric) -> list[str]:
+    # By name, because some of these classes can be imported only with optional packages.
+    return [base.__name__ for base in type(metric).__mro__ if base.__module__.startswith("torchmetrics.")]
+
+
+def running_attributes(metric: Metric) -> list[str]:
+    return [name for cls in _built_in_names(metric) for name in _RUNNING_ATTRIBUTES.get(cls, ())]
+
+
+def own_defaults(metric: Metric) -> dict[str, Any]:
+    """The default of each state that the metric holds itself. ClasswiseWrapper only shows its child's."""
+    defaults = tm.defaults(metric)
+    inner = (child for child in children(metric).values() if isinstance(child, Metric))
+    return {} if any(tm.defaults(child) is defaults for child in inner) else defaults
+
+
+def local_value(metric: Metric, name: str) -> Any:
+    """This rank's own value of a state or attribute, even while the metric is synced."""
+    saved = tm.saved_state(metric) if tm.is_synced(metric) else None
+    return saved[name] if saved and name in saved else getattr(metric, name, None)
+
+
+def count_updates(metric: Metric) -> int:
+    return metric._num_vals_seen if isinstance(metric, Running) else metric.update_count
+
+
+def awaits_its_size(metric: Metric) -> bool:
+    """MeanIoU may declare its states again in its first update, once it has seen how many classes exist."""
+    return "MeanIoU" in _built_in_names(metric) and not vars(metric).get("_is_initialized", True)
+
+
+def replace_state(
+    metric: Metric, states: Mapping[str, Any], attributes: Mapping[str, Any], updates: int
+) -> None:
+    """States that are not given go back to their defaults."""
+    tm.leave_sync(metric)
+    if not awaits_its_size(metric):
+        vars(metric).update(attributes)
+    elif states:
+        vars(metric).update(attributes, _is_initialized=True)
+        tm.defaults(metric).update({name: torch.zeros_like(value) for name, value in states.items()})
+    for name, default in own_defaults(metric).items():
+        fresh: Any = default.detach().clone().to(metric.device) if isinstance(default, Tensor) else []
+        setattr(metric, name, states.get(name, fresh))
+    counter = "_num_vals_seen" if isinstance(metric, Running) else "_update_count"
+    vars(metric).update({counter: updates}, _computed=None, _forward_cache=None)
+
+
+@contextlib.contextmanager
+def updates_undone(metrics: list[Metric]) -> Iterator[None]:
+    """Let the metrics work on copies of their states, and put the originals back afterwards."""
+    originals = []
+    copies: dict[int, Any] = {}  # members of a compute group share their states, and must go on doing so
+    for metric in metrics:
+        states = {name: getattr(metric, name) for name in own_defaults(metric)}
+        counters = {name: value for name, value in vars(metric).items() if isinstance(value, (int, float))}
+        others = {name: vars(metric)[name] for name in running_attributes(metric) if name in vars(metric)}
+        attributes = {**counters, **others, **states, "_computed": metric._computed}
+        originals.append((metric, attributes, dict(tm.defaults(metric))))
+        for name, value in states.items():
+            if id(value) not in copies:
+                copies[id(value)] = value.clone() if isinstance(value, Tensor) else list(value)
+            setattr(metric, name, copies[id(value)])
+    try:
+        yield
+    finally:
+        for metric, attributes, defaults in originals:
+            vars(metric).update(attributes)
+            tm.defaults(metric).update(defaults)  # a first update may have declared the states again
+
+
+def window_slots(running: Running) -> list[dict[str, str]]:
+    """For each batch that Running keeps: the name of the state that holds each of its base's states."""
+    names = tm.defaults(running.base_metric)
+    return [{name: f"{name}_{slot}" for name in names} for slot in range(running.window)]
+
+
+def link_compute_groups(collection: MetricCollection) -> None:
+    """Before torchmetrics 1.9, only the first member of a group is up to date until the group is read."""
+    collection.items(keep_base=True, copy_state=False)
+
+
+def forget_compute_groups(collection: MetricCollection) -> None:
+    """Groups that were guessed from earlier data need not hold for a loaded state, so guess again."""
+    if collection._enable_compute_groups is True:
+        collection._groups_checked = False
+        collection._init_compute_groups()
+
+
+@contextlib.contextmanager
+def resized(tracker: MetricTracker, steps: int) -> Iterator[None]:
+    """Give the tracker so many steps, and undo that if the block raises."""
+    members, was_started = dict(children(tracker)), tracker._increment_called
+    try:
+        while tracker.n_steps < steps:
+            tracker.increment()
+        while tracker.n_steps > steps:
+            children(tracker).popitem()
+        tracker._increment_called = steps > 0
+        yield
+    except BaseException:
+        children(tracker).clear()
+        children(tracker).update(members)
+        tracker._increment_called = was_started
+        raise
