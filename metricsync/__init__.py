@@ -17,7 +17,7 @@ from metricsync.errors import (
     TransportError,
     VersionError,
 )
-from metricsync.evaluation import ShardSampler
+from metricsync.evaluation import Resumable, ShardSampler, lockstep
 from metricsync.gather import all_cat, all_gather
 from metricsync.settings import configure
 from metricsync.state import Kind, SyncableState, states
@@ -27,6 +27,7 @@ __all__ = [
     "Kind",
     "MismatchError",
     "OrderError",
+    "Resumable",
     "ShardSampler",
     "StateError",
     "SyncError",
@@ -40,6 +41,7 @@ __all__ = [
     "configure",
     "dist_sync_fn",
     "install",
+    "lockstep",
     "states",
     "synced",
     "wrap",
