@@ -1,18 +1,25 @@
-"""The callback, which wraps a module's metrics and settles its logged values at each epoch's end."""
+"""The callback. It only decides when things happen; the modules beside it do them."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 from torch import nn
-from torchmetrics import Metric, MetricCollection
 
-from metricsync.adapter import metrics_computed_with, wrap
+from metricsync import settings
+from metricsync.adapter import install, wrap
+from metricsync.comm import resolve_group
+from metricsync.evaluation import StagedLoad
+from metricsync.lightning import checkpoints
+from metricsync.lightning.discovery import bind_new_metrics
+from metricsync.lightning.evaluation_loop import EvaluationSync
 from metricsync.lightning.logged import settle
+from metricsync.lightning.shadows import Shadows
 from metricsync.private import lightning_names
 
 _PACKAGES = [
@@ -30,83 +37,119 @@ _EPOCH_END_HOOKS = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_ep
 
 
 class MetricSyncCallback(_Callback):  # type: ignore[misc]
-    """Wraps the module's metrics, and settles logged values on all ranks before any rank reads them.
+    """Binds the Trainer's metrics, and settles logged values on all ranks before any rank reads them.
 
-    It works at any position among the callbacks, and adds nothing to checkpoints.
+    It works at any position among the callbacks.
+
+    Args:
+        drop_padding: In validation and test, count every sample once and give every rank as many steps.
+        save_states: Put every rank's metric state in checkpoints, and restore it when `fit` resumes.
+        timeout: Seconds to wait for the other ranks while the Trainer runs, as in `metricsync.configure`.
     """
 
-    def __init__(self) -> None:
-        self._shadowed: list[tuple[object, str, Any]] = []
+    def __init__(
+        self, drop_padding: bool = False, save_states: bool = False, timeout: float | timedelta | None = None
+    ) -> None:
+        for name, value in (("drop_padding", drop_padding), ("save_states", save_states)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name}={value!r}: give True or False.")
+        self.drop_padding, self.save_states, self.timeout = drop_padding, save_states, _as_seconds(timeout)
+        self._shadows = Shadows()
+        self._evaluation: EvaluationSync | None = None
+        self._loading: StagedLoad | None = None
+        self._undo: list[Callable[[], object]] = []
+        self._warned: set[str] = set()
+
+    @property
+    def in_filler_step(self) -> bool:
+        """Whether the running step is on a filler batch, whose outputs your own lists should leave out."""
+        return self._evaluation is not None and self._evaluation.in_filler_step
 
     def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
-        self._restore()
-        _wrap_all(trainer)
-        connector = lightning_names.logger_connector(trainer)
-        self._shadow(connector, lightning_names.EPOCH_END_REACHED, _settle_training_after, trainer)
-        self._shadow(connector, lightning_names.DATALOADER_END, _settle_dataloader_before, trainer)
-        self._shadow(connector, lightning_names.EPOCH_END, _settle_before, trainer, "after an epoch's hooks")
+        self._end_run()
+        if self.timeout is not None:
+            self._undo.append(functools.partial(settings.configure, timeout=settings.current.timeout))
+            settings.configure(timeout=self.timeout)
+        self._undo.append(install().uninstall)  # for metrics that are made and used between two searches
+        wrap(pl_module)
+        bind_new_metrics(trainer)
+        checkpoints.keep_bindings_out_of_checkpoints(trainer)
+
+        connector, shadows = lightning_names.logger_connector(trainer), self._shadows
+        shadows.around(
+            connector, lightning_names.EPOCH_END_REACHED, functools.partial(self._end_epoch, trainer)
+        )
+        shadows.before(connector, lightning_names.EPOCH_END, self._settle, trainer, "after an epoch's hooks")
         # Earlier callbacks may log more, and only rank 0's bar reads it. A rank without a bar settles here.
         for hook in _EPOCH_END_HOOKS:
-            self._shadow(trainer.progress_bar_callback or self, hook, _settle_before, trainer, f"in {hook}")
+            shadows.before(trainer.progress_bar_callback or self, hook, self._settle, trainer, f"in {hook}")
         if monitors := [callback for callback in trainer.callbacks if isinstance(callback, _MONITORS)]:
-            self._shadow(
-                monitors[0], _EPOCH_END_HOOKS[0], _settle_before, trainer, "before they are monitored"
+            shadows.before(
+                monitors[0], _EPOCH_END_HOOKS[0], self._settle, trainer, "before they are monitored"
             )
-
-    def on_fit_start(self, trainer: Any, pl_module: nn.Module) -> None:
-        _wrap_all(trainer)  # the module's own `setup` runs after ours
-
-    on_validation_start = on_test_start = on_fit_start
+        loop = lightning_names.evaluation_loop(trainer, stage)
+        if loop is not None and trainer.world_size > 1 and resolve_group(None) is not None:
+            self._evaluation = EvaluationSync(trainer, loop, self.drop_padding, self._warned)
+            self._evaluation.attach(shadows)
 
     def teardown(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
-        self._restore()
+        self._end_run()
 
     def on_exception(self, trainer: Any, pl_module: nn.Module, exception: BaseException) -> None:
-        self._restore()
+        self._end_run()
 
-    def _shadow(self, owner: object, name: str, around: Callable[..., Any], *arguments: Any) -> None:
-        self._shadowed.append((owner, name, vars(owner).get(name)))
-        vars(owner)[name] = functools.partial(around, getattr(owner, name), *arguments)
+    def on_fit_start(self, trainer: Any, pl_module: nn.Module) -> None:
+        bind_new_metrics(trainer)  # the module's own `setup` runs after ours
 
-    def _restore(self) -> None:
-        while self._shadowed:
-            owner, name, earlier = self._shadowed.pop()
-            del vars(owner)[name]
-            if earlier is not None:
-                vars(owner)[name] = earlier
+    on_validation_start = on_test_start = on_predict_start = on_predict_epoch_end = on_fit_start
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if batch_idx == 0:  # every hook of the epoch's start has run
+            bind_new_metrics(trainer)
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def on_train_batch_start(self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int) -> None:
+        if batch_idx == 0 or self._loading:
+            bind_new_metrics(trainer)
+        if self._loading:
+            loading, self._loading = self._loading, None
+            checkpoints.finish_loading(trainer, loading)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: nn.Module, checkpoint: dict[str, Any]) -> None:
+        if self.save_states:
+            checkpoints.add_states(trainer, checkpoint, self.timeout)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: nn.Module, checkpoint: dict[str, Any]) -> None:
+        # `validate` and `test` take the weights from a checkpoint, and must count their own data alone.
+        if self.save_states and trainer.state.fn == "fit":
+            self._loading = checkpoints.start_loading(trainer, checkpoint)
+
+    def _end_epoch(self, trainer: Any, method: Callable[[], None]) -> None:
+        method()
+        if trainer.training:
+            bind_new_metrics(trainer)
+            settle(trainer, "at the end of a training epoch")
+
+    def _settle(self, trainer: Any, moment: str) -> None:
+        if self._evaluation is not None and not trainer.training:
+            self._evaluation.settle(moment)
+        else:
+            settle(trainer, moment)
+
+    def _end_run(self) -> None:
+        self._shadows.restore()
+        self._evaluation = self._loading = None
+        while self._undo:
+            self._undo.pop()()
 
 
-def _settle_before(
-    method: Callable[..., Any], trainer: Any, moment: str, /, *args: Any, **kwargs: Any
-) -> Any:
-    settle(trainer, moment)
-    return method(*args, **kwargs)
-
-
-def _settle_training_after(method: Callable[[], None], trainer: Any) -> None:
-    method()
-    if trainer.training:
-        settle(trainer, "at the end of a training epoch")
-
-
-def _settle_dataloader_before(method: Callable[[], Any], trainer: Any) -> Any:
-    if not trainer.sanity_checking:  # then Lightning computes nothing here
-        settle(trainer, "at the end of an evaluation dataloader")
-    return method()
-
-
-def _wrap_all(trainer: Any) -> None:
-    module = wrap(trainer.lightning_module)
-    for owner in (module, trainer.datamodule, *trainer.callbacks):
-        for name, metric in _held_loosely(getattr(owner, "__dict__", {}), type(owner).__name__, depth=3):
-            if not metrics_computed_with(metric):
-                wrap(metric, name=name)
-
-
-def _held_loosely(value: Any, name: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
-    """Metrics that are no submodule: attributes of a callback, or items of a plain dict or list."""
-    if isinstance(value, (Metric, MetricCollection)):
-        yield name, value
-    elif depth and isinstance(value, (dict, list, tuple)) and len(value) <= 1000:  # longer ones hold data
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _held_loosely(item, f"{name}.{key}", depth - 1)
+def _as_seconds(timeout: float | timedelta | None) -> float | None:
+    """The timeout as `configure` would take it, so that a bad one fails here and not in the run."""
+    configured = settings.current.timeout
+    settings.configure(timeout=timeout)
+    seconds = settings.current.timeout
+    settings.configure(timeout=configured)
+    return seconds

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from metricsync.adapter import metrics_computed_with, prefetch
 from metricsync.comm import Channel, channel_for
-from metricsync.errors import MismatchError, StateError, by_rank
+from metricsync.errors import MismatchError, StateError, by_rank, name_ranks
 from metricsync.matching import gather_in_call_order
 from metricsync.private.lightning_names import Logged, Results
 
@@ -32,6 +32,23 @@ def settle(trainer: Any, moment: str) -> None:
     for key in sorted(key for key, group in groups.items() if group is not None and results.is_pending(key)):
         if own_channel := channel_for(groups[key]):
             _settle_keys(own_channel, f"{label}: {key}", results, [key])
+
+
+def refuse_synced_values(trainer: Any, absent: list[int]) -> None:
+    """In place of `settle`, when Lightning has skipped the loop on some ranks, so that they will not come."""
+    results = Results(trainer)
+    for key, group in results.shared().items():
+        entry = results.describe(key)
+        needs_all = group is None
+        if entry.value is None:
+            members = metrics_computed_with(results.metric(key, entry))
+            needs_all = any(member.would_sync() and member.metric.process_group is None for member in members)
+        if needs_all:
+            raise StateError(
+                f"{entry.options['name']!r} is synced across all ranks, but Lightning skips the evaluation "
+                f"on {name_ranks(absent)}, whose loaders are empty. Pass "
+                "MetricSyncCallback(drop_padding=True), or log a value that is not synced."
+            )
 
 
 def _settle_keys(channel: Channel, label: str, results: Results, keys: list[str]) -> None:

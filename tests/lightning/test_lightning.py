@@ -1,5 +1,9 @@
 import importlib
+import os
+import signal
+import threading
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -171,11 +175,18 @@ class Spawned(Base, pl.LightningModule):
         check_logged(self.trainer.callback_metrics, TRAINED)
 
 
-@on_ranks(world=1, deadline=180)
-def test_ddp_spawn():
-    dist.destroy_process_group()
-    trainer = make_trainer(pl, [callback()], devices=2, strategy="ddp_spawn")
-    trainer.fit(Spawned())
+def test_ranks_that_lightning_spawns(ranks):
+    """Like spawn, the pool's fork server takes a pickled Trainer, whose tensors go into shared memory."""
+    trainer = make_trainer(
+        pl, [callback()], devices=2, strategy=pl.strategies.DDPStrategy(start_method="forkserver")
+    )
+    deadline = threading.Timer(120, lambda: trainer.strategy.launcher.kill(signal.SIGKILL))
+    deadline.start()
+    try:
+        with mock.patch.dict(os.environ):
+            trainer.fit(Spawned())
+    finally:
+        deadline.cancel()
     assert torch.equal(trainer.callback_metrics["labels"], torch.tensor(12.0))
 
 
