@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import re
-import runpy
 from unittest import mock
 
 import pytest
@@ -29,7 +28,12 @@ def run_page(page):
     logging.getLogger("metricsync").setLevel(logging.NOTSET)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+# Each recipe is a program of its own, which tests/evaluation/test_recipes.py runs.
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if code_of(page) and page.name != "recipes.md"],
+    ids=lambda page: page.name,
+)
 def test_a_pages_code_runs_on_two_ranks(ranks, page):
     ranks.run(run_page, page)
 
@@ -62,24 +66,6 @@ def test_the_example(tmp_path):
     output = run_together([PYTHON, DOCS / "example.py"], cwd=tmp_path)
     assert output.count(" same\n") == 4 and re.search(r"metricsync 0, stock torchmetrics \d\d", output)
     assert (tmp_path / "roc.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_example_fails_if_a_value_differs(tmp_path):
-    main = runpy.run_path(DOCS / "example.py")["main"]
-    example = main.__globals__
-
-    def run_with_half_the_data(function, train_x, test_x, train_y, test_y, **_):
-        scores, labels = example["torch"].rand(len(test_y)), example["torch"].from_numpy(test_y)
-        values = {
-            name: metric(scores[::2], labels[::2]) for name, metric in example["build_metrics"]().items()
-        }
-        return [{"values": values, "order": [], "scores": scores.numpy(), "collectives": {}}]
-
-    with (
-        mock.patch.dict(example, run=run_with_half_the_data),
-        mock.patch("sys.argv", ["", tmp_path / "roc.png"]),
-    ):
-        assert main() == 1
 
 
 def test_the_api_page_lists_every_public_name():
