@@ -30,7 +30,11 @@ def run_collective(
     try:
         if work := start(channel.info.group):
             if device.type == "cpu" and channel.info.has_gloo:
-                _watch(channel, work)
+                try:
+                    _watch(channel, work)
+                finally:
+                    if not work.is_completed():
+                        channel.info.abandon()
             work.wait()
         if device.type != "cpu":  # there `wait` only orders the streams, and returns at once
             wait_for_stream(device)
@@ -43,8 +47,6 @@ def run_collective(
         cause = (
             f"The connection to {name_ranks(gone)} is closed" if gone else str(error).partition("\n")[0][:300]
         )
-        if channel.info.has_gloo:
-            channel.info.close_connections()
         raise TransportError(
             f"A collective failed while syncing {label()}. {cause.rstrip('.')}. Look for the first error in "
             "the ranks' logs. The process group may no longer work."

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
 import weakref
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -132,12 +131,6 @@ class GroupInfo:
             return False
         return True
 
-    def close_connections(self) -> None:
-        """Free gloo's thread from a collective that cannot finish, or the process could not exit.
-
-        A receive that times out makes gloo fail everything that is pending on the group.
-        """
-        for rank in self.ranks[: self.rank] + self.ranks[self.rank + 1 :]:
-            with contextlib.suppress(RuntimeError):
-                if work := dist.irecv(torch.empty(0, device=CPU), rank, self.group, _PROBE_TAG + 1):
-                    work.wait(timedelta(milliseconds=1))
+    def abandon(self) -> None:
+        """Never free the group, because gloo would wait there for a collective that cannot end."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.group))

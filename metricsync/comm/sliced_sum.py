@@ -14,7 +14,7 @@ from torch import Tensor
 
 from metricsync.comm.collective import all_to_all
 from metricsync.comm.delivery import Delivery
-from metricsync.tensors import CPU, add_in_order, allocate
+from metricsync.tensors import add_in_order, allocate
 
 
 def sum_in_slices(
@@ -34,8 +34,6 @@ def sum_in_slices(
     widest = min(-(-length // world), delivery.step // dtype.itemsize)  # of the slices in one step
     with delivery.allocating(length * dtype.itemsize), torch.inference_mode(False), torch.no_grad():
         total = allocate((length if delivery.receives else 0,), dtype, home)
-        if home != CPU:  # a metric gets a copy of the total later, and must have room for that too
-            allocate(total.shape, dtype, home)
         flat = total[:0] if own is None else own.detach().reshape(-1)
         slices = allocate((world * widest,), dtype, device)
         needs_staging = home != device or (flat.device, flat.dtype) != (device, dtype) or flat.is_inference()

@@ -79,7 +79,7 @@ class JobStore:
         self._garbage.extend(keys)
 
     def delete_garbage(self, keep: int = 0) -> None:
-        with contextlib.suppress(IndexError):  # another thread took the last one
+        with contextlib.suppress(IndexError, RuntimeError):  # another thread was first, or the store is gone
             while len(self._garbage) > keep:
                 self.root.delete_key(self._garbage.popleft())
 

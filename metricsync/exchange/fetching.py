@@ -49,8 +49,11 @@ def _exchange_noting_failure(channel: Channel, request: Request) -> dict[Tracked
         return exchange(channel, request)
     except BaseException as error:
         is_ours = isinstance(error, SyncError)
-        for metric in request.metrics if request.purpose is Purpose.TOTAL else ():
-            if not is_ours and channel.roll_call.commits > commits:  # the others may finish without this rank
-                metric.history.note_exchange(metric.updates, idle=not metric.updates, any_rank_had_data=False)
+        failed = list(request.metrics) if request.purpose is Purpose.TOTAL else []
+        if not is_ours and channel.roll_call.commits > commits:
+            failed = list(
+                live_metrics
+            )  # the others may finish without this rank, with any metric that it lent
+        for metric in failed:
             metric.history.note_failure(metric.updates, on_every_rank=is_ours and channel.ranks_agreed)
         raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from metricsync.comm import Delivery, sum_in_slices
@@ -20,10 +21,17 @@ Sums = dict[str, Tensor]  # one metric's finished sums, by state
 
 def move(metrics: Sequence[TrackedMetric], announced: Announced, delivery: Delivery) -> list[Sums]:
     """Metrics merge one at a time, so an accelerator needs room for the largest beside the bodies."""
-    delivery.move(
-        spare_bytes=max(map(_merged_bytes, announced), default=0) if delivery.any_on_accelerator else 0
-    )
-    return [_sum_apart(tracked, payloads, delivery) for tracked, payloads in zip(metrics, announced)]
+    spare_bytes = 0
+    if delivery.any_on_accelerator:
+        is_fused = not any(payload.forms for payloads in announced for payload in payloads)
+        spare_bytes = 2 * max(delivery.body_sizes) if is_fused else max(map(_merged_bytes, announced))
+    delivery.move(spare_bytes)
+    sums = [_sum_apart(tracked, payloads, delivery) for tracked, payloads in zip(metrics, announced)]
+    if any(sums) and delivery.any_on_accelerator:
+        with delivery.channel.confirming(delivery.label):  # each metric gets a copy of its totals
+            largest = max(sums, key=lambda totals: sum(t.nbytes for t in totals.values() if not t.is_cpu))
+            _copies = [torch.empty_like(total) for total in largest.values()]
+    return sums
 
 
 def _merged_bytes(payloads: Sequence[MetricPayload]) -> int:

@@ -15,6 +15,9 @@ class History(NamedTuple):
     was_reset: bool = False
     failed: bool = False  # an exchange raised on this rank, and perhaps not on the others
     resets: int = 0
+    # These two place a rank that has missed an exchange. Running counts would make every manifest a new one.
+    exchanges_modulo_3: int = 0
+    resets_before_exchange: int = 0  # what `resets` was when the latest exchange set it to zero
     call_site: str = ""  # of the `compute` that asks now, if its value would be cached
     cached_reads: tuple[
         tuple[str, int], ...
@@ -30,6 +33,7 @@ class SyncHistory:
         self.any_rank_had_data = False  # at the latest exchange, unless the metric has been reset since
         self.sync_sites: set[str] = set()  # call sites of `compute` at which it has synced
         self._cached_reads: dict[str, int] = {}
+        self._exchanges = self._resets_before_exchange = 0
         self._had_data = False
         self._resets_before_latest = 0
         self._failed_since_reset = False
@@ -42,6 +46,8 @@ class SyncHistory:
             was_reset=exchanged and self.resets > 0,
             failed=self._failed_at is not None,
             resets=self.resets,
+            exchanges_modulo_3=self._exchanges % 3,
+            resets_before_exchange=self._resets_before_exchange,
             call_site=call_site,
             cached_reads=tuple(self._cached_reads.items()),
         )
@@ -58,6 +64,7 @@ class SyncHistory:
             not idle,
             any_rank_had_data,
         )
+        self._exchanges, self._resets_before_exchange = self._exchanges + 1, self.resets
         self.resets, self._failed_at = 0, None
         self.forget_cached_reads()
 
@@ -107,10 +114,21 @@ def find_epoch_conflict(histories: Sequence[tuple[int, History]]) -> str | None:
             "so a merge would mix two epochs. Call reset() on every rank."
         )
     # A rank that swallowed the error and went on may be an epoch ahead of one that never saw it.
-    if any(history.failed for _, history in histories) and len({h.resets for _, h in histories}) > 1:
-        facts = by_rank((rank, f"reset {history.resets} times") for rank, history in histories)
+    resets = _resets_since_common_exchange(histories)
+    if any(history.failed for _, history in histories) and len(set(resets.values())) > 1:
+        facts = by_rank((rank, f"reset {count} times") for rank, count in resets.items())
         return (
             f"an earlier sync failed, and the ranks may be in different epochs:\n{facts}\nAfter an error, "
             "retry on every rank. To go on, call reset() on the ranks that are behind."
         )
     return None
+
+
+def _resets_since_common_exchange(histories: Sequence[tuple[int, History]]) -> dict[int, int]:
+    """An exchange needs every rank, so an interrupted rank has missed one at most."""
+    counts = {history.exchanges_modulo_3 for _, history in histories}
+    return {
+        rank: history.resets
+        + history.resets_before_exchange * ((history.exchanges_modulo_3 - 1) % 3 in counts)
+        for rank, history in histories
+    }

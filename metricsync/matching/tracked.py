@@ -84,7 +84,7 @@ class TrackedMetric:
         if self.nesting is Nesting.FREE:
             return history
         # A parent resets its child as often as it likes, so the number of resets means nothing.
-        return history._replace(failed=False, resets=0)
+        return history._replace(failed=False, resets=0, resets_before_exchange=0)
 
     def hold(self, result: SyncResult) -> HeldResult:
         return HeldResult(result, Snapshot((self.updates, self.history.resets), self.reader.values()))

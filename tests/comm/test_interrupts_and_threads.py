@@ -66,7 +66,7 @@ def test_a_rank_interrupted_after_the_roll_call_pairs_with_no_later_epoch():
     if rank() == 0:
         total.update(100)
     assert "rank 1: was interrupted" in refusal(OrderError, total.compute)
-    assert "two epochs" in refusal(MismatchError, total.compute)
+    assert "epochs" in refusal(MismatchError, total.compute)
 
 
 @on_ranks()

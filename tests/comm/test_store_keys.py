@@ -80,7 +80,7 @@ def test_in_a_large_job_records_are_equal_and_sizes_travel_in_a_collective(dst):
     ):
         joined = metricsync.all_cat(torch.ones(rank()), dst=dst)
         record = call.call_args.args[2]
-        for step in range(1, 4):  # the last has a cached plan
+        for step in range(1, 6):  # the last has a cached plan
             total.update(1)
             assert total.compute() == 3 * step
     exactly(joined, torch.ones(3) if dst in (None, rank()) else None)

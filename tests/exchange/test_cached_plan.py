@@ -20,7 +20,7 @@ from metricsync.exchange import staging
 
 def with_plan(metric, value=1.0):
     """The metric after enough epochs for its next to use a cached plan, which this checks."""
-    for _ in range(3):
+    for _ in range(6):
         metric.update(value)
         with mock.patch.object(staging, "pack", wraps=staging.pack) as spy:
             metric.compute()

@@ -32,6 +32,11 @@ def conflict(*stories):
     [
         ("update exchange update", "update exchange reset", "reset on rank 1 but not on rank 0"),
         ("update timeout reset update", "update", "different epochs"),
+        (
+            "update exchange reset update exchange reset",
+            "update exchange reset update timeout",
+            "different epochs",
+        ),
         ("reset timeout reset", "reset", "different epochs"),
     ],
 )
@@ -46,6 +51,7 @@ def test_ranks_in_different_epochs_conflict(first, second, words):
         ("exchange", "update exchange reset"),  # the first has no old data to mix in
         ("update exchange forward", "update exchange update"),
         ("update refusal reset update", "update refusal"),  # both know of it
+        ("update exchange reset update exchange reset", "update exchange reset update timeout reset"),
         ("update timeout reset reset", "update reset"),
         ("update timeout exchange reset update reset", "update exchange reset"),
     ],
