@@ -67,7 +67,12 @@ def prefetch(
     Their cached values are dropped. Metrics that cannot take part sync in their own `compute`, as ever.
     """
     requests = [
-        (channel, Request(members, dst=member_index(channel, dst), matched_by_key=matched_by_key))
+        (
+            channel,
+            Request(
+                members, dst=member_index(channel, dst), matched_by_key=matched_by_key, is_for_a_block=True
+            ),
+        )
         for channel, members in by_channel({m: key for m, key in metrics.items() if can_prefetch(m)})
         if dst is None or dst in channel.info.ranks  # the ranks of any other group have nothing to give `dst`
     ]

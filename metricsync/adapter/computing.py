@@ -22,6 +22,7 @@ from metricsync.comm import communication_count
 from metricsync.errors import SyncError
 from metricsync.matching import Nesting, SyncResult, TrackedMetric
 from metricsync.private import torchmetrics_names as tm
+from metricsync.private.torch_names import children
 
 Compute = Callable[..., Any]
 
@@ -81,6 +82,8 @@ def compute_together(container: nn.Module, compute: Compute, /, *args: Any, **kw
 
 def compute_collection(collection: MetricCollection, /, *args: Any, **kwargs: Any) -> Any:
     """A wrapped collection's `compute`. A subclass's own code runs first, since it may update the members."""
+    if len(children(collection)) < 2:  # one member makes one exchange by itself
+        return type(collection).compute(collection, *args, **kwargs)
     compute_members = getattr(collection, tm.COMPUTE_MEMBERS)
 
     def batched(method: str, *args: Any, **kwargs: Any) -> Any:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from metricsync.comm import Channel
 from metricsync.errors import SyncError
 from metricsync.exchange.steps import exchange
@@ -24,7 +22,7 @@ def _fetch_results(channel: Channel, request: Request) -> dict[TrackedMetric, Sy
     loans = loans_on(channel)
     may_use_loans = request.purpose is Purpose.TOTAL and not request.matched_by_key
     while waiting := {m: key for m, key in request.metrics.items() if not (may_use_loans and m in loans)}:
-        results = _exchange_noting_failure(channel, dataclasses.replace(request, metrics=waiting))
+        results = _exchange_noting_failure(channel, request._replace(metrics=waiting))
         served_in_full = results.keys() >= request.metrics.keys()
         own = {metric: results.pop(metric) for metric in request.metrics} if served_in_full else {}
         for metric, result in results.items():

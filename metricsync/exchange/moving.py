@@ -28,7 +28,7 @@ def move(metrics: Sequence[TrackedMetric], announced: Announced, delivery: Deliv
     delivery.move(spare_bytes)
     sums = [_sum_apart(tracked, payloads, delivery) for tracked, payloads in zip(metrics, announced)]
     if any(sums) and delivery.any_on_accelerator:
-        with delivery.channel.confirming(delivery.label):  # each metric gets a copy of its totals
+        with delivery.channel.confirming(delivery.label):  # a metric may get a copy of its totals
             largest = max(sums, key=lambda totals: sum(t.nbytes for t in totals.values() if not t.is_cpu))
             _copies = [torch.empty_like(total) for total in largest.values()]
     return sums

@@ -19,14 +19,17 @@ from metricsync.exchange.fused import MOST_FUSED_BYTES
 from metricsync.exchange.moving import Sums
 from metricsync.exchange.payload import MetricPayload, values_of_state
 from metricsync.exchange.staging import Staged
-from metricsync.matching import Nesting, SyncResult, TrackedMetric
+from metricsync.matching import Nesting, Request, SyncResult, TrackedMetric
 from metricsync.state import encode, holds_plain_items, merge
-from metricsync.tensors import allocate
 from metricsync.wire import Unsendable, check_size, copy_value
 
 
 def make_results(
-    metrics: Sequence[TrackedMetric], staged: Staged, delivery: Delivery, sums: Sequence[Sums]
+    metrics: Sequence[TrackedMetric],
+    request: Request,
+    staged: Staged,
+    delivery: Delivery,
+    sums: Sequence[Sums],
 ) -> list[SyncResult]:
     if not delivery.receives:
         return [SyncResult(dict)] * len(metrics)
@@ -36,7 +39,8 @@ def make_results(
     results = []
     for tracked, by_rank, own_sums in zip(metrics, zip(*delivery.values()), sums):
         payloads = [MetricPayload(*fields) for fields in by_rank]
-        merge_states = partial(_merge_payloads, tracked, payloads, own_sums)
+        may_be_reused = request.is_for_a_block or tracked not in request.metrics
+        merge_states = partial(_merge_payloads, tracked, payloads, own_sums, copy_sums=may_be_reused)
         results.append(SyncResult(merge_states, plain_states=_plain_states(tracked, payloads)))
     return results
 
@@ -52,7 +56,7 @@ def merge_alone(tracked: TrackedMetric) -> dict[str, object]:
             state.name: value.clone() if isinstance(value, Tensor) else copy.copy(value)
             for state, value in pairs
         }
-    return _merge_payloads(tracked, [MetricPayload(forms=forms)], {})
+    return _merge_payloads(tracked, [MetricPayload(forms=forms)], {}, copy_sums=False)
 
 
 def _plain_states(tracked: TrackedMetric, payloads: Sequence[MetricPayload]) -> tuple[str, ...]:
@@ -60,24 +64,23 @@ def _plain_states(tracked: TrackedMetric, payloads: Sequence[MetricPayload]) -> 
     return tuple(state.name for state, forms in by_state if any(map(holds_plain_items, forms)))
 
 
-def _copy_of_sum(total: Tensor, local: object) -> Tensor:
+def _with_own_graph(total: Tensor, local: object, copy: bool) -> Tensor:
     """This rank's own part keeps its autograd graph, as in a sum of gathered tensors."""
-    if isinstance(local, Tensor) and local.requires_grad and local.shape == total.shape:
-        result = local.to(total.dtype, copy=True)
-    else:
-        result = allocate(total.shape, total.dtype, total.device)
+    if not (isinstance(local, Tensor) and local.requires_grad and local.shape == total.shape):
+        return total.clone() if copy else total
+    result = local.to(total.dtype, copy=True)
     result.detach().copy_(total)
     return result
 
 
 def _merge_payloads(
-    tracked: TrackedMetric, payloads: Sequence[MetricPayload], sums: Sums
+    tracked: TrackedMetric, payloads: Sequence[MetricPayload], sums: Sums, copy_sums: bool
 ) -> dict[str, object]:
     metric, reader = tracked.metric, tracked.reader
     merged: dict[str, Any] = {}
     for index, (state, local) in enumerate(zip(reader.states, reader.values())):
         if state.name in sums:
-            merged[state.name] = _copy_of_sum(sums[state.name], local)
+            merged[state.name] = _with_own_graph(sums[state.name], local, copy_sums)
         else:
             values = values_of_state(range(len(payloads)), payloads, index)
             merged[state.name] = merge(state, values, reader.device_of(local), metric.dtype)

@@ -47,7 +47,7 @@ def exchange(channel: Channel, request: Request) -> dict[TrackedMetric, SyncResu
         sums = move(metrics, announced, delivery)
 
         # 4. Merge: give each metric a result, from which its `compute` gets the merged states or the value.
-        results = dict(zip(metrics, make_results(metrics, staged, delivery, sums)))
+        results = dict(zip(metrics, make_results(metrics, request, staged, delivery, sums)))
         if sharded:
             results |= compute_sharded(channel, request, sharded)
 

@@ -23,6 +23,9 @@ class Loans:
     def __contains__(self, metric: TrackedMetric) -> bool:
         return metric in self._held
 
+    def is_empty(self) -> bool:
+        return not (self._held or self._void)
+
     def lend(self, metric: TrackedMetric, result: SyncResult) -> None:
         self._held[metric] = metric.hold(result)
 
@@ -61,12 +64,14 @@ _loans: weakref.WeakKeyDictionary[Channel, Loans] = weakref.WeakKeyDictionary()
 
 
 def loans_on(channel: Channel) -> Loans:
-    return _loans.setdefault(channel, Loans())
+    return _loans[channel] if channel in _loans else _loans.setdefault(channel, Loans())
 
 
 def report_void_loans(channel: Channel, topic: Topic) -> None:
     """Call this before opening an exchange. If a loan is void, it fails that exchange on every rank."""
     loans = loans_on(channel)
+    if loans.is_empty():
+        return
     try:
         with channel.before_opening(topic):
             loans.raise_if_void()

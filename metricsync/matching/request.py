@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from metricsync.comm import Topic, make_topic
 from metricsync.errors import name_some
@@ -12,13 +12,13 @@ from metricsync.matching.tracked import TrackedMetric
 from metricsync.private import torchmetrics_names as tm
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     metrics: dict[TrackedMetric, str]  # each with its key in the dict given to `metricsync.compute`, or ""
     purpose: Purpose = Purpose.TOTAL
     dst: int | None = None  # the one member of the group that needs the result
     matched_by_key: bool = False  # the ranks have agreed on the dict keys, so identities do not matter
     with_states: bool = True  # if not, the ranks only make sure that they all came for these metrics
+    is_for_a_block: bool = False  # each result may be merged many times, as inside `synced`
     needs_states: bool = False  # a value will not do, as for `sync`
     withheld: frozenset[str] = frozenset()  # list states of these metrics that are sent as empty
     call_site: str = ""  # of the `compute` that asks, if cached values are in play
