@@ -50,7 +50,7 @@ def test_an_installed_copy_syncs(route, tmp_path):
 
 def test_other_libraries_private_names_stay_in_one_place():
     for path in SOURCES:
-        for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "private" else ():
+        for node in ast.walk(ast.parse(path.read_text())) if "private" not in path.parts[-3:] else ():
             if isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z]\w*", node.attr):
                 assert ast.unparse(node.value) == "self" or node.attr in ("_replace", "_fields", "_exit"), (
                     f"{path}:{node.lineno}"

@@ -21,7 +21,7 @@ from torchmetrics.wrappers import Running
 from metricsync.errors import StateError
 from metricsync.evaluation.stored import Part
 from metricsync.private import torchmetrics_names as tm
-from metricsync.private import torchmetrics_state_names as tm_state
+from metricsync.private.torchmetrics_names import states as tm_state
 from metricsync.state import correction_for
 
 _Item = TypeVar("_Item")

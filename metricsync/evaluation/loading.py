@@ -19,7 +19,7 @@ from metricsync.evaluation import dealing, stored
 from metricsync.evaluation.finding import find_metrics, metrics_in
 from metricsync.evaluation.saving import default_shapes, group_of, label_of, reductions_of
 from metricsync.evaluation.stored import Entry, Part
-from metricsync.private import torchmetrics_state_names as tm_state
+from metricsync.private.torchmetrics_names import states as tm_state
 
 _REMEDY = "Build the metrics as they were when it was saved. No state has been changed."
 

@@ -17,7 +17,7 @@ from metricsync.evaluation.finding import Found, metrics_in
 from metricsync.evaluation.meeting import tell_all
 from metricsync.evaluation.stored import Entry, Part
 from metricsync.private import torchmetrics_names as tm
-from metricsync.private import torchmetrics_state_names as tm_state
+from metricsync.private.torchmetrics_names import states as tm_state
 from metricsync.tensors import CPU, same_numbers
 from metricsync.wire import copy_value
 

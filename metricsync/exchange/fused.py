@@ -96,9 +96,9 @@ class FusedReducer:
         """The merged states of the metric at this position, each with a storage of its own."""
         merged: dict[str, object] = {}
         for name, (leaf, device) in self._places[position].items():
-            if device == CPU:
-                array = np.ndarray(leaf.shape, _DTYPES[leaf.dtype], totals.on_host, leaf.start)
-                merged[name] = torch.from_numpy(array.copy())
-            else:
+            if device in totals.on_devices:
                 merged[name] = leaf.view(totals.on_devices[device]).clone()
+            else:
+                own_bytes = totals.on_host[leaf.start : leaf.stop]  # a copy
+                merged[name] = torch.from_numpy(np.ndarray(leaf.shape, _DTYPES[leaf.dtype], own_bytes))
         return merged

@@ -10,8 +10,8 @@ from torchmetrics import Metric
 
 from metricsync.evaluation import Lockstep, find_metrics
 from metricsync.lightning.discovery import holders_of
-from metricsync.private import torchmetrics_state_names as tm_state
 from metricsync.private.lightning_names import Results
+from metricsync.private.torchmetrics_names import states as tm_state
 
 
 class LoaderInLockstep:

@@ -20,10 +20,11 @@ class Snapshot:
         self._counts = counts
         # Lists are copied because `reset` clears them in place.
         self._values = [list(value) if isinstance(value, list) else value for value in values]
-        self._writes = write_counts(values)
+        self._tensors = [value for value in values if isinstance(value, Tensor) and not value.is_inference()]
+        self._writes = write_counts(self._tensors)
 
     def matches(self, counts: tuple[int, int], values: list[object]) -> bool:
-        is_unwritten = counts == self._counts and write_counts(self._values) == self._writes
+        is_unwritten = counts == self._counts and write_counts(self._tensors) == self._writes
         return is_unwritten and _unchanged(self._values, values)
 
 

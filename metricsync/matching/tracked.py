@@ -60,7 +60,7 @@ class TrackedMetric:
 
     @property
     def updates(self) -> int:
-        return self.metric.update_count if tm.is_built(self.metric) else 0
+        return tm.update_count(self.metric)
 
     @property
     def was_used(self) -> bool:
@@ -75,7 +75,7 @@ class TrackedMetric:
         metric = self.metric
         if self.overrides_sync or not (self.syncs_in_compute and tm.compute_would_sync(metric)):
             return False
-        return bool(self.reader.states) and metric.distributed_available_fn() and not tm.in_forward(metric)
+        return bool(self.reader.states) and metric.distributed_available_fn()
 
     def history_to_send(self, call_site: str) -> History:
         if tm.in_forward(self.metric):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +13,13 @@ from torch import Tensor, nn
 from metricsync.private import require
 
 require(torch.autograd, ["_profiler_enabled"], "torch")
+require(torch._utils, ["_flatten_dense_tensors"], "torch")
 require(Tensor, ["_version"], "torch")
 require(nn.Module(), ["_modules"], "torch")
 
+flatten: Callable[[list[Tensor]], Tensor] = (
+    torch._utils._flatten_dense_tensors
+)  # joins any shapes in one call
 is_profiling = torch.autograd._profiler_enabled
 # torch 2.13 renamed it.
 ALL_GATHER_NAME = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -76,9 +81,9 @@ def finished(tensor: Tensor) -> Tensor:
     return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor  # type: ignore[attr-defined]
 
 
-def write_counts(values: list[object]) -> list[int]:
+def write_counts(tensors: list[Tensor]) -> list[int]:
     """For each tensor, a number that grows when it is changed in place. Inference tensors keep none."""
-    return [value._version for value in values if isinstance(value, Tensor) and not value.is_inference()]
+    return [tensor._version for tensor in tensors]
 
 
 def is_virtual(tensor: Tensor) -> bool:

@@ -54,7 +54,8 @@ class StateReader:
         return self._layout if self.states else ""
 
     def values(self) -> list[Any]:
-        return [getattr(self._metric, state.name) for state in self.states]
+        metric = self._metric
+        return [getattr(metric, state.name) for state in self.states]
 
     def device_of(self, value: object) -> torch.device:
         """Where the merged form of this value belongs."""

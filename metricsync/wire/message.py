@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsync.private.torch_names import finished
+from metricsync.private.torch_names import finished, flatten
 from metricsync.tensors import CPU, as_bytes, from_bytes, move_small_ones, to_bytes
 from metricsync.wire import manifest
 from metricsync.wire.limits import Unsendable, check_size, require_dense, too_large
@@ -22,6 +23,7 @@ from metricsync.wire.manifest import DTYPE_NAMES, Leaf, Source, align
 _SEQUENCE_TAGS = {kind: tag for tag, kind in manifest.SEQUENCES.items()}
 _MAPPING_TAGS = {kind: tag for tag, kind in manifest.MAPPINGS.items()}
 _encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_JOINABLE = (torch.int64, torch.float32, torch.float64)
 _CONVERT = "Convert it to tensors, arrays, numbers, strings, bytes, None, tuples, lists, sets or dicts."
 
 
@@ -32,22 +34,26 @@ class Message:
     manifest: bytes
     leaves: list[Leaf]
     tensors: list[Tensor]
+    runs: list[slice]  # of neighbouring tensors that one call can join
     size: int  # of the body, in bytes
     accelerator: torch.device | None  # where its tensors are, unless all are on the CPU
     _flat: Sequence[Tensor] = ()
 
     def with_tensors(self, tensors: list[Tensor]) -> Message:
         """The same message with other numbers. The tensors must have the old shapes, dtypes and devices."""
-        return Message(self.manifest, self.leaves, tensors, self.size, self.accelerator)
+        return Message(self.manifest, self.leaves, tensors, self.runs, self.size, self.accelerator)
 
     def body(self) -> bytes:
         """The whole body in host memory. For small values."""
-        tensors = self.tensors
+        pieces = [
+            flatten(self.tensors[run]) if run.stop - run.start > 1 else self.tensors[run.start]
+            for run in self.runs
+        ]
         if self.accelerator is not None:
-            tensors = move_small_ones([as_bytes(tensor) for tensor in tensors], CPU)
+            pieces = move_small_ones([as_bytes(piece) for piece in pieces], CPU)
         body = bytearray(self.size)
-        for leaf, tensor in zip(self.leaves, tensors):
-            body[leaf.start : leaf.stop] = to_bytes(tensor)
+        for run, piece in zip(self.runs, pieces):
+            body[self.leaves[run.start].start : self.leaves[run.stop - 1].stop] = to_bytes(piece)
         return bytes(body)
 
     def prepare_to_fill(self, device: torch.device) -> None:
@@ -71,7 +77,20 @@ def pack(value: object, deduplicate: bool = False) -> Message:
     text = _encode_json((tree, table)).encode("utf-8", "surrogatepass")
     if len(text) > manifest.MOST_BYTES:
         raise too_large()
-    return Message(text, encoder.leaves, encoder.tensors, align(encoder.end), encoder.accelerator)
+    return Message(
+        text,
+        encoder.leaves,
+        encoder.tensors,
+        _find_runs(encoder.tensors),
+        align(encoder.end),
+        encoder.accelerator,
+    )
+
+
+def _find_runs(tensors: list[Tensor]) -> list[slice]:
+    kinds = [(t.dtype, t.device) if t.dtype in _JOINABLE else index for index, t in enumerate(tensors)]
+    ends = list(itertools.accumulate(len(list(run)) for _, run in itertools.groupby(kinds)))
+    return list(map(slice, [0, *ends], ends))
 
 
 class _Encoder:

@@ -1,4 +1,7 @@
-"""torchmetrics' private names. Only instances are changed, unless the user calls `install`."""
+"""torchmetrics' private names: those for syncing here, and the others in `computes` and `states`.
+
+Only instances are changed, unless the user calls `install`.
+"""
 
 from __future__ import annotations
 
@@ -54,6 +57,12 @@ def is_built(metric: Metric) -> bool:
     return "_is_synced" in vars(metric)
 
 
+def update_count(metric: Metric) -> int:
+    """Zero while the metric's constructor is still running."""
+    count: int = vars(metric).get("_update_count", 0)
+    return count
+
+
 def declared(metric: Metric) -> dict[str, Any]:
     """Each state's reduction, as torchmetrics holds it."""
     return metric._reductions
@@ -88,7 +97,8 @@ def in_forward(metric: Metric) -> bool:
 
 
 def compute_would_sync(metric: Metric) -> bool:
-    return metric._to_sync and not metric._is_synced
+    """Whether `compute` would sync and then unsync, which the one inside `forward` does not."""
+    return metric._to_sync and metric._should_unsync and not metric._is_synced
 
 
 def assign(metric: Metric, values: dict[str, Any]) -> None:
@@ -204,7 +214,10 @@ def has_stock_wrapper(metric: Metric) -> bool:
 
 def finish_compute(metric: Metric, value: Any) -> Any:
     """What stock's wrapper does with the value of a class's `compute`: squeeze, copy and cache it."""
-    value = data.apply_to_collection(value, Tensor, lambda x: data._squeeze_scalar_element_tensor(x).clone())
+    if type(value) not in (int, float):
+        value = data.apply_to_collection(
+            value, Tensor, lambda x: data._squeeze_scalar_element_tensor(x).clone()
+        )
     if metric.compute_with_cache:
         vars(metric)["_computed"] = value
     return value
