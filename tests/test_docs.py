@@ -1,17 +1,21 @@
 """The docs' examples run, and their tables match the code."""
 
 import contextlib
+import io
 import logging
 import os
 import re
+import runpy
+import sys
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from commands import PYTHON, ROOT, run_together
+from commands import ROOT
 from helpers import rank
 
 import metricsync
+from metricsync.testing import RankPool
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -54,16 +58,34 @@ def test_the_readmes_first_program_goes_wrong_on_stock_and_is_cured(ranks):
     assert ranks.run(run_readmes_first_program, True) == [[2, 200]] * 2
 
 
-def test_the_guides_test_passes_with_the_plugin_under_xdist(tmp_path):
+def run_as_a_program(folder, function, *args):
+    """What it prints. It has no process group, and its ranks fork from it, which spares them the imports."""
+    dist.destroy_process_group()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.redirect_stdout(io.StringIO()) as output,
+        contextlib.suppress(SystemExit),
+    ):
+        patch.chdir(folder)
+        patch.setattr(sys, "argv", ["program"])
+        patch.setattr(RankPool.__init__, "__defaults__", ("fork",))
+        function(*args)
+    return output.getvalue()
+
+
+def test_the_guides_test_passes_with_the_plugin(ranks, tmp_path):
     code = code_of(DOCS / "guide.md")
     imports = "import metricsync\nfrom torchmetrics import SumMetric\n"
     (tmp_path / "test_own.py").write_text(imports + code[code.index("def count_ranks") :])
-    (tmp_path / "conftest.py").write_text('pytest_plugins = ["metricsync.testing"]')
-    assert "1 passed" in run_together([PYTHON, "-m", "pytest", "-n", 1], cwd=tmp_path)
+    options = ["-p", "metricsync.testing", "--assert=plain", "test_own.py"]
+    assert "1 passed" in ranks.run(run_as_a_program, tmp_path, pytest.main, options, world=1)[0]
+    ranks.close()  # pytest leaves a good deal behind
 
 
-def test_the_example(tmp_path):
-    output = run_together([PYTHON, DOCS / "example.py"], cwd=tmp_path)
+def test_the_example(ranks, tmp_path):
+    (output,) = ranks.run(
+        run_as_a_program, tmp_path, runpy.run_path, str(DOCS / "example.py"), {}, "__main__", world=1
+    )
     assert output.count(" same\n") == 4 and re.search(r"metricsync 0, stock torchmetrics \d\d", output)
     assert (tmp_path / "roc.png").read_bytes().startswith(b"\x89PNG")
 

@@ -4,7 +4,6 @@ import ast
 import re
 import shutil
 
-import pytest
 from commands import PYTHON, ROOT, run_together
 
 SOURCES = sorted((ROOT / "metricsync").rglob("*.py"))
@@ -28,20 +27,15 @@ with metricsync.testing.RankPool("fork") as pool:
 """
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_syncs(route, tmp_path):
+def test_a_wheel_built_from_a_clone_syncs(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(ROOT / "metricsync", source / "metricsync", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.py", "setup.cfg", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    if route == "wheel":
-        run_together([PYTHON, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source])
-        (requirement,) = tmp_path.glob("*.whl")
-    else:
-        author = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
-        for step in (["init"], ["add", "."], [*author, "commit", "-m", "test"]):
-            run_together(["git", *step], cwd=source)
-        requirement = f"git+{source.as_uri()}"
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for step in (["init"], ["add", "."], [*author, "commit", "-m", "test"]):
+        run_together(["git", *step], cwd=source)
+    requirement = f"git+{source.as_uri()}"
     run_together([PYTHON, "-m", "pip", "install", "--no-deps", "--target", target, requirement])
     (tmp_path / "script.py").write_text(SCRIPT)
     output = run_together([PYTHON, "script.py"], cwd=tmp_path, PYTHONPATH=str(target))

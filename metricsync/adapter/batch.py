@@ -1,6 +1,6 @@
-"""One exchange for many metrics. Each holds its result, and installs it inside its own `compute`.
+"""One exchange for many metrics. Each holds its result, and swaps it in inside its own `compute`.
 
-Installing them all at once would not do: a collection's compute groups would overwrite the merged states.
+Swapping them all in at once would not do: a collection's compute groups would overwrite the merged states.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def can_prefetch(tracked: TrackedMetric) -> bool:
 
 @contextlib.contextmanager
 def prefetch(
-    metrics: Mapping[TrackedMetric, str], dst: int | None = None, matched_by_key: bool = False
+    metrics: Mapping[TrackedMetric, str], dst: int | None = None, matched_by_dict_key: bool = False
 ) -> Iterator[None]:
     """Exchange the metrics now, once for each process group, so that the block computes them on its own.
 
@@ -70,7 +70,10 @@ def prefetch(
         (
             channel,
             Request(
-                members, dst=member_index(channel, dst), matched_by_key=matched_by_key, is_for_a_block=True
+                members,
+                dst=member_index(channel, dst),
+                matched_by_dict_key=matched_by_dict_key,
+                is_for_a_block=True,
             ),
         )
         for channel, members in by_channel({m: key for m, key in metrics.items() if can_prefetch(m)})

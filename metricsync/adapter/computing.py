@@ -28,22 +28,23 @@ Compute = Callable[..., Any]
 
 
 def compute_metric(tracked: TrackedMetric, own_compute: Compute, stock_compute: Compute) -> Any:
-    """`own_compute` is the class's.
+    """One metric's `compute`.
 
-    `stock_compute` is that in torchmetrics' wrapper, for when nothing syncs.
+    `own_compute` is the class's method. `stock_compute` is the same inside torchmetrics' wrapper.
     """
     if not tracked.would_sync():
         return stock_compute()
     if torch.compiler.is_compiling():
         return torch.compiler.disable(compute_metric)(tracked, own_compute, stock_compute)
-    result = tracked.prefetched_result() or _exchange_alone(tracked)  # a batch may have exchanged it already
+    result = tracked.prefetched_result() or _fetch_unbatched(tracked)  # a batch may have exchanged it already
     if tm.has_cached_value(tracked.metric):
         if result is None and tracked.history.updates_at_exchange is not None:
             note_cached_read(tracked)
+        # Stock's wrapper returns the cached value too, but first warns a rank that has had no update.
         return tm.cached_value(tracked.metric) if tracked.history.any_rank_had_data else stock_compute()
     if result is None:  # there is no other rank
         return stock_compute()
-    if result.merge is None:
+    if result.merge is None:  # it was computed in shards
         return tm.finish_compute(tracked.metric, result.value and result.value())
     if tracked.has_patched_compute or not (tracked.updates or tracked.history.any_rank_had_data):
         # The wrapper has more to do: the user's own code, or stock's warning that there was no update.
@@ -62,10 +63,10 @@ def compute_metric(tracked: TrackedMetric, own_compute: Compute, stock_compute: 
     return tm.finish_compute(tracked.metric, value)
 
 
-def _exchange_alone(tracked: TrackedMetric) -> SyncResult | None:
+def _fetch_unbatched(tracked: TrackedMetric) -> SyncResult | None:
     """None if the call may read its cache, or there is no other rank."""
     try:
-        for channel, request in requests_for_compute([tracked]):
+        for channel, request in requests_for_compute([tracked]):  # one at most
             return fetch_for_compute(channel, request)[tracked]
     except (SyncError, KeyboardInterrupt):
         empty_window(tracked)

@@ -11,6 +11,7 @@ from metricsync.exchange.results import make_results
 from metricsync.exchange.sharding import choose_sharded, compute_sharded, describe_paths, lacks_states
 from metricsync.exchange.staging import Staged, stage
 from metricsync.matching import (
+    KEEP_CACHE,
     Purpose,
     Request,
     SyncResult,
@@ -34,14 +35,14 @@ def exchange(channel: Channel, request: Request) -> dict[TrackedMetric, SyncResu
     if delivery is None:  # the ranks came for different metrics
         metrics, dst = negotiate(channel, request)
         staged, delivery = _stage_again(channel, metrics, request, dst)
-    announced = _check_announcements(metrics, staged, delivery)
+    announced = _read_and_check_payloads(metrics, staged, delivery)
     if all(payload.keeps_cache for payloads in announced for payload in payloads):  # no rank has new data
-        results = dict.fromkeys(metrics, SyncResult())
+        results = dict.fromkeys(metrics, KEEP_CACHE)
     else:
         sharded = choose_sharded(metrics, announced)
         if lacks_states(metrics, announced, sharded):
             staged, delivery = _stage_again(channel, metrics, request, delivery.dst, sharded)
-            announced = _check_announcements(metrics, staged, delivery)
+            announced = _read_and_check_payloads(metrics, staged, delivery)
 
         # 3. Move: fetch the other ranks' bytes, unless they were few enough to come in the roll call.
         sums = move(metrics, announced, delivery)
@@ -53,7 +54,8 @@ def exchange(channel: Channel, request: Request) -> dict[TrackedMetric, SyncResu
 
     for metric, own, payloads in zip(metrics, staged.payloads, announced):
         if request.purpose is Purpose.TOTAL and request.sends_states_of(metric):
-            metric.history.note_exchange(metric.updates, own.idle, not all(one.idle for one in payloads))
+            has_data = any(not payload.idle for payload in payloads)
+            metric.history.note_exchange(metric.updates, idle=own.idle, any_rank_had_data=has_data)
     log_exchange(
         lambda: ", ".join(metric.identity.label for metric in metrics),
         sum(delivery.body_sizes),
@@ -75,7 +77,7 @@ def _stage_again(
     return staged, post_follow_up(channel, make_topic("states", request.label), staged.message, dst)
 
 
-def _check_announcements(metrics: list[TrackedMetric], staged: Staged, delivery: Delivery) -> Announced:
+def _read_and_check_payloads(metrics: list[TrackedMetric], staged: Staged, delivery: Delivery) -> Announced:
     if staged.reducer and delivery.identical:  # nothing can conflict, and this rank's payloads speak for all
         return [[payload._replace(forms=()) if payload.forms else payload] for payload in staged.payloads]
     announced = announced_payloads(delivery)

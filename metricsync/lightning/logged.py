@@ -65,7 +65,7 @@ def _settle_keys(channel: Channel, label: str, results: Results, keys: list[str]
     with channel.confirming(lambda: label) if some_rank_lacks_a_key else contextlib.nullcontext():
         metrics = _find_metrics(results, first)
     batch = {m: own_key for key in metrics for m, own_key in metrics_computed_with(metrics[key], key).items()}
-    with prefetch(batch, matched_by_key=True):
+    with prefetch(batch, matched_by_dict_key=True):
         for key, found in entries.items():
             results.fix(key, first[key], metrics[key] if key in metrics else _reduce(list(found.values())))
 

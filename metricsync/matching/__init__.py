@@ -7,4 +7,4 @@ from metricsync.matching.negotiation import gather_in_call_order, negotiate, pos
 from metricsync.matching.plan import Purpose
 from metricsync.matching.registry import live_metrics
 from metricsync.matching.request import Request
-from metricsync.matching.tracked import HeldResult, Nesting, SyncResult, TrackedMetric
+from metricsync.matching.tracked import KEEP_CACHE, HeldResult, Nesting, SyncResult, TrackedMetric

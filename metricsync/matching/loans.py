@@ -26,7 +26,8 @@ class Loans:
     def is_empty(self) -> bool:
         return not (self._held or self._void)
 
-    def lend(self, metric: TrackedMetric, result: SyncResult) -> None:
+    def hold(self, metric: TrackedMetric, result: SyncResult) -> None:
+        """Keep the result of a metric that has been lent, until this rank asks for it."""
         self._held[metric] = metric.hold(result)
 
     def take(self, metric: TrackedMetric) -> SyncResult:

@@ -106,7 +106,9 @@ def _agree_on_plan(
             copy = find_copy(ref, asked_here, by_class.get(ref.cls, []))
             if isinstance(copy, Availability):
                 answers[ref.key] = copy
-            elif copies.setdefault(ref.key, copy) in request.metrics or copy in request.cached:
+                continue
+            copies[ref.key] = copy
+            if copy in request.metrics or copy in request.cached:
                 answers[ref.key] = Availability.READY
             else:
                 answers[ref.key] = availability_to_lend(channel, copy, ref, asked_here)

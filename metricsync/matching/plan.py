@@ -1,4 +1,4 @@
-"""What to do when ranks ask for different things. Pure, so every rank reaches the same verdict and text."""
+"""What to do when ranks ask for different things. Pure, so every rank reaches the same plan or error."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NAME_THEM = "Give each metric the same name on every rank, with metricsync.wrap
 class Purpose(enum.Enum):
     """Why a rank came to an exchange."""
 
-    TOTAL = "total"  # compute() or sync()
+    TOTAL = "total"  # compute() or sync(): the value of all the updates so far
     STEP = "step"  # forward() with dist_sync_on_step
     GATHER = "gather"  # a gather function, or Lightning's logged values
 
@@ -114,13 +114,7 @@ def decide(requests: Sequence[RankRequest], answers: Answers) -> Plan:
     dst = requests[0].dst if len({request.dst for request in requests}) == 1 else None
     if _same_dict_keys_rearranged(requests):
         return Plan([[ref.key for ref in request.metrics] for request in requests], dst)
-    dict_keys: dict[str, str] = {}
-    if not all(request.metrics for request in requests) or any(
-        dict_keys.setdefault(ref.key, ref.dict_key) != ref.dict_key
-        for request in requests
-        for ref in request.metrics
-        if ref.dict_key
-    ):
+    if _dict_keys_conflict(requests):
         raise _refusal(requests, "Pass metricsync.compute the same keys on every rank.")
     if paired := _pair_by_call_order(requests, answers):
         return Plan(paired, dst)
@@ -154,6 +148,12 @@ def decide(requests: Sequence[RankRequest], answers: Answers) -> Plan:
         requests
     )
     return Plan([keys] * len(requests), dst if nothing_is_lent else None)
+
+
+def _dict_keys_conflict(requests: Sequence[RankRequest]) -> bool:
+    """Whether a rank passed an empty dict, or ranks passed one metric under different keys."""
+    pairs = {(ref.key, ref.dict_key) for request in requests for ref in request.metrics if ref.dict_key}
+    return len(pairs) > len(dict(pairs)) or not all(request.metrics for request in requests)
 
 
 def _same_dict_keys_rearranged(requests: Sequence[RankRequest]) -> bool:

@@ -16,7 +16,7 @@ class Request(NamedTuple):
     metrics: dict[TrackedMetric, str]  # each with its key in the dict given to `metricsync.compute`, or ""
     purpose: Purpose = Purpose.TOTAL
     dst: int | None = None  # the one member of the group that needs the result
-    matched_by_key: bool = False  # the ranks have agreed on the dict keys, so identities do not matter
+    matched_by_dict_key: bool = False  # the ranks have agreed on the dict keys, so identities do not matter
     with_states: bool = True  # if not, the ranks only make sure that they all came for these metrics
     is_for_a_block: bool = False  # each result may be merged many times, as inside `synced`
     needs_states: bool = False  # a value will not do, as for `sync`
@@ -38,7 +38,7 @@ class Request(NamedTuple):
         return f"one step of {names}" if self.purpose is Purpose.STEP else names
 
     def topic(self) -> Topic:
-        identities = [] if self.matched_by_key else [metric.identity.key for metric in self.metrics]
+        identities = [] if self.matched_by_dict_key else [metric.identity.key for metric in self.metrics]
         return make_topic(
             f"{self.purpose.value} {self.dst} {identities} {[*self.metrics.values()]}", self.label
         )

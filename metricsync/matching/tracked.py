@@ -33,6 +33,9 @@ class SyncResult(NamedTuple):
     plain_states: tuple[str, ...] = ()  # merged states that hold Python items, which stock would not gather
 
 
+KEEP_CACHE = SyncResult()
+
+
 class HeldResult(NamedTuple):
     """A result that waits for its metric's `compute`. It is valid while the state matches the snapshot."""
 

@@ -46,8 +46,8 @@ FAULTS = {
     accelerator.host_state_stays_on_the_host: mock.patch.object(
         Delivery, "_home", lambda self: self.channel.info.accelerator()
     ),
-    accelerator.few_copies_for_a_collection: mock.patch(
-        "metricsync.wire.message.move_small_ones", lambda pieces, device: pieces
+    accelerator.few_copies_for_a_collection: mock.patch.multiple(
+        "metricsync.wire.message", move_small_ones=lambda pieces, device: pieces, _JOINABLE=()
     ),
     accelerator.no_all_to_all_for_a_modest_state: mock.patch("metricsync.comm.transport._MODEST_BYTES", 0),
     accelerator.out_of_memory_fails_every_rank: mock.patch("metricsync.comm.posting.allocate"),

@@ -47,7 +47,7 @@ def test_a_dead_rank_is_named_long_before_the_timeout(ranks, warm, late):
 
 @on_ranks(deadline=20)
 def test_without_gloo_a_rank_that_leaves_says_so():
-    with mock.patch.object(responder, "backends_of", return_value={"cuda": "nccl"}):
+    with mock.patch.object(responder, "backends_of", lambda _: {"cuda": "nccl"}):
         total = total_of_one()
     channel_for(None).info.has_gloo = False
     job_store(dist.group.WORLD).set(responder.farewell_key(1), b"metricsync/an earlier life/")

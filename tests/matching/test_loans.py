@@ -11,7 +11,7 @@ from metricsync.matching.loans import Loans
 def lent(metric):
     loans, tracked = Loans(), tracked_of(metricsync.wrap(metric))
     metric.update(float("nan") if isinstance(metric, SumMetric) else 1.0)
-    loans.lend(tracked, "result")
+    loans.hold(tracked, "result")
     return loans, tracked
 
 

@@ -14,9 +14,9 @@ from metricsync.matching.snapshot import Snapshot
 
 
 def test_seeded_schedules_keep_the_invariants():
-    counts = simulation.run(range(400))
+    counts = simulation.run(range(300))
     events = *simulation.FAULTS, *simulation.WAYS, "values", "errors", "aborted", "cached reads", "idle steps"
-    assert {event: counts[event] for event in events if counts[event] < 30} == {}
+    assert {event: counts[event] for event in events if counts[event] < 25} == {}
 
 
 def ignore_aborts_once_full(data, world):

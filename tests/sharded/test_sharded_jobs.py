@@ -83,7 +83,7 @@ def test_dtypes_may_differ_by_rank_and_chunks_may_be_tiny():
 def test_batches_may_be_empty_or_scalars():
     nothing, pairs = (torch.empty(0), torch.empty(0)), torch.rand(2, 9, 1, generator=seeded(0))
     check([SpearmanCorrCoef], [[nothing], [pairs], []])
-    check([SpearmanCorrCoef], [[nothing], list(pairs[..., 0].T), []])
+    check([SpearmanCorrCoef], [[nothing], list(pairs.transpose(0, 1)), []])
     check(
         [partial(BinaryAUROC, ignore_index=-1)],
         [[(torch.ones(2), -torch.ones(2).long())], [binary(0, 9)], []],

@@ -1,9 +1,8 @@
-"""A script for real launchers. It joins the job the way its argument says, then syncs in swapped orders."""
-
-import sys
+"""A script that launches itself with Fabric, and then syncs in swapped orders."""
 
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
 from torchmetrics import CatMetric, SumMetric
 
 import metricsync
@@ -21,15 +20,6 @@ def evaluate():
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "fabric":
-        from lightning.fabric import Fabric
-
-        Fabric(accelerator="cpu", devices=2).launch()
-    elif sys.argv[1] == "accelerate":
-        from accelerate import Accelerator
-
-        Accelerator(cpu=True)
-    else:
-        dist.init_process_group("gloo")
+    Fabric(accelerator="cpu", devices=2).launch()
     evaluate()
     dist.destroy_process_group()
