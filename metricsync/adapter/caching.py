@@ -33,6 +33,16 @@ def requests_for_compute(metrics: Sequence[TrackedMetric]) -> list[tuple[Channel
     return requests
 
 
+def apply_cache_rule(tracked: TrackedMetric) -> None:
+    """For a metric that syncs inside torchmetrics' wrapper: drop its cached value if this call must sync."""
+    metric = tracked.metric
+    if metric.compute_with_cache and tm.compute_would_sync(metric) and metric.distributed_available_fn():
+        site = find_call_site().digest
+        if not _reads_cache(tracked, site):
+            tm.drop_cached_value(metric)
+            tracked.history.sync_sites.add(site)
+
+
 def note_cached_read(tracked: TrackedMetric) -> None:
     site = find_call_site().digest
     if site in tracked.history.sync_sites:

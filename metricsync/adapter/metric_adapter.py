@@ -16,6 +16,7 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from metricsync.adapter.batch import is_plain_wrapper
+from metricsync.adapter.caching import apply_cache_rule
 from metricsync.adapter.computing import Compute, compute_metric, compute_together, empty_window
 from metricsync.adapter.overrides import GatherFunction, is_ours, run_class_sync, sync_dist
 from metricsync.adapter.syncing import enter_sync, merged_states
@@ -107,7 +108,8 @@ class MetricAdapter:
         is_still_ours = (
             type(attributes.get("sync")) is type(attributes.get("sync_context")) is _InstanceMethod
         )
-        if not (is_still_ours and is_ours(attributes.get("dist_sync_fn"))):
+        if self.tracked.overrides_sync or not (is_still_ours and is_ours(attributes.get("dist_sync_fn"))):
+            apply_cache_rule(self.tracked)
             return stock(*args, **kwargs)
         return compute_metric(
             self.tracked, functools.partial(own, *args, **kwargs), functools.partial(stock, *args, **kwargs)
@@ -198,6 +200,8 @@ class _Placeholder:
     def __call__(self, compute: MethodType) -> Compute:
         metric = compute.__self__
         assert isinstance(metric, Metric)
+        if vars(metric).get("unsync") == ():  # format 1 has a placeholder for a method of ours there
+            del vars(metric)["unsync"]
         adapter, identity = bind(metric, self.nesting), self.identity
         if not (self.keeps_identity and live_metrics.add_unpickled(adapter.tracked, identity)):
             origin = find_origin()._replace(name=identity.origin.name)

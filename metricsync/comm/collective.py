@@ -30,23 +30,14 @@ def run_collective(
     try:
         if work := start(channel.info.group):
             if device.type == "cpu" and channel.info.has_gloo:
-                try:
-                    _watch(channel, work)
-                finally:
-                    if not work.is_completed():
-                        channel.info.abandon()
+                _watch(channel, work)
             work.wait()
         if device.type != "cpu":  # there `wait` only orders the streams, and returns at once
             wait_for_stream(device)
     except RuntimeError as error:
-        gone = (
-            channel.roll_call.absence.find_gone(channel.roll_call.absence.others)
-            if channel.info.has_gloo
-            else []
-        )
-        cause = (
-            f"The connection to {name_ranks(gone)} is closed" if gone else str(error).partition("\n")[0][:300]
-        )
+        absence, cause = channel.roll_call.absence, str(error).partition("\n")[0][:300]
+        if channel.info.can_probe and (gone := absence.find_gone(absence.others)):
+            cause = f"The connection to {name_ranks(gone)} is closed"
         raise TransportError(
             f"A collective failed while syncing {label()}. {cause.rstrip('.')}. Look for the first error in "
             "the ranks' logs. The process group may no longer work."
@@ -69,15 +60,20 @@ def all_to_all(
 def _watch(channel: Channel, work: dist.Work) -> None:
     """gloo can miss a peer's death in the middle of a large send, and would then wait out its timeout."""
     absence, store, strikes = channel.roll_call.absence, channel.roll_call.store, 0
-    while True:
-        with contextlib.suppress(RuntimeError):  # a timeout here leaves the collective running
-            work.wait(_TICK)
-            return
-        if work.is_completed():
-            return
-        if absence.find_gone(absence.others):
-            strikes += 1
-        elif rank := store.read(channel.interruption_key()):
-            raise RuntimeError(f"Rank {rank.decode(errors='replace')} was interrupted before it")
-        if strikes >= _TICKS_OF_GRACE:
-            raise RuntimeError("A rank has gone")
+    try:
+        while not _finishes_in_a_tick(work):
+            if absence.find_gone(absence.others):
+                strikes += 1
+            elif rank := store.read(channel.interruption_key()):
+                raise RuntimeError(f"Rank {rank.decode(errors='replace')} was interrupted before it")
+            if strikes >= _TICKS_OF_GRACE:
+                raise RuntimeError("A rank has gone")
+    except BaseException:
+        channel.info.abandon()
+        raise
+
+
+def _finishes_in_a_tick(work: dist.Work) -> bool:
+    with contextlib.suppress(RuntimeError):  # a timeout here leaves the collective running
+        work.wait(_TICK)
+    return work.is_completed()

@@ -63,6 +63,11 @@ def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
     return {device: backend for device, _, backend in pairs}
 
 
+def checks_sequence_numbers() -> bool:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL refuses ranks that have counted different operations, probes included."""
+    return bool(dist.get_debug_level() == dist.DebugLevel.DETAIL)
+
+
 class GroupInfo:
     """It holds the group weakly, so that `destroy_process_group` frees it."""
 
@@ -82,6 +87,7 @@ class GroupInfo:
             )
         self.rank = group.rank()  # this process's position in `ranks`
         self.has_gloo = self._backends.get("cpu") == "gloo"
+        self.can_probe = self.has_gloo and not checks_sequence_numbers()
         self._group = weakref.ref(group)
         self._accelerator: torch.device | None = None
 
@@ -124,7 +130,7 @@ class GroupInfo:
         return CPU
 
     def is_connected_to(self, rank: int) -> bool:
-        """Needs gloo, where an empty send to a global rank raises at once if that process has gone."""
+        """Needs `can_probe`. On gloo, an empty send to a global rank raises at once if it has gone."""
         try:
             dist.isend(torch.empty(0, device=CPU), rank, self.group, _PROBE_TAG)
         except RuntimeError:

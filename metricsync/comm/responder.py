@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from metricsync import settings
 from metricsync.callsite import describe_main_thread
-from metricsync.comm.group import WITHOUT_STORE, backends_of
+from metricsync.comm.group import WITHOUT_STORE, backends_of, checks_sequence_numbers
 from metricsync.comm.store import FOR_EVER, JobStore, job_store, read_key
 
 _LISTENING = "metricsync/listening"  # counts the responders
@@ -139,9 +139,8 @@ def _start_with_group() -> None:
 def _start_for(group: dist.ProcessGroup) -> None:
     backends = set(backends_of(group).values())
     if group.size() > 1 and not backends & WITHOUT_STORE:
-        responder = _Responder(
-            job_store(group), group.rank(), group.size(), says_farewell=backends != {"gloo"}
-        )
+        says_farewell = backends != {"gloo"} or checks_sequence_numbers()
+        responder = _Responder(job_store(group), group.rank(), group.size(), says_farewell)
         responder.thread.start()
         # Unlike atexit, this also runs in multiprocessing's children, and never in a forked loader worker.
         Finalize(group, responder.stop, exitpriority=0)

@@ -125,7 +125,7 @@ class _CountingStore:
 class _Rank:
     """A simulated rank. It has no process group, so the ranks that it waits for are silent and alive."""
 
-    has_gloo = True
+    can_probe = True
 
     def __init__(self, port: int, rank: int, world: int) -> None:
         self.rank, self.ranks = rank, range(world)

@@ -30,6 +30,23 @@ def test_readings_in_a_loop_count_the_ranks_that_have_news(container):
             assert metrics["a"].compute() == expected
 
 
+class OwnSync(SumMetric):
+    def _sync_dist(self, *args, **kwargs):
+        super()._sync_dist(*args, **kwargs)
+
+
+@on_ranks(world=3)
+def test_a_class_with_its_own_sync_follows_the_same_rule():
+    metricsync.configure(timeout=5)
+    total, expected = ours(OwnSync), 0
+    for fed in STEPS:
+        if rank() in fed:
+            total.update(1)
+        expected += len(fed)
+        assert total.compute() == expected
+        assert rank() or total.compute() == expected
+
+
 class Counting(Holder):
     computes = 0
 

@@ -111,6 +111,9 @@ def test_a_pickle_of_each_format_opens(version, rows):
     with logged(10) as exchanges:
         exactly(metrics.compute(), {"CatMetric": rows, "SumMetric": torch.tensor(6.0)})
     assert len(exchanges) == 1 and "'stored.SumMetric'" in exchanges[0]
+    with metrics["SumMetric"].sync_context():
+        assert metrics["SumMetric"].sum_value == 6
+    assert () not in [value for value in vars(metrics["SumMetric"]).values() if type(value) is tuple]
 
 
 @on_ranks()

@@ -49,7 +49,7 @@ def test_a_dead_rank_is_named_long_before_the_timeout(ranks, warm, late):
 def test_without_gloo_a_rank_that_leaves_says_so():
     with mock.patch.object(responder, "backends_of", lambda _: {"cuda": "nccl"}):
         total = total_of_one()
-    channel_for(None).info.has_gloo = False
+    channel_for(None).info.can_probe = False
     job_store(dist.group.WORLD).set(responder.farewell_key(1), b"metricsync/an earlier life/")
     time.sleep(1.3 * rank())
     assert total.compute() == 2
@@ -70,6 +70,18 @@ def test_a_rank_that_holds_the_interpreter_lock_is_only_slow():
             ctypes.PyDLL(None).usleep(2_500_000)
         assert total.compute() == 2
     assert rank() or "rank 1: did not say where it is" in lines[0]
+
+
+@on_ranks()
+def test_a_long_wait_does_not_upset_torchs_detailed_debug_mode():
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    try:
+        group = dist.new_group()
+        time.sleep(1.3 * rank())
+        assert metricsync.all_gather(rank(), group) == [0, 1]
+        dist.all_reduce(torch.ones(1), group=group)
+    finally:
+        dist.set_debug_level(dist.DebugLevel.OFF)
 
 
 def reading_a_slow_disk(secret):

@@ -98,7 +98,7 @@ class TimedRollCall(RollCall):
 class Rank:
     """One simulated process. It also stands in for its process group, and for what we know of that."""
 
-    has_gloo = True
+    can_probe = True
 
     def __init__(self, world, rank, program):
         self.world, self.rank, self.ranks = world, rank, list(range(world.size))
