@@ -64,7 +64,7 @@ def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
 
 
 def checks_sequence_numbers() -> bool:
-    """TORCH_DISTRIBUTED_DEBUG=DETAIL refuses ranks that have counted different operations, probes included."""
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL refuses ranks that count different operations, even probes."""
     return bool(dist.get_debug_level() == dist.DebugLevel.DETAIL)
 
 

@@ -1,0 +1,80 @@
+"""Which copy of a metric a rank finds, and when it may lend it. No other rank is involved."""
+
+from unittest import mock
+
+import pytest
+from torchmetrics import SumMetric
+
+import metricsync
+from metricsync.adapter.batch import tracked_of
+from metricsync.matching import Nesting, availability, loans_on
+from metricsync.matching.availability import availability_to_lend, find_copy
+from metricsync.matching.negotiation import _reference
+from metricsync.matching.plan import Availability
+
+
+class Channel:
+    """Only its identity matters here."""
+
+
+def made(updates=1, name=None, **options):
+    metric = metricsync.wrap(SumMetric(distributed_available_fn=lambda: True, **options), name=name)
+    for _ in range(updates):
+        metric.update(1)
+    return tracked_of(metric)
+
+
+OBSTACLES = {
+    "nothing": (lambda copy, channel: None, Availability.READY),
+    "lent already": (lambda copy, channel: loans_on(channel).hold(copy, None), Availability.BUSY),
+    "does not sync": (lambda copy, channel: setattr(copy, "overrides_sync", True), Availability.BUSY),
+    "other group": (lambda copy, channel: setattr(copy.metric, "process_group", "other"), Availability.BUSY),
+    "just failed": (lambda copy, channel: copy.history.note_failure(2, False), Availability.BUSY),
+    "no news": (lambda copy, channel: copy.history.note_exchange(2, False, True), Availability.NO_NEW_DATA),
+    "too few updates": (lambda copy, channel: copy.metric.reset(), Availability.UNFINISHED),
+}
+
+
+def lend(copy, ref, asked_here, channel):
+    with mock.patch.object(availability, "channel_if_open", lambda group: None if group else channel):
+        return availability_to_lend(channel, copy, ref, asked_here)
+
+
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_what_stops_a_loan(name):
+    copy, channel, (change, expected) = made(2), Channel(), OBSTACLES[name]
+    ref = _reference(copy, "")
+    change(copy, channel)
+    assert lend(copy, ref, [made(3)], channel) is expected
+
+
+def test_an_empty_metric_is_lent_by_an_idle_rank_unless_its_parent_may_yet_fill_it():
+    copy, ref = made(0), _reference(made(1), "")
+    assert lend(copy, ref, [made(0)], Channel()) is Availability.READY
+    copy.nesting = Nesting.NESTED
+    assert lend(copy, ref, [made(0)], Channel()) is Availability.UNFINISHED
+
+
+def test_a_copy_is_found_only_if_the_ranks_made_their_siblings_alike():
+    first, second = siblings = [made(0) for _ in range(2)]
+    ref = _reference(second, "")
+    assert find_copy(ref, [first], siblings) is second
+    assert find_copy(ref._replace(run=(1, 1)), [], siblings) is Availability.AMBIGUOUS
+    assert find_copy(ref._replace(run=(1, 2), family_size=3), [], siblings) is Availability.UNKNOWN
+
+
+def test_an_unknown_metric_does_not_pair_by_call_order_if_another_fits_it_better():
+    rival, asked = made(), made()
+    asked.identity = mock.Mock(cls="SumMetric", origin=mock.Mock(frames=("elsewhere",)))
+    ref = _reference(rival, "")._replace(key="unknown#0", family="unknown")
+    assert find_copy(ref, [asked], [rival, asked]) is Availability.AMBIGUOUS
+    rival.metric.reset()
+    assert find_copy(ref, [asked], [rival, asked]) is Availability.UNKNOWN
+
+
+def test_a_name_stands_for_the_one_metric_in_use():
+    old, new = made(0, name="in use"), made(name="in use")
+    ref = _reference(new, "")
+    assert find_copy(ref, [], [old, new]) is new
+    old.metric.update(1)
+    assert find_copy(ref, [], [old, new]) is Availability.AMBIGUOUS
