@@ -109,12 +109,15 @@ def wait_for_two_ranks(stacks):
     return lines
 
 
+@pytest.mark.parametrize("asks", [False, True])
 @on_ranks()
-def test_a_rank_may_keep_its_stack_to_itself():
-    metricsync.configure(timeout=0.3, stacks=rank() == 0)
+def test_stacks_can_be_turned_off_on_either_side(asks):
+    metricsync.configure(timeout=0.3, stacks=asks == (rank() == 0))
     total = total_of_one()
     dist.barrier()
-    assert rank() or "rank 1: does not send its stack" in refusal(SyncTimeoutError, total.compute)
+    if rank() == 0:
+        message = refusal(SyncTimeoutError, total.compute)
+        assert ("rank 1: does not send its stack" in message) == asks and "is in test" not in message
     dist.barrier()
 
 

@@ -16,7 +16,7 @@ from torchmetrics import CatMetric, SumMetric
 
 import metricsync
 from metricsync import MismatchError, OrderError, SyncTimeoutError, TransportError
-from metricsync.comm import Delivery
+from metricsync.comm import Delivery, channel_for, make_topic
 from metricsync.exchange import steps
 
 
@@ -167,3 +167,11 @@ def test_backward_passes_in_different_orders_are_refused():
     inputs = [torch.ones(3, requires_grad=True) for _ in range(2)]
     losses = [metricsync.all_cat(one, sync_grads=True).sum() for one in inputs]
     assert "different gathers" in refusal(MismatchError, losses[rank()].backward)
+
+
+@pytest.mark.parametrize("opens", [False, True])
+@on_ranks()
+def test_rounds_of_different_exchanges_never_pair(opens):
+    channel, topic = channel_for(None), make_topic("same" if opens else f"own {rank()}", str)
+    call = channel.open if opens and rank() else channel.follow_up
+    assert "left an exchange halfway" in refusal(OrderError, call, topic, b"")
