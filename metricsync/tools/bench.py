@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import json
 import math
 import statistics
@@ -90,7 +91,9 @@ def _measure_compute(name: str, device: torch.device, options: argparse.Namespac
 
 
 def _restart_resident_peak() -> float:
-    Path("/proc/self/clear_refs").write_text("5")  # Linux only
+    """Needs Linux with glibc. Memory that was freed but kept would hide the growth, so it goes back first."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
     return _resident_peak()
 
 
