@@ -14,7 +14,9 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from metricsync.private import accelerate_names as accelerate
-from metricsync.private import loader_names
+from metricsync.private import lightning_names
+from metricsync.private.python_names import copy_with
+from metricsync.private.torch_names import loader_with
 
 # Kept from one epoch to the next, or persistent workers would not persist.
 _copies_with_workers: weakref.WeakKeyDictionary[Any, DataLoader[Any]] = weakref.WeakKeyDictionary()
@@ -26,8 +28,8 @@ def read_unpadded(loader: Any) -> Iterator[tuple[Any, bool]]:
         yield from _read_dispatched(loader)
     else:
         copy = _rewrap(loader, _without_padding(inner_loader(loader)))
-        if loader_names.is_fabric_loader(loader):
-            loader_names.count_fabric_epoch(loader)
+        if lightning_names.is_fabric_loader(loader):
+            lightning_names.count_fabric_epoch(loader)
         for batch in copy:
             yield batch, True
     if accelerate.is_prepared(loader):
@@ -62,7 +64,7 @@ def read_spare_batch(loader: Any) -> list[Any]:
     name, indices = index_source(inner)
     key = next(iter(distributed_sampler(indices) or ()), 0)
     batched = name == "batch_sampler" or isinstance(indices, BatchSampler)
-    spare = loader_names.loader_with(inner, num_workers=0, timeout=0, **{name: [[key] if batched else key]})
+    spare = loader_with(inner, num_workers=0, timeout=0, **{name: [[key] if batched else key]})
     if accelerate.is_prepared(loader):
         loader = accelerate.without_collectives(loader)
     try:
@@ -82,7 +84,9 @@ def inner_loader(loader: Any) -> Any:
     """The DataLoader inside Accelerate's or Fabric's, or else the loader itself."""
     if accelerate.is_prepared(loader):
         return accelerate.inner_loader(loader)
-    return loader_names.inside_fabric_loader(loader) if loader_names.is_fabric_loader(loader) else loader
+    return (
+        lightning_names.inside_fabric_loader(loader) if lightning_names.is_fabric_loader(loader) else loader
+    )
 
 
 def index_source(loader: DataLoader[Any]) -> tuple[str, Any]:
@@ -104,7 +108,9 @@ def batches_in_order(indices: Any) -> bool:
 
 
 def pads_like_torch(sampler: DistributedSampler[Any]) -> bool:
-    return type(sampler).__iter__ is DistributedSampler.__iter__ or loader_names.is_lightning_sampler(sampler)
+    return type(sampler).__iter__ is DistributedSampler.__iter__ or lightning_names.is_lightning_sampler(
+        sampler
+    )
 
 
 def count_real_samples(sampler: DistributedSampler[Any]) -> int:
@@ -116,8 +122,8 @@ def _rewrap(loader: Any, inner: Any) -> Any:
     """Put `inner` in a copy of the loader's wrapper, which moves batches to the device and sets the epoch."""
     if accelerate.is_prepared(loader):
         return accelerate.with_inner_loader(loader, inner)
-    if loader_names.is_fabric_loader(loader):
-        return loader_names.fabric_loader_around(loader, inner)
+    if lightning_names.is_fabric_loader(loader):
+        return lightning_names.fabric_loader_around(loader, inner)
     return inner
 
 
@@ -127,13 +133,13 @@ def _without_padding(loader: Any) -> Any:
     if loader in _copies_with_workers:
         return _copies_with_workers[loader]
     if accelerate.is_stream_shard(loader.dataset):
-        copy = loader_names.loader_with(loader, dataset=_UnpaddedStream(loader.dataset))
+        copy = loader_with(loader, dataset=_UnpaddedStream(loader.dataset))
     else:
         name, indices = index_source(loader)
         unpadded = _unpadded_indices(indices)
         if unpadded is indices:
             return loader
-        copy = loader_names.loader_with(loader, **{name: unpadded})
+        copy = loader_with(loader, **{name: unpadded})
     if loader.persistent_workers:
         _copies_with_workers[loader] = copy
     return copy
@@ -142,7 +148,7 @@ def _without_padding(loader: Any) -> Any:
 def _unpadded_indices(indices: Any) -> Any:
     sampler = distributed_sampler(indices)
     if accelerate.skips_batches(indices):
-        return loader_names.copy_with(indices, batch_sampler=_unpadded_indices(indices.batch_sampler))
+        return copy_with(indices, batch_sampler=_unpadded_indices(indices.batch_sampler))
     if accelerate.is_batch_shard(indices):
         if sampler is None or sampler.num_replicas == 1:
             return accelerate.without_padding(indices)

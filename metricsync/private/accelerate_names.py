@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from metricsync.private import require
-from metricsync.private.loader_names import copy_with
+from metricsync.private.python_names import copy_with
 
 
 def _is(value: object, name: str) -> bool:

@@ -13,6 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from metricsync.private import require
+from metricsync.private.python_names import copy_with
+
+_PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 
 # Methods of the logger connector.
 EPOCH_END_REACHED = "epoch_end_reached"  # before any hook of an epoch's end
@@ -246,3 +249,30 @@ def metrics_about_to_be_reset(trainer: Any) -> list[Metric]:
     loops += [trainer.fit_loop.epoch_loop] if trainer.is_last_batch else []
     entries = (entry for loop in loops for entry in loop._results.values())
     return [entry.value for entry in entries if not (entry.is_tensor or entry.has_reset)]
+
+
+def _is_lightnings(value: object, name: str) -> bool:
+    cls = type(value)
+    return cls.__name__ == name and cls.__module__.partition(".")[0] in _PACKAGES
+
+
+def is_lightning_sampler(sampler: object) -> bool:
+    """Whether Lightning made this DistributedSampler out of a user's sampler. It pads as torch's does."""
+    return _is_lightnings(sampler, "DistributedSamplerWrapper")
+
+
+def is_fabric_loader(loader: object) -> bool:
+    return _is_lightnings(loader, "_FabricDataLoader")
+
+
+def inside_fabric_loader(loader: Any) -> Any:
+    require(loader, ["_dataloader", "_num_iter_calls"], type(loader).__module__.partition(".")[0])
+    return loader._dataloader
+
+
+def fabric_loader_around(loader: Any, inner: Any) -> Any:
+    return copy_with(loader, _dataloader=inner)
+
+
+def count_fabric_epoch(loader: Any) -> None:
+    loader._num_iter_calls += 1

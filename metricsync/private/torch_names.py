@@ -9,8 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from metricsync.private import require
+from metricsync.private.python_names import copy_with
 
 require(torch.autograd, ["_profiler_enabled"], "torch")
 require(torch._utils, ["_flatten_dense_tensors"], "torch")
@@ -103,3 +105,9 @@ def decline_child(module: nn.Module, name: str) -> None:
     """
     vars(module)["_modules"] = remaining = children(module).copy()
     remaining.pop(name, None)
+
+
+def loader_with(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """A copy that does not share the loader's persistent workers, which would use the old attributes."""
+    require(loader, ["_iterator"], "torch")
+    return copy_with(loader, _iterator=None, **attributes)
