@@ -41,7 +41,7 @@ def configure(
         stacks: Whether waiting ranks ask absent ones where they are, and whether this rank answers.
     """
     arguments = [
-        ("timeout", timeout, _checked_timeout),
+        ("timeout", timeout, checked_timeout),
         ("chunk_bytes", chunk_bytes, _checked_chunk),
         ("shard_above", shard_above, _checked_shard_size),
         ("stacks", stacks, _checked_stacks),
@@ -60,7 +60,7 @@ def _number(value: Any, advice: str) -> Any:
     return value
 
 
-def _checked_timeout(timeout: object) -> float:
+def checked_timeout(timeout: object) -> float:
     advice = f"timeout={timeout!r}: give seconds above 0 and up to {_LONGEST_TIMEOUT:,}, such as timeout=60."
     seconds = _number(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout, advice)
     if not 0 < seconds <= _LONGEST_TIMEOUT:

@@ -53,7 +53,8 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         for name, value in (("drop_padding", drop_padding), ("save_states", save_states)):
             if not isinstance(value, bool):
                 raise TypeError(f"{name}={value!r}: give True or False.")
-        self.drop_padding, self.save_states, self.timeout = drop_padding, save_states, _as_seconds(timeout)
+        self.drop_padding, self.save_states = drop_padding, save_states
+        self.timeout = None if timeout is None else settings.checked_timeout(timeout)
         self._shadows = Shadows()
         self._evaluation: EvaluationSync | None = None
         self._loading: StagedLoad | None = None
@@ -144,12 +145,3 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         self._evaluation = self._loading = None
         while self._undo:
             self._undo.pop()()
-
-
-def _as_seconds(timeout: float | timedelta | None) -> float | None:
-    """The timeout as `configure` would take it, so that a bad one fails here and not in the run."""
-    configured = settings.current.timeout
-    settings.configure(timeout=timeout)
-    seconds = settings.current.timeout
-    settings.configure(timeout=configured)
-    return seconds
