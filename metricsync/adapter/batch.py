@@ -14,7 +14,7 @@ from torchmetrics.wrappers import MetricTracker
 
 from metricsync.comm import Channel, channel_for, member_index, run_eagerly
 from metricsync.exchange import fetch_results
-from metricsync.matching import Nesting, Request, SyncResult, TrackedMetric
+from metricsync.matching import Need, Nesting, Request, SyncResult, TrackedMetric
 from metricsync.private import torchmetrics_names as tm
 from metricsync.private.torch_names import children
 
@@ -66,16 +66,9 @@ def prefetch(
 
     Their cached values are dropped. Metrics that cannot take part sync in their own `compute`, as ever.
     """
+    request = Request({}, need=Need.MANY_COMPUTES, matched_by_dict_key=matched_by_dict_key)
     requests = [
-        (
-            channel,
-            Request(
-                members,
-                dst=member_index(channel, dst),
-                matched_by_dict_key=matched_by_dict_key,
-                is_for_a_block=True,
-            ),
-        )
+        (channel, request._replace(metrics=members, dst=member_index(channel, dst)))
         for channel, members in by_channel({m: key for m, key in metrics.items() if can_prefetch(m)})
         if dst is None or dst in channel.info.ranks  # the ranks of any other group have nothing to give `dst`
     ]

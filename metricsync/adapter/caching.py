@@ -8,9 +8,10 @@ the metric has synced before always joins the roll call. A call from anywhere el
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import linecache
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from metricsync.adapter.batch import by_channel
 from metricsync.callsite import find_call_site, user_frames
@@ -33,14 +34,25 @@ def requests_for_compute(metrics: Sequence[TrackedMetric]) -> list[tuple[Channel
     return requests
 
 
-def apply_cache_rule(tracked: TrackedMetric) -> None:
-    """For a metric that syncs inside torchmetrics' wrapper: drop its cached value if this call must sync."""
+@contextlib.contextmanager
+def following_cache_rule(tracked: TrackedMetric) -> Iterator[None]:
+    """For a `compute` that syncs inside torchmetrics' wrapper.
+
+    Drops the cached value if the call must sync.
+    """
     metric = tracked.metric
     if metric.compute_with_cache and tm.compute_would_sync(metric) and metric.distributed_available_fn():
         site = find_call_site().digest
-        if not _reads_cache(tracked, site):
+        if _reads_cache(tracked, site):
+            note_cached_read(tracked)
+        else:
             tm.drop_cached_value(metric)
             tracked.history.sync_sites.add(site)
+            tracked.call_site = site
+    try:
+        yield
+    finally:
+        tracked.call_site = ""
 
 
 def note_cached_read(tracked: TrackedMetric) -> None:

@@ -16,7 +16,7 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from metricsync.adapter.batch import is_plain_wrapper
-from metricsync.adapter.caching import apply_cache_rule
+from metricsync.adapter.caching import following_cache_rule
 from metricsync.adapter.computing import Compute, compute_metric, compute_together, empty_window
 from metricsync.adapter.overrides import GatherFunction, is_ours, run_class_sync, sync_dist
 from metricsync.adapter.syncing import enter_sync, merged_states
@@ -109,8 +109,8 @@ class MetricAdapter:
             type(attributes.get("sync")) is type(attributes.get("sync_context")) is _InstanceMethod
         )
         if self.tracked.overrides_sync or not (is_still_ours and is_ours(attributes.get("dist_sync_fn"))):
-            apply_cache_rule(self.tracked)
-            return stock(*args, **kwargs)
+            with following_cache_rule(self.tracked):
+                return stock(*args, **kwargs)
         return compute_metric(
             self.tracked, functools.partial(own, *args, **kwargs), functools.partial(stock, *args, **kwargs)
         )

@@ -18,7 +18,7 @@ from metricsync.comm import Channel, Group, channel_for, communication_count
 from metricsync.errors import StateError
 from metricsync.exchange import fetch_results
 from metricsync.gather import all_gather
-from metricsync.matching import Request, TrackedMetric, gather_in_call_order
+from metricsync.matching import Need, Request, TrackedMetric, gather_in_call_order
 from metricsync.private import torchmetrics_names as tm
 from metricsync.state import Kind, holds_plain_items
 
@@ -34,7 +34,10 @@ class _GatherAfterMeeting:
 
     def __call__(self, result: Tensor, group: Group = None) -> list[Tensor]:
         if not self._has_met and (channel := channel_for(group)):
-            fetch_results(channel, Request({self._tracked: ""}, purpose_of(self._tracked), with_states=False))
+            tracked = self._tracked
+            request = Request({tracked: ""}, purpose_of(tracked), Need.MEETING, call_site=tracked.call_site)
+            fetch_results(channel, request)
+            tracked.history.forget_cached_reads()
             self._has_met = True
         return dist_sync_fn.forward(result, group)
 

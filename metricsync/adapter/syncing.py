@@ -5,7 +5,7 @@ from __future__ import annotations
 from metricsync.comm import Group, channel_for
 from metricsync.errors import OrderError
 from metricsync.exchange import fetch_results, merge_alone
-from metricsync.matching import Purpose, Request, TrackedMetric
+from metricsync.matching import Need, Purpose, Request, TrackedMetric
 from metricsync.private import torchmetrics_names as tm
 
 
@@ -21,7 +21,9 @@ def merged_states(
         return result.merge()
     if (channel := channel_for(group)) is None:
         return merge_alone(tracked)
-    request = Request({tracked: ""}, purpose_of(tracked), needs_states=True, withheld=withheld)
+    request = Request(
+        {tracked: ""}, purpose_of(tracked), Need.STATES, withheld=withheld, call_site=tracked.call_site
+    )
     if merge := fetch_results(channel, request)[tracked].merge:
         return merge()
     raise OrderError(

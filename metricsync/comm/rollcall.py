@@ -19,7 +19,7 @@ from metricsync.comm.waiting import TICK_SECONDS, Wait
 from metricsync.errors import SyncTimeoutError, TransportError, VersionError, by_rank
 
 # Ranks compare this in the handshake. Change the number whenever what they exchange afterwards changes.
-PROTOCOL = f"protocol 3, {sys.byteorder}-endian"
+PROTOCOL = f"protocol 4, {sys.byteorder}-endian"
 _OTHER_RELEASE = "The ranks run different releases of metricsync. Install the same one on every rank."
 _SPARE_KEYS = 8  # that a rank leaves undeleted when others are waiting for it
 

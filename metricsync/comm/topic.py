@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 Label = Callable[[], str]  # says in words what a rank came for; called only if something goes wrong
@@ -14,5 +15,11 @@ class Topic(NamedTuple):
     label: Label
 
 
-def make_topic(text: str, label: Label) -> Topic:
-    return Topic(hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest(), label)
+def make_topic(subject: Hashable, label: Label) -> Topic:
+    """The subject is text, or a tuple of values that print alike on every rank."""
+    return Topic(_tag_of(subject), label)
+
+
+@functools.lru_cache(maxsize=256)
+def _tag_of(subject: Hashable) -> bytes:
+    return hashlib.blake2b(ascii(subject).encode(), digest_size=8).digest()

@@ -53,7 +53,7 @@ def encode_states(tracked: TrackedMetric, request: Request, encoded: Encoded) ->
         key = id(value), state.kind, state.reduction == "sum"
         if key not in encoded:
             try:
-                encoded[key] = _encode(state, value)
+                encoded[key] = _encode(state, reader.correction.as_sent(state.name, value))
             except Unsendable as error:
                 raise unsendable_state(tracked, state, error) from None
         forms.append(encoded[key])

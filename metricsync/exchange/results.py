@@ -19,7 +19,7 @@ from metricsync.exchange.fused import MOST_FUSED_BYTES
 from metricsync.exchange.moving import Sums
 from metricsync.exchange.payload import MetricPayload, values_of_state
 from metricsync.exchange.staging import Staged
-from metricsync.matching import Nesting, Request, SyncResult, TrackedMetric
+from metricsync.matching import Need, Nesting, Request, SyncResult, TrackedMetric
 from metricsync.state import encode, holds_plain_items, merge
 from metricsync.wire import Unsendable, check_size, copy_value
 
@@ -39,7 +39,7 @@ def make_results(
     results = []
     for tracked, by_rank, own_sums in zip(metrics, zip(*delivery.values()), sums):
         payloads = [MetricPayload(*fields) for fields in by_rank]
-        may_be_reused = request.is_for_a_block or tracked not in request.metrics
+        may_be_reused = request.need is Need.MANY_COMPUTES or tracked not in request.metrics
         merge_states = partial(_merge_payloads, tracked, payloads, own_sums, copy_sums=may_be_reused)
         results.append(SyncResult(merge_states, plain_states=_plain_states(tracked, payloads)))
     return results
@@ -49,7 +49,8 @@ def merge_alone(tracked: TrackedMetric) -> dict[str, object]:
     """The states as a sync would leave them, where there is no other rank."""
     pairs = list(zip(tracked.reader.states, tracked.reader.values()))
     try:
-        forms = [encode(state, value) for state, value in pairs]
+        as_sent = tracked.reader.correction.as_sent
+        forms = [encode(state, as_sent(state.name, value)) for state, value in pairs]
         check_size(forms)
     except Unsendable:  # nothing has to be sent, so it may stay as it is
         return {

@@ -12,7 +12,7 @@ from metricsync import settings, sharded
 from metricsync.comm import Channel
 from metricsync.errors import name_some
 from metricsync.exchange.payload import Announced, MetricPayload, ShardOffer
-from metricsync.matching import Purpose, Request, SyncResult, TrackedMetric
+from metricsync.matching import Need, Purpose, Request, SyncResult, TrackedMetric
 
 
 def make_offers(metrics: Sequence[TrackedMetric], request: Request) -> dict[TrackedMetric, ShardOffer]:
@@ -75,7 +75,9 @@ def _reasons_to_gather(metrics: Sequence[TrackedMetric], request: Request) -> di
 def _own_reason(tracked: TrackedMetric, request: Request) -> str | None:
     if reason := sharded.why_not_shardable(tracked.metric):
         return reason
-    if request.purpose is not Purpose.TOTAL or (request.needs_states and tracked in request.metrics):
+    if request.purpose is not Purpose.TOTAL or (
+        tracked in request.metrics and request.need in (Need.STATES, Need.MEETING)
+    ):
         return "the call needs the states themselves"
     if tracked.overrides_sync or tracked.has_patched_compute or tracked.reader.local:
         return "it has its own sync or compute, or local states"

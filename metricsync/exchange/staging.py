@@ -17,7 +17,7 @@ from metricsync.errors import StateError
 from metricsync.exchange.fused import FusedReducer, can_fuse
 from metricsync.exchange.payload import Encoded, MetricPayload, encode_states, make_payload, unsendable_state
 from metricsync.exchange.sharding import make_offers
-from metricsync.matching import Request, TrackedMetric
+from metricsync.matching import Need, Request, TrackedMetric
 from metricsync.wire import Message, Unsendable, pack
 
 _MOST_PLANS = 256
@@ -54,7 +54,7 @@ def stage(
             forms = [] if tracked in sharded else encode_states(tracked, request, encoded)
             payloads.append(make_payload(tracked, request, forms, offers.get(tracked)))
         else:
-            payloads.append(MetricPayload())
+            payloads.append(MetricPayload(history=tuple(request.history_of(tracked))))
     message = _pack_payloads(metrics, payloads, request)
     message.accelerator = message.accelerator or _accelerator_of(metrics)
     states = [tracked.reader.states for tracked in metrics]
@@ -75,10 +75,12 @@ def _accelerator_of(metrics: Sequence[TrackedMetric]) -> torch.device | None:
 
 def _plan_key(metrics: Sequence[TrackedMetric], request: Request) -> tuple[Hashable, list[Tensor]]:
     """A key that is equal for messages that differ in their numbers alone, or None; and each tensor once."""
+    if request.need is Need.MEETING:
+        return None, []
     described: list[Hashable] = []
     values: list[Tensor] = []
     for tracked in metrics:
-        if not (tracked.updates and request.with_states):  # it may be idle, or send nothing
+        if not tracked.updates:  # it may be idle
             return None, []
         reader = tracked.reader
         described += type(tracked.metric), tracked.nesting, reader.layout

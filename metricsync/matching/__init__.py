@@ -6,5 +6,5 @@ from metricsync.matching.loans import loans_on, report_void_loans
 from metricsync.matching.negotiation import gather_in_call_order, negotiate, post_in_call_order
 from metricsync.matching.plan import Purpose
 from metricsync.matching.registry import live_metrics
-from metricsync.matching.request import Request
+from metricsync.matching.request import Need, Request
 from metricsync.matching.tracked import KEEP_CACHE, HeldResult, Nesting, SyncResult, TrackedMetric

@@ -51,9 +51,8 @@ class TrackedMetric:
         self.reader = StateReader(metric)
         self.history = SyncHistory()
         self.collection: weakref.ref[MetricCollection] | None = None  # its parent, if that is a collection
-        self.has_patched_compute = (
-            False  # its `compute` is not just the class's, in torchmetrics' own wrapper
-        )
+        self.has_patched_compute = False  # its `compute` is more than the class's in torchmetrics' wrapper
+        self.call_site = ""  # of the running `compute`, while that is one that syncs by itself
         self.has_inherited_path = False  # a copy starts with the path of its original
         self.prefetched: HeldResult | None = None
         self._warned: set[str] = set()

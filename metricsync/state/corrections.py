@@ -15,9 +15,13 @@ States = dict[str, Tensor]
 class Correction:
     lists: tuple[str, ...] = ()  # declared 'cat', but `compute` needs the list
     carried: tuple[str, ...] = ()  # plain attributes that `update` sets, so an idle rank lacks them
+    vectors: tuple[str, ...] = ()  # of length one or more, though an update may leave them with no dimension
     pool: Callable[[States], States] | None = None  # turns rows stacked by rank into one process's state
     inexact_if: str = ""  # an attribute that, when set, means that no merge equals one process
     reason: str = ""
+
+    def as_sent(self, name: str, value: object) -> object:
+        return value.reshape(-1) if name in self.vectors and isinstance(value, Tensor) else value
 
 
 def _pool_means(means: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,7 +70,7 @@ _TABLE = {
     # Its own merge takes the first and the last rank only.
     "NormalizedRootMeanSquaredError": Correction(pool=_pool_target_statistics),
     # Its own merge gives nan when no rank's own data varies. ConcordanceCorrCoef is a subclass.
-    "PearsonCorrCoef": Correction(pool=_pool_correlation),
+    "PearsonCorrCoef": Correction(vectors=("mean_x", "mean_y"), pool=_pool_correlation),
     "BERTScore": Correction(
         inexact_if="ref_group_boundaries",
         reason="with several references it remembers only how its last batch was grouped",

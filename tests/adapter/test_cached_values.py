@@ -47,6 +47,31 @@ def test_a_class_with_its_own_sync_follows_the_same_rule():
         assert rank() or total.compute() == expected
 
 
+class OwnGather(SumMetric):
+    def _sync_dist(self, dist_sync_fn=None, process_group=None):
+        self.sum_value = sum(dist_sync_fn(self.sum_value, group=process_group))
+
+
+def read_stale_then_sync(cls):
+    metricsync.configure(timeout=5)
+    total = ours(cls)
+    total.update(1)
+    total.compute()
+
+    def step(has_news):
+        if has_news:
+            total.update(1)
+        return total.compute()
+
+    # Rank 0 answers the first call from its cache, so its second would pair with rank 1's first.
+    return refusal(MismatchError, lambda: [step(has_news) for has_news in (rank(), True)])
+
+
+@pytest.mark.parametrize("cls", [SumMetric, OwnSync, OwnGather])
+def test_a_stale_answer_is_found_out_whoever_does_the_syncing(ranks, cls):
+    same_error(ranks, read_stale_then_sync, cls, words=["rank 0 answered from the cache"])
+
+
 class Counting(Holder):
     computes = 0
 

@@ -77,6 +77,15 @@ def test_corrected_metrics_with_an_idle_rank(ranks, index):
     ranks.run(equals_one_process, index, world=4)
 
 
+@on_ranks()
+def test_a_correlation_after_one_update_and_after_two():
+    """torchmetrics 1.4 leaves its means with no dimension after a first update."""
+    for later_batches in ([], [pairs(2, 4)]):
+        metric, reference = (make(find("regression.PearsonCorrCoef")) for make in (ours, alone))
+        feed(metric, reference, [[pairs(0, 4)], [pairs(1, 4), *later_batches]])
+        same(metric.compute(), reference.compute())
+
+
 def test_every_correction_has_a_case():
     assert set(corrections._TABLE) <= {row[0].rpartition(".")[2] for row in CORRECTED} | {"BERTScore"}
 

@@ -48,9 +48,9 @@ def test_destroyed_groups_leave_no_keys():
 
 @on_ranks()
 def test_ranks_with_another_protocol_refuse_each_other():
-    with mock.patch.object(rollcall, "PROTOCOL", f"protocol {3 + rank()}"):
+    with mock.patch.object(rollcall, "PROTOCOL", f"protocol {rank()}"):
         message = refusal(metricsync.VersionError, metricsync.all_gather, None)
-    assert "rank 1: protocol 4" in message and "same one on every rank" in message
+    assert "rank 1: protocol 1" in message and "same one on every rank" in message
 
 
 @on_ranks()
