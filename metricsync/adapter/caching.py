@@ -24,9 +24,8 @@ def requests_for_compute(metrics: Sequence[TrackedMetric]) -> list[tuple[Channel
     """What a `compute` call on these metrics has to ask of each process group."""
     requests = []
     for channel, members in by_channel(dict.fromkeys(metrics, "")):
-        site = (
-            find_call_site().digest if any(tracked.metric.compute_with_cache for tracked in members) else ""
-        )
+        may_cache = any(tracked.metric.compute_with_cache for tracked in members)
+        site = find_call_site().digest if may_cache else ""
         loans = loans_on(channel)
         cached = frozenset(m for m in members if m not in loans and _reads_cache(m, site))
         if asked := {tracked: "" for tracked in members if tracked not in cached}:

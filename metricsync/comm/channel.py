@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch.distributed as dist
 
@@ -88,11 +89,11 @@ class Channel:
 
     def before_opening(self, topic: Topic) -> contextlib.AbstractContextManager[None]:
         """If the block raises, go to the opening round with the error, so that every rank raises it."""
-        return self._reporting_errors(_OPENING, topic)
+        return _OnError(functools.partial(self._report, _OPENING, topic))
 
     def before_follow_up(self, label: Label) -> contextlib.AbstractContextManager[None]:
         """If the block raises, take the error to the next follow-up round, so that every rank raises it."""
-        return self._reporting_errors(_FOLLOW_UP, make_topic("failed", label))
+        return _OnError(functools.partial(self._report, _FOLLOW_UP, make_topic("failed", label)))
 
     @contextlib.contextmanager
     def confirming(self, label: Label) -> Iterator[None]:
@@ -101,12 +102,8 @@ class Channel:
             yield
         self.follow_up(make_topic("confirm", label))
 
-    @contextlib.contextmanager
-    def _reporting_errors(self, kind: bytes, topic: Topic) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._call(kind, topic, _FAILED + _encode_error(error, topic.label))  # raises
+    def _report(self, kind: bytes, topic: Topic, error: Exception) -> None:
+        self._call(kind, topic, _FAILED + _encode_error(error, topic.label))  # raises
 
     def _call(self, kind: bytes, topic: Topic, record: bytes) -> list[bytes] | None:
         if kind == _OPENING:
@@ -131,6 +128,20 @@ class Channel:
         first_class, _, _ = failures[0][1]
         texts = by_rank((rank, text) for rank, (_, _, text) in failures)
         return _ERRORS.get(first_class, SyncError)(f"Nothing was synced:\n{texts}")
+
+
+class _OnError:
+    """A context manager that hands its block's exception to a function, which raises another."""
+
+    def __init__(self, report: Callable[[Exception], None]) -> None:
+        self._report = report
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._report(error)
 
 
 def _encode_error(error: Exception, label: Label) -> bytes:

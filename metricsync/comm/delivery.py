@@ -45,7 +45,7 @@ class Delivery:
     def receives(self) -> bool:
         return self.dst in (None, self.channel.info.rank)
 
-    @cached_property
+    @property
     def identical(self) -> bool:
         """Whether the ranks' messages differ in nothing but the numbers in their tensors."""
         world, own = len(self.body_sizes), self.message

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from metricsync.private.torch_names import start_all_gather
 from metricsync.tensors import CPU, SMALL_BYTES, allocate, from_bytes, move_small_ones, to_bytes
 from metricsync.wire import Message, align, manifest, pack
 
+# The start of a record: whether the message is on an accelerator, `chunk_bytes`, and the sizes of the
+# manifest and the body. The manifest follows if it is small enough, and then the body if that is too.
 HEADER = struct.Struct("<?IIQ")
 _LOG_BYTES = 256 * 2**10
 _STORE_TRAFFIC = 4 * 2**20
@@ -26,15 +28,6 @@ _FILE_RECORD_BYTES = 4096
 # Beyond this many ranks a record says nothing that differs between ranks that agree, so that the verdict is
 # one record long. The sizes of their messages then take a collective of their own.
 _MOST_RANKS_WITH_SIZES = 256
-
-
-class _Header(NamedTuple):
-    """The start of a record. The manifest follows if it is small enough, and then the body if that is too."""
-
-    on_accelerator: bool
-    chunk_bytes: int
-    manifest_bytes: int = 0
-    body_bytes: int = 0
 
 
 def post(channel: Channel, topic: Topic, message: Message, dst: int | None = None) -> Delivery | None:
@@ -64,14 +57,13 @@ def share(channel: Channel, what: str, label: Label, make_value: Callable[[], ob
 def _record(channel: Channel, message: Message) -> bytes:
     text, world, on_file = message.manifest, len(channel.info.ranks), channel.roll_call.store.is_file
     channel.info.note_device(message.accelerator)
-    if (
-        message.accelerator is not None
-    ):  # a rank without room for a small exchange finds out in time to say so
+    if message.accelerator is not None:
+        # A rank without room for a small exchange finds out in time to say so.
         allocate((SMALL_BYTES,), torch.uint8, message.accelerator)
-    header = _Header(message.accelerator is not None, settings.current.chunk_bytes)
+    on_accelerator, chunk_bytes = message.accelerator is not None, settings.current.chunk_bytes
     if world > _MOST_RANKS_WITH_SIZES:
-        return HEADER.pack(*header)
-    record = HEADER.pack(*header._replace(manifest_bytes=len(text), body_bytes=message.size))
+        return HEADER.pack(on_accelerator, chunk_bytes, 0, 0)
+    record = HEADER.pack(on_accelerator, chunk_bytes, len(text), message.size)
     # Every rank reads every record, so the store's one thread serves ranks x ranks x bytes.
     limit = min(
         _LOG_BYTES // world, _STORE_TRAFFIC // world**2, _FILE_RECORD_BYTES if on_file else _LOG_BYTES

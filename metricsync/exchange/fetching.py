@@ -55,9 +55,8 @@ def _exchange_noting_failure(channel: Channel, request: Request) -> dict[Tracked
         is_ours = isinstance(error, SyncError)
         failed = list(request.metrics) if request.purpose is Purpose.TOTAL else []
         if not is_ours and channel.roll_call.commits > commits:
-            failed = list(
-                live_metrics
-            )  # the others may finish without this rank, with any metric that it lent
+            # The others may finish without this rank, with any metric that it lent.
+            failed = list(live_metrics)
         for metric in failed:
             metric.history.note_failure(metric.updates, on_every_rank=is_ours and channel.ranks_agreed)
         raise

@@ -31,6 +31,15 @@ class _Span:
     stop: int
 
 
+class _Place(NamedTuple):
+    """Where one state's total is in the body, and where it belongs."""
+
+    name: str
+    leaf: Leaf
+    dtype: np.dtype[np.generic]
+    accelerator: torch.device | None
+
+
 class _Totals(NamedTuple):
     """One body with the totals, and a copy of it on each accelerator that holds a state."""
 
@@ -63,15 +72,15 @@ class FusedReducer:
         self._size = message.size
         self._accelerators = {tensor.device for tensor in message.tensors} - {CPU}
         placed = {id(tensor): (leaf, tensor.device) for tensor, leaf in zip(message.tensors, message.leaves)}
-        self._places: list[dict[str, tuple[Leaf, torch.device]]] = []  # for each metric, by state
+        self._places: list[list[_Place]] = []  # for each metric
         reductions: dict[Leaf, np.ufunc] = {}
         for own_states, payload in zip(states, payloads):
-            self._places.append(
-                {state.name: placed[id(form)] for state, form in zip(own_states, payload.forms)}
-            )
-            reductions |= {
-                self._places[-1][state.name][0]: _REDUCTIONS[state.reduction] for state in own_states
-            }
+            self._places.append([])
+            for state, form in zip(own_states, payload.forms):
+                leaf, device = placed[id(form)]
+                accelerator = None if device == CPU else device
+                self._places[-1].append(_Place(state.name, leaf, _DTYPES[leaf.dtype], accelerator))
+                reductions[leaf] = _REDUCTIONS[state.reduction]
         self._spans: list[_Span] = []
         for leaf, reduction in reductions.items():
             dtype, last = _DTYPES[leaf.dtype], self._spans[-1] if self._spans else None
@@ -95,10 +104,10 @@ class FusedReducer:
     def states_of(self, position: int, totals: _Totals) -> dict[str, object]:
         """The merged states of the metric at this position, each with a storage of its own."""
         merged: dict[str, object] = {}
-        for name, (leaf, device) in self._places[position].items():
-            if device in totals.on_devices:
-                merged[name] = leaf.view(totals.on_devices[device]).clone()
-            else:
+        for name, leaf, dtype, accelerator in self._places[position]:
+            if accelerator is None:
                 own_bytes = totals.on_host[leaf.start : leaf.stop]  # a copy
-                merged[name] = torch.from_numpy(np.ndarray(leaf.shape, _DTYPES[leaf.dtype], own_bytes))
+                merged[name] = torch.from_numpy(np.ndarray(leaf.shape, dtype, own_bytes))
+            else:
+                merged[name] = leaf.view(totals.on_devices[accelerator]).clone()
         return merged

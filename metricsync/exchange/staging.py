@@ -27,7 +27,7 @@ _traits_of = operator.attrgetter("__class__", "device", "requires_grad", "layout
 
 class Staged(NamedTuple):
     message: Message
-    payloads: Sequence[MetricPayload]  # one for each metric; a cached plan's lack their forms
+    payloads: Sequence[MetricPayload]  # one for each metric, without the forms, which are in the message
     reducer: FusedReducer | None  # usable if every rank sends a message like this one
 
 
@@ -59,12 +59,12 @@ def stage(
     message.accelerator = message.accelerator or _accelerator_of(metrics)
     states = [tracked.reader.states for tracked in metrics]
     reducer = FusedReducer(states, payloads, message) if can_fuse(states, payloads) else None
+    without_forms = [payload._replace(forms=()) for payload in payloads]
     if key and reducer:
         if len(_cached_plans) >= _MOST_PLANS:
             _cached_plans.clear()
-        without_forms = [payload._replace(forms=()) for payload in payloads]
         _cached_plans[key] = Staged(message.with_tensors([]), without_forms, reducer)
-    return Staged(message, payloads, reducer)
+    return Staged(message, without_forms, reducer)
 
 
 def _accelerator_of(metrics: Sequence[TrackedMetric]) -> torch.device | None:

@@ -19,9 +19,8 @@ class History(NamedTuple):
     exchanges_modulo_3: int = 0
     resets_before_exchange: int = 0  # what `resets` was when the latest exchange set it to zero
     call_site: str = ""  # of the `compute` that asks now, if its value would be cached
-    cached_reads: tuple[
-        tuple[str, int], ...
-    ] = ()  # how often `compute` answered from the cache, by call site
+    # How often `compute` answered from the cache, by call site.
+    cached_reads: tuple[tuple[str, int], ...] = ()
 
 
 class SyncHistory:

@@ -65,7 +65,7 @@ _loans: weakref.WeakKeyDictionary[Channel, Loans] = weakref.WeakKeyDictionary()
 
 
 def loans_on(channel: Channel) -> Loans:
-    return _loans[channel] if channel in _loans else _loans.setdefault(channel, Loans())
+    return _loans.get(channel) or _loans.setdefault(channel, Loans())
 
 
 def report_void_loans(channel: Channel, topic: Topic) -> None:

@@ -19,9 +19,8 @@ require(torch._utils, ["_flatten_dense_tensors"], "torch")
 require(Tensor, ["_version"], "torch")
 require(nn.Module(), ["_modules"], "torch")
 
-flatten: Callable[[list[Tensor]], Tensor] = (
-    torch._utils._flatten_dense_tensors
-)  # joins any shapes in one call
+# It joins tensors of any shapes in one call.
+flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 is_profiling = torch.autograd._profiler_enabled
 # torch 2.13 renamed it.
 ALL_GATHER_NAME = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"

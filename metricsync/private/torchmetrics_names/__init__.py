@@ -59,8 +59,7 @@ def is_built(metric: Metric) -> bool:
 
 def update_count(metric: Metric) -> int:
     """Zero while the metric's constructor is still running."""
-    count: int = vars(metric).get("_update_count", 0)
-    return count
+    return getattr(metric, "_update_count", 0)
 
 
 def declared(metric: Metric) -> dict[str, Any]:
