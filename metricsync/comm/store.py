@@ -89,6 +89,7 @@ class JobStore:
 
 def read_key(store: dist.Store, key: str) -> bytes | None:
     # A compare_set that cannot match reads in one round trip, and does not wait for the key as `get` does.
+    # On a missing key it also wakes those who wait for that key, so never poll one that is being waited for.
     data = store.compare_set(key, _ABSENT, _ABSENT)
     return None if data == _ABSENT.encode() else data
 

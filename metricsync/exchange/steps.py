@@ -78,8 +78,9 @@ def _stage_again(
 
 
 def _read_and_check_payloads(metrics: list[TrackedMetric], staged: Staged, delivery: Delivery) -> Announced:
-    if staged.reducer and delivery.identical:  # nothing can conflict, and this rank's payloads speak for all
+    if staged.reducer and delivery.identical:  # this rank's payloads speak for all
         return [[payload] for payload in staged.payloads]
     announced = announced_payloads(delivery)
-    check_payloads(delivery.channel, metrics, announced)
+    if not delivery.identical:  # equal manifests cannot conflict
+        check_payloads(delivery.channel, metrics, announced)
     return announced

@@ -23,6 +23,7 @@ _WINDOW = 2**17
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _WIDE = (torch.int16, torch.int32, torch.int64)
 _IN_NUMPY = (*_NARROW, torch.int64, torch.bool, torch.float16, torch.float32, torch.float64)
+_NO_DATA = torch.empty(0, device="meta")
 
 Form = Tensor | list[Any] | tuple[object, ...]
 
@@ -188,5 +189,5 @@ def read(form: Any) -> CompactTensor | JoinedList | list[Any]:
     if not isinstance(form, tuple):
         return CompactTensor(form.dtype, tuple(form.shape), form)
     if travels_apart(form):
-        return CompactTensor(form[1], form[2], values=torch.empty(0, device="meta"))
+        return CompactTensor(form[1], form[2], values=_NO_DATA)
     return CompactTensor(*form[1:]) if form[0] == "compact" else JoinedList(*form[1:])
