@@ -25,7 +25,6 @@ class Round:
         self.position = 0  # how many ranks had arrived once this one had
         self.verdict: Verdict | None = None
         self._store, self._rank, self._world, self._host = store, rank, world, host
-        self._has_left = False
 
     def append(self, kind: bytes, tag: bytes, content: bytes) -> None:
         self._store.append(self.prefix + "log", Entry(kind, tag, self._rank, content).encode())
@@ -56,9 +55,8 @@ class Round:
 
     def leave(self) -> None:
         """Say that this rank has read the verdict. Every rank does so once, however late it comes."""
-        if self._has_left or self.verdict is None:
+        if self.verdict is None:
             return
-        self._has_left = True
         store, all_left = self._store, self.prefix + "all left"
         left = store.count(self.prefix + "left")
         if left == self._world:

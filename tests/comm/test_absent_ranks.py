@@ -158,6 +158,18 @@ def test_threads_and_connections_do_not_grow_with_the_groups_and_end_with_the_jo
         time.sleep(0.01)
 
 
+@on_ranks()
+def test_a_wait_and_an_idle_responder_do_not_poll_the_store():
+    total = total_of_one()
+    for turn in range(4):  # by when both threads have a connection of their own
+        time.sleep(0.1 * (rank() == turn % 2))
+        metricsync.all_gather(None)
+    with mock.patch.object(dist.Store, "check", return_value=False) as check:
+        time.sleep(0.6 * rank())
+        assert total.compute() == 2
+    assert not check.called
+
+
 def host_leaves_first(folder):
     me, store = rank(), dist.FileStore(str(folder / "port"), -1)
     dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """Absent, late and dead ranks, and bad state: one clear error in bounded time, and nothing lost."""
 
+import gc
 import os
 import time
 from datetime import timedelta
@@ -20,7 +21,7 @@ from metricsync import (
     SyncTimeoutError,
     TransportError,
 )
-from metricsync.comm import channel_for, transport
+from metricsync.comm import channel_for, posting, transport
 from metricsync.comm.store import JobStore
 from metricsync.private.torch_names import group_store
 
@@ -78,9 +79,10 @@ def test_one_rank_gives_up_alone_and_the_job_goes_on():
     assert total.compute() == 2
 
 
+@pytest.mark.parametrize("warm", [False, True])
 @on_ranks()
-def test_a_rank_that_swallows_an_error_cannot_run_an_epoch_ahead():
-    total, other = total_of_one(), total_of_one()
+def test_a_rank_that_swallows_an_error_cannot_run_an_epoch_ahead(warm):
+    total, other = total_of_one(warm), total_of_one()
     if rank() == 0:
         refusal_in_time(SyncTimeoutError, total.compute)
         total.reset()
@@ -240,3 +242,24 @@ def test_a_backend_without_a_store_is_refused():
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     assert "'fake' backend" in refusal(TransportError, total_of_one().compute)
+
+
+@on_ranks()
+def test_a_bad_or_destroyed_group_is_named():
+    assert "The group is [0, 1]" in refusal(TypeError, metricsync.all_gather, None, [0, 1])
+    group = dist.new_group()
+    dist.destroy_process_group(group)
+    assert "has been destroyed" in refusal(TransportError, metricsync.all_gather, None, group)
+    group = dist.new_group()
+    info = channel_for(group).info
+    dist.destroy_process_group(group)
+    del group
+    gc.collect()
+    assert "Sync before destroying it" in refusal(TransportError, info.timeout)
+
+
+@on_ranks()
+def test_a_manifest_past_the_limit_is_refused_before_room_is_made_for_it():
+    announcement = posting.HEADER.pack(False, 2**20, 2**32 - 1, 0)
+    with mock.patch.object(posting, "_record", return_value=announcement):
+        assert "over the limit" in refusal(TransportError, metricsync.all_gather, None)

@@ -149,7 +149,7 @@ def test_without_a_group_the_value_is_local():
     exactly(all_gather({"x": mine}), [{"x": mine}])
     exactly(all_cat(torch.tensor(3), dst=0), torch.tensor([3]))
     assert all_cat(mine, sync_grads=True).requires_grad and all_cat(mine).data_ptr() != mine.data_ptr()
-    for options in ({"dst": 1}, {"dst": "0"}, {"dst": 0, "sync_grads": True}):
+    for options in ({"dst": 1}, {"dst": "0"}, {"dst": False}, {"dst": 0, "sync_grads": True}):
         with pytest.raises((TypeError, ValueError), match="dst"):
             all_cat(mine, **options)
 

@@ -78,3 +78,23 @@ def test_a_name_stands_for_the_one_metric_in_use():
     assert find_copy(ref, [], [old, new]) is new
     old.metric.update(1)
     assert find_copy(ref, [], [old, new]) is Availability.AMBIGUOUS
+
+
+def test_a_name_is_in_doubt_if_the_ranks_use_different_ones_of_equally_many():
+    old, new = made(name="two of them"), made(0, name="two of them")
+    assert find_copy(_reference(old, ""), [], [old, new]) is old
+    assert find_copy(_reference(new, ""), [], [old, new]) is Availability.AMBIGUOUS
+
+
+def test_a_copy_in_use_is_in_doubt_if_the_ranks_made_different_numbers():
+    copy = made()
+    ref = _reference(copy, "")._replace(run=(0, 2), family_size=2)
+    assert find_copy(ref, [copy], [copy]) is Availability.AMBIGUOUS
+
+
+def test_only_the_frames_before_the_first_difference_count_as_shared():
+    rival, asked = made(), made()
+    for metric, frames in ((rival, ("a", "x", "c")), (asked, ("a", "b"))):
+        metric.identity = mock.Mock(cls="SumMetric", origin=mock.Mock(frames=frames))
+    ref = _reference(made(), "")._replace(frames=("a", "b", "c"))
+    assert find_copy(ref, [asked], [rival, asked]) is Availability.UNKNOWN

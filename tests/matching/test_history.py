@@ -38,6 +38,7 @@ def conflict(*stories):
             "different epochs",
         ),
         ("reset timeout reset", "reset", "different epochs"),
+        ("update timeout reset update reset", "update reset", "different epochs"),
     ],
 )
 def test_ranks_in_different_epochs_conflict(first, second, words):

@@ -48,3 +48,11 @@ def test_any_change_voids_a_loan_until_the_other_ranks_know(name, taken):
     loans.mark_reported()
     loans.raise_if_void()
     assert tracked not in loans
+
+
+def test_plain_items_beside_a_copied_tensor_void_no_loan():
+    loans, tracked = lent(CatMetric())
+    tracked.metric.value.append("a label")
+    loans.hold(tracked, "result")
+    tracked.metric.value[0] = tracked.metric.value[0].clone()
+    assert loans.take(tracked) == "result"

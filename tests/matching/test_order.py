@@ -290,3 +290,49 @@ def test_compute_on_one_rank():
     assert metricsync.compute(metrics["cat"]) == 3
     with pytest.raises(ValueError, match="ranks 0-2"):
         metricsync.compute(metrics, dst=3)
+
+
+@on_ranks(world=3)
+def test_a_metric_is_not_lent_while_it_lags_behind_any_rank_that_asks_for_it():
+    first, second = ours(SumMetric), ours(SumMetric)
+    for _ in range(3):
+        second.update(1)
+    for _ in range(1 if rank() else 5):
+        first.update(1)
+    if rank() == 2:
+        assert second.compute() == 9
+        first.update(100)
+    assert first.compute() == 107
+    assert rank() == 2 or second.compute() == 9
+
+
+@on_ranks()
+def test_a_retry_is_served_while_another_rank_waits_for_a_later_metric():
+    first, second = ours(SumMetric), ours(SumMetric)
+    first.update(1)
+    if rank() == 0:
+        metricsync.configure(timeout=0.2)
+        refusal(metricsync.SyncTimeoutError, first.compute)
+        metricsync.configure(timeout=None)
+    dist.barrier()
+    assert rank() or first.compute() == 2
+    second.update(10)
+    assert second.compute() == 20
+    assert rank() == 0 or first.compute() == 2
+
+
+@on_ranks()
+def test_a_step_pairs_by_name_however_often_each_rank_has_built_the_metric():
+    for _ in range(1 + rank()):
+        total = metricsync.wrap(SumMetric(dist_sync_on_step=True), name="rebuilt")
+    assert total(1.0) == 2
+
+
+@on_ranks()
+def test_a_step_does_not_depend_on_the_epoch_of_the_total():
+    total = ours(SumMetric, dist_sync_on_step=True)
+    total.update(1)
+    assert total.compute() == 2
+    if rank():
+        total.reset()
+    assert total(10.0) == 20

@@ -1,0 +1,97 @@
+"""One rank's steps in a round, on a store in this process."""
+
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from metricsync.comm import round as round_module
+from metricsync.comm.generation import Generation
+from metricsync.comm.round import Round
+from metricsync.comm.store import JobStore
+from metricsync.comm.topic import make_topic
+from metricsync.comm.verdict import ARRIVAL
+from metricsync.comm.waiting import Wait
+
+TOPIC = make_topic("a metric", lambda: "a metric")
+
+
+@pytest.fixture
+def store():
+    return JobStore(dist.HashStore())
+
+
+def arrive(store, rank, world, topic=TOPIC):
+    round_ = Round(store, "round/", rank, world, host=0)
+    round_.append(ARRIVAL, topic.tag, b"")
+    round_.count_in()
+    return round_
+
+
+def waiting(store, world, topic=TOPIC):
+    """A wait of ten minutes, for ranks that are alive and silent."""
+    absence = mock.Mock(ranks=range(world), **{"find_gone.return_value": [], "locate.return_value": ""})
+    return Wait(store, absence, topic, lambda: 600), absence
+
+
+def test_a_rank_without_a_verdict_does_not_count_as_having_read_it(store):
+    arrive(store, 0, world=2).leave()
+    assert store.read("round/left") is None
+
+
+def test_a_host_that_gives_up_on_a_reader_frees_its_helper_thread(store):
+    arrive(store, 1, world=2)
+    with mock.patch.object(round_module, "_HOST_STAY_SECONDS", 0.05):
+        arrive(store, 0, world=2).leave()
+    assert store.read("round/all left")
+
+
+def test_the_last_reader_releases_the_host(store):
+    arrive(store, 0, world=2)
+    store.count("round/left")  # the host's
+    arrive(store, 1, world=2).leave()
+    assert store.read("round/all left")
+
+
+@pytest.mark.parametrize(("position", "probes"), [(1, 3), (16, 3), (9, 0)])
+def test_few_ranks_look_for_the_absent_and_only_once_a_second(store, position, probes):
+    store.now = mock.Mock(return_value=0)
+    *_, round_ = [arrive(store, rank, world=20) for rank in range(position)]
+    wait, absence = waiting(store, world=20)
+    for tick in range(32):
+        store.now.return_value = tick / 8
+        assert wait.reason_to_give_up(round_) is None
+    assert absence.find_gone.call_count == probes
+    store.now.return_value = 606  # every rank gives up in the end, in case those few have died
+    assert "Gave up after 600 s" in wait.reason_to_give_up(round_)
+
+
+def test_the_error_says_what_each_waiting_rank_came_for(store):
+    store.now, other = mock.Mock(return_value=0), make_topic("other", lambda: "another metric")
+    rounds = arrive(store, 0, world=3), arrive(store, 1, world=3, topic=other)
+    (first, _), (second, _) = waiting(store, 3), waiting(store, 3, other)
+    store.now.return_value = 31
+    assert second.reason_to_give_up(rounds[1]) is None
+    store.now.return_value = 600
+    assert "rank 1: asked for another metric" in first.reason_to_give_up(rounds[0])
+
+
+def test_a_stale_generation_is_not_joined_when_its_pointer_has_just_been_deleted():
+    root = dist.HashStore()
+    dead = Generation(JobStore(root), root, 0, [0, 1])
+    dead.take_seat()
+    store = JobStore(root)
+    count = store.count
+
+    def count_while_the_pointer_goes(key):
+        if key.startswith(dead.prefix):
+            for _ in range(2):
+                dead.note_commit()
+            store.count = mock.Mock(side_effect=count)
+        return count(key)
+
+    store.count = count_while_the_pointer_goes
+    live = Generation(store, root, 0, [0, 1])
+    live.take_seat()
+    assert live.prefix != dead.prefix
+    assert store.count.call_args_list == [mock.call(f"{live.prefix}seat 0")]
