@@ -173,7 +173,7 @@ def _pair_by_call_order(requests: Sequence[RankRequest], answers: Answers) -> li
     asked = [{ref.key for ref in request.metrics} for request in requests]
     common, union = set.intersection(*asked), set.union(*asked)
     rests = [[ref for ref in request.metrics if ref.key not in common] for request in requests]
-    if len({len(rest) for rest in rests}) > 1 or not rests[0]:
+    if len({len(rest) for rest in rests}) > 1:
         return []
     for own, answered in zip(asked, answers):
         if any(answered[key] is not Availability.UNKNOWN for key in union - own):
