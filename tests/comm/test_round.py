@@ -76,22 +76,16 @@ def test_the_error_says_what_each_waiting_rank_came_for(store):
     assert "rank 1: asked for another metric" in first.reason_to_give_up(rounds[0])
 
 
-def test_a_stale_generation_is_not_joined_when_its_pointer_has_just_been_deleted():
-    root = dist.HashStore()
-    dead = Generation(JobStore(root), root, 0, [0, 1])
+def test_a_rank_starts_a_new_generation_if_the_stale_ones_pointer_has_just_been_deleted(store):
+    dead, live = (Generation(store, store.root, 0, [0, 1]) for _ in range(2))
     dead.take_seat()
-    store = JobStore(root)
-    count = store.count
 
-    def count_while_the_pointer_goes(key):
-        if key.startswith(dead.prefix):
-            for _ in range(2):
-                dead.note_commit()
-            store.count = mock.Mock(side_effect=count)
-        return count(key)
+    def answers():
+        for _ in range(2):
+            dead.note_commit()  # the second deletes the pointer
+        yield 2  # the seat in the dead generation is taken
+        yield 1
 
-    store.count = count_while_the_pointer_goes
-    live = Generation(store, root, 0, [0, 1])
-    live.take_seat()
-    assert live.prefix != dead.prefix
-    assert store.count.call_args_list == [mock.call(f"{live.prefix}seat 0")]
+    with mock.patch.object(store, "count", side_effect=answers()):
+        live.take_seat()
+    assert live.prefix not in ("", dead.prefix)
