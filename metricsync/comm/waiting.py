@@ -16,7 +16,6 @@ from metricsync.errors import by_rank, name_ranks
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
-_PROBE_SECONDS = 1.0
 _WARN_SECONDS = 30.0
 _GRACE_SECONDS = 5.0  # that the other ranks leave the investigators for publishing the error
 _LONGEST_LABEL = 1000
@@ -38,7 +37,7 @@ class Wait:
         self.topic = topic
         self._now, self._absence, self._timeout = store.now, absence, timeout
         self._start = store.now()
-        self._next_probe = _PROBE_SECONDS
+        self._next_probe = _probe_seconds(len(absence.ranks))
         self._has_warned = False
 
     def has_expired(self) -> bool:
@@ -63,7 +62,9 @@ class Wait:
                 "must make this call too."
             )
         # Probing many ranks takes time, which must stay a small part of the wait.
-        self._next_probe = waited + max(_PROBE_SECONDS, 10 * (self._waited() - waited))
+        self._next_probe = waited + max(
+            _probe_seconds(len(self._absence.ranks)), 10 * (self._waited() - waited)
+        )
         if waited >= timeout:
             places = self._absence.locate(absent, round_.prefix)
             advice = _CAUSES + (_LIGHTNING_CAUSE if _in_trainer_without_callback() else "")
@@ -90,6 +91,11 @@ class Wait:
             (self._absence.ranks[member], "asked for " + labels.get(entry.tag, "something else"))
             for member, entry in sorted(log.arrivals.items())
         )
+
+
+def _probe_seconds(world: int) -> float:
+    """Each probe reads every arrival from the store, and a large job takes seconds just to arrive."""
+    return min(max(world / 1000, 1.0), 5.0)
 
 
 def _is_investigator(position: int) -> bool:

@@ -66,6 +66,18 @@ def test_few_ranks_look_for_the_absent_and_only_once_a_second(store, position, p
     assert "Gave up after 600 s" in wait.reason_to_give_up(round_)
 
 
+@pytest.mark.parametrize(("world", "probes_at"), [(4000, [4, 8]), (100_000, [5, 10])])
+def test_a_large_job_reads_its_log_less_often_and_still_finds_the_dead_in_seconds(store, world, probes_at):
+    store.now = mock.Mock(return_value=0)
+    round_ = arrive(store, 0, world)
+    wait, absence = waiting(store, world)
+    times = []
+    absence.find_gone.side_effect = lambda ranks: times.append(store.now())
+    for store.now.return_value in range(11):
+        assert wait.reason_to_give_up(round_) is None
+    assert times == probes_at
+
+
 def test_the_error_says_what_each_waiting_rank_came_for(store):
     store.now, other = mock.Mock(return_value=0), make_topic("other", lambda: "another metric")
     rounds = arrive(store, 0, world=3), arrive(store, 1, world=3, topic=other)
