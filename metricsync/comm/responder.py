@@ -83,8 +83,9 @@ class _Responder:
 
     def _connect(self) -> None:
         with contextlib.suppress(RuntimeError):
-            self._connection = self._store.connector()()
-            self._nudge.set()
+            if connect := self._store.connector():
+                self._connection = connect()
+                self._nudge.set()
 
     def _await_question(self, key: str) -> bool:
         """It polls while it has only the shared connection, since connecting can stall for seconds."""

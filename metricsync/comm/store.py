@@ -2,6 +2,7 @@
 
 torch's own `wait` ignores Ctrl-C, locks the connection that the whole process shares, and prints warnings
 whenever it times out. So a helper thread makes that call, on a connection of its own and with no time limit.
+Only a TCPStore has connections. Any other store is polled, as torch's own `wait` polls a FileStore.
 """
 
 from __future__ import annotations
@@ -39,11 +40,15 @@ class JobStore:
         self._garbage: deque[str] = deque()
         self._per_thread = threading.local()
 
-    def connector(self) -> Callable[[], dist.Store]:
-        """A function that gives a thread a connection to block on. It does not keep the server alive."""
+    def connector(self) -> Callable[[], dist.Store] | None:
+        """A function that gives a thread a connection to block on. It does not keep the server alive.
+
+        A thread must not hold the store itself beyond the group's end. If a FileStore is freed while the user
+        deletes its folder, its destructor freezes the process for minutes.
+        """
         root = self.root
-        if not isinstance(root, dist.TCPStore):  # the other stores are not locked by a wait
-            return lambda: root
+        if not isinstance(root, dist.TCPStore):
+            return None
         return functools.partial(
             dist.TCPStore, root.host, root.port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False
         )
@@ -64,15 +69,16 @@ class JobStore:
     def wait(self, key: str, seconds: float) -> bool:
         """Whether the key appears in that time. Someone must set it in the end, to free the helper thread."""
         if not hasattr(self._per_thread, "waiter"):
-            self._per_thread.waiter = _Waiter(self.connector())
-        waiter: _Waiter = self._per_thread.waiter
-        if waiter.is_connected.is_set():
+            connect = self.connector()
+            self._per_thread.waiter = _Waiter(connect) if connect else None
+        waiter: _Waiter | None = self._per_thread.waiter
+        if waiter and waiter.is_connected.is_set():
             # The helper may be stuck on an earlier key, or have lost the store. In that case `check` raises.
             return waiter.wait(key, seconds) or (not waiter.is_waiting_for(key) and self.root.check([key]))
-        # Connecting looks up a name, which can stall for seconds.
+        # A TCPStore is polled too until the helper has connected, since a name lookup can stall for seconds.
         start = self.now()
         while not (found := self.root.check([key])) and (waited := self.now() - start) < seconds:
-            self.sleep(waited / 2)
+            self.sleep(max(waited / 2, 0.001))
         return found
 
     def delete_later(self, *keys: str) -> None:

@@ -2,6 +2,7 @@
 
 import struct
 import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ from torchmetrics import SumMetric
 
 import metricsync
 from metricsync.comm import posting, rollcall
-from metricsync.comm.store import job_store
+from metricsync.comm.store import JobStore, job_store
 from metricsync.private import torch_names
 
 
@@ -85,3 +86,12 @@ def test_in_a_large_job_records_are_equal_and_sizes_travel_in_a_collective(dst):
             assert total.compute() == 3 * step
     exactly(joined, torch.ones(3) if dst in (None, rank()) else None)
     assert len(set(metricsync.all_gather(record))) == 1
+
+
+def test_no_thread_keeps_a_file_store_after_a_wait(tmp_path):
+    """Freed late, while the user deletes its folder, a FileStore freezes the process."""
+    store = JobStore(dist.FileStore(str(tmp_path / "store"), 1))
+    assert not store.wait("never set", 0.05)
+    root = weakref.ref(store.root)
+    del store
+    assert root() is None
