@@ -54,10 +54,11 @@ class _Responder:
             with self._lock:
                 self._stopping.set()
                 self._nudge.set()
-                if not self._has_ended and self._says_farewell:
+                if not self._has_ended and self._says_farewell and not store.is_deleted():
                     store.set(farewell_key(self._rank), " ".join(store.generations).encode())
-                for rank in () if self._has_ended else range(self._world) if is_host else [self._rank]:
-                    store.append(question_key(rank), _STOP)
+                if not self._has_ended and not store.is_file:  # one that polls has been nudged
+                    for rank in range(self._world) if is_host else [self._rank]:
+                        store.append(question_key(rank), _STOP)
             self.thread.join(_STOP_SECONDS)
             while is_host and store.root.add(_LISTENING, 0) > 0 and time.monotonic() < deadline:
                 time.sleep(0.002)
@@ -66,7 +67,7 @@ class _Responder:
         key = question_key(self._rank)
         try:
             self._connection.delete_key(key)  # an earlier life of the job may have left it
-            self._connection.add(_LISTENING, 1)
+            self._count_as_listening(1)
             connecting = threading.Thread(target=self._connect, name="metricsync connect", daemon=True)
             connecting.start()
             while self._await_question(key):
@@ -77,9 +78,13 @@ class _Responder:
                 self._answer(questions)
             self._end()
             connecting.join(_STOP_SECONDS / 2)
-            self._connection.add(_LISTENING, -1)
+            self._count_as_listening(-1)
         except RuntimeError:  # the store has gone
             self._end()
+
+    def _count_as_listening(self, change: int) -> None:
+        if self._store.is_in_rank_zero:
+            self._connection.add(_LISTENING, change)
 
     def _connect(self) -> None:
         with contextlib.suppress(RuntimeError):
@@ -90,6 +95,8 @@ class _Responder:
     def _await_question(self, key: str) -> bool:
         """It polls while it has only the shared connection, since connecting can stall for seconds."""
         while not self._stopping.is_set():
+            if self._store.is_deleted():
+                return False
             if self._connection is not self._store.root:
                 self._connection.wait([key], FOR_EVER)
                 break

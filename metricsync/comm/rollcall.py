@@ -37,6 +37,11 @@ class RollCall:
 
     def call(self, topic: Topic, record: bytes, timeout: Callable[[], float]) -> Verdict:
         """Post a record, and return the verdict of the round in which every rank did."""
+        if self.store.is_deleted():
+            raise TransportError(
+                f"Cannot sync {topic.label()}, because the job's FileStore has been deleted. Keep the file "
+                "that init_process_group was given until every rank has computed."
+            )
         wait = Wait(self.store, self.absence, topic, timeout)
         while not self.generation.is_trusted:
             self._shake_hands(wait)

@@ -53,6 +53,10 @@ class JobStore:
             dist.TCPStore, root.host, root.port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False
         )
 
+    def is_deleted(self) -> bool:
+        """Whether a FileStore's file has gone. A request would then wait minutes for it to come back."""
+        return self.is_file and not os.path.exists(self.root.path)  # type: ignore[attr-defined]
+
     def append(self, key: str, data: bytes) -> None:
         self.root.append(key, data)  # type: ignore[attr-defined]
 

@@ -1,5 +1,7 @@
 """Groups, lives and releases share a store without reading each other's keys, and leave few behind."""
 
+import os
+import shutil
 import struct
 import time
 import weakref
@@ -95,3 +97,18 @@ def test_no_thread_keeps_a_file_store_after_a_wait(tmp_path):
     root = weakref.ref(store.root)
     del store
     assert root() is None
+
+
+@on_ranks(store="file", deadline=20)
+def test_a_deleted_file_store_is_named_and_does_not_hold_up_the_exit():
+    total = ours(SumMetric)
+    total.update(1)
+    exactly(total.compute(), torch.tensor(2.0))
+    dist.barrier()
+    if rank() == 0:
+        shutil.rmtree(os.path.dirname(job_store(dist.group.WORLD).root.path))
+    dist.barrier()
+    total.update(1)
+    assert "FileStore has been deleted" in refusal(metricsync.TransportError, total.compute)
+    exactly(total.sum_value, torch.tensor(2.0))
+    dist.destroy_process_group()
