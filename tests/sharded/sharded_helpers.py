@@ -50,7 +50,11 @@ def fed(builders, shards):
     return metrics, references
 
 
-def check(builders, shards, gathered=False):
+def stock_compute(metric):
+    return type(metric).compute(metric)
+
+
+def check(builders, shards, gathered=False, compute_reference=stock_compute):
     """Assert one process's values, dtypes, warnings and errors, by the expected path. Returns the results."""
     metrics, references = fed(builders, shards)
     before = {name: [item.clone() for item in items] for name, items in metrics[0].metric_state.items()}
@@ -62,7 +66,7 @@ def check(builders, shards, gathered=False):
     results = []
     for build, outcome, reference in zip(builders, outcomes, references):
         actual, warned = observe(outcome.replay)
-        expected, expected_warnings = observe(lambda: type(reference).compute(reference))  # noqa: B023
+        expected, expected_warnings = observe(lambda: compute_reference(reference))  # noqa: B023
         assert warned == expected_warnings, build
         if isinstance(expected, tuple) or isinstance(actual, tuple):
             assert actual == expected, build

@@ -35,6 +35,11 @@ def rows_received():
         yield counts
 
 
+def correlation_of_opposites(metric):
+    """Stock is no reference: rounding in torchmetrics 1.4 gives constant scores a correlation of 0.19."""
+    return torch.tensor(-1.0 if torch.cat(metric.preds).std() else 0.0)
+
+
 @on_ranks(world=3)
 def test_no_rank_receives_much_more_than_its_share_of_lopsided_data():
     preds, target = binary(0, 9000)
@@ -48,10 +53,8 @@ def test_no_rank_receives_much_more_than_its_share_of_lopsided_data():
     for scores, sizes, most in cases:
         with rows_received() as counts:
             check(CURVES, deal(seeded(0), (scores, target.sort().values), sizes))
-            metrics, _ = fed([SpearmanCorrCoef], deal(seeded(0), (scores, 1 - scores), sizes))
-            (correlation,) = in_shards(*metrics)
-        # Stock is no reference: rounding in torchmetrics 1.4 gives constant scores a correlation of 0.19.
-        same(correlation.replay(), torch.tensor(-1.0 if scores.std() else 0.0))
+            opposites = deal(seeded(0), (scores, 1 - scores), sizes)
+            check([SpearmanCorrCoef], opposites, compute_reference=correlation_of_opposites)
         assert counts[0] <= most and counts[1] <= 2 * most, counts
 
 
