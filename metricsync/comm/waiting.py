@@ -37,7 +37,9 @@ class Wait:
         self.topic = topic
         self._now, self._absence, self._timeout = store.now, absence, timeout
         self._start = store.now()
-        self._next_probe = _probe_seconds(len(absence.ranks))
+        # Each probe reads every arrival from the store, and a large job takes seconds just to arrive.
+        self._probe_seconds = min(max(len(absence.ranks) / 1000, 1.0), 5.0)
+        self._next_probe = self._probe_seconds
         self._has_warned = False
 
     def has_expired(self) -> bool:
@@ -62,9 +64,7 @@ class Wait:
                 "must make this call too."
             )
         # Probing many ranks takes time, which must stay a small part of the wait.
-        self._next_probe = waited + max(
-            _probe_seconds(len(self._absence.ranks)), 10 * (self._waited() - waited)
-        )
+        self._next_probe = waited + max(self._probe_seconds, 10 * (self._waited() - waited))
         if waited >= timeout:
             places = self._absence.locate(absent, round_.prefix)
             advice = _CAUSES + (_LIGHTNING_CAUSE if _in_trainer_without_callback() else "")
@@ -91,11 +91,6 @@ class Wait:
             (self._absence.ranks[member], "asked for " + labels.get(entry.tag, "something else"))
             for member, entry in sorted(log.arrivals.items())
         )
-
-
-def _probe_seconds(world: int) -> float:
-    """Each probe reads every arrival from the store, and a large job takes seconds just to arrive."""
-    return min(max(world / 1000, 1.0), 5.0)
 
 
 def _is_investigator(position: int) -> bool:
