@@ -8,6 +8,8 @@ import importlib
 from types import ModuleType
 
 from metricsync.adapter import compute, dist_sync_fn, install, synced, wrap
+from metricsync.checkpoint import Resumable
+from metricsync.data import ShardSampler, lockstep
 from metricsync.errors import (
     MismatchError,
     OrderError,
@@ -17,7 +19,6 @@ from metricsync.errors import (
     TransportError,
     VersionError,
 )
-from metricsync.evaluation import Resumable, ShardSampler, lockstep
 from metricsync.gather import all_cat, all_gather
 from metricsync.settings import configure
 from metricsync.state import Kind, SyncableState, states

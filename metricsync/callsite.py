@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
-from metricsync.private.python_names import main_thread_frame
+from metricsync.compat.python_names import main_thread_frame
 
 _MOST_FRAMES = 4  # enough to see past a factory, and few enough to stop short of the launcher
 _LIBRARIES = frozenset({

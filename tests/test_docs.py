@@ -32,7 +32,7 @@ def run_page(page):
     logging.getLogger("metricsync").setLevel(logging.NOTSET)
 
 
-# Each recipe is a program of its own, which tests/evaluation/test_recipes.py runs.
+# Each recipe is a program of its own, which tests/data/test_recipes.py runs.
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if code_of(page) and page.name != "recipes.md"],

@@ -13,10 +13,10 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
 
 from metricsync.comm import Channel, channel_for, member_index, run_eagerly
+from metricsync.compat import torchmetrics_names as tm
+from metricsync.compat.torch_names import children
 from metricsync.exchange import fetch_results
 from metricsync.matching import Need, Nesting, Request, SyncResult, TrackedMetric
-from metricsync.private import torchmetrics_names as tm
-from metricsync.private.torch_names import children
 
 # Their `compute` computes each child as it stands. Any other parent may change a child first.
 _PLAIN_WRAPPERS = frozenset({

@@ -16,8 +16,8 @@ from collections.abc import Iterator, Sequence
 from metricsync.adapter.batch import by_channel
 from metricsync.callsite import find_call_site, user_frames
 from metricsync.comm import Channel
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.matching import Request, TrackedMetric, loans_on
-from metricsync.private import torchmetrics_names as tm
 
 
 def requests_for_compute(metrics: Sequence[TrackedMetric]) -> list[tuple[Channel, Request]]:

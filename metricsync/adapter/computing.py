@@ -19,10 +19,10 @@ from metricsync.adapter.batch import (
 from metricsync.adapter.caching import note_cached_read, requests_for_compute
 from metricsync.adapter.syncing import enter_sync
 from metricsync.comm import communication_count
+from metricsync.compat import torchmetrics_names as tm
+from metricsync.compat.torch_names import children
 from metricsync.errors import SyncError
 from metricsync.matching import Nesting, SyncResult, TrackedMetric
-from metricsync.private import torchmetrics_names as tm
-from metricsync.private.torch_names import children
 
 Compute = Callable[..., Any]
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from metricsync.adapter.batch import tracked_of
 from metricsync.adapter.wrapping import bind_new
-from metricsync.private import torchmetrics_names as tm
+from metricsync.compat import torchmetrics_names as tm
 
 _installations: set[Installation] = set()
 _undo: list[Callable[[], None]] = []

@@ -21,6 +21,7 @@ from metricsync.adapter.computing import Compute, compute_metric, compute_togeth
 from metricsync.adapter.overrides import GatherFunction, is_ours, run_class_sync, sync_dist
 from metricsync.adapter.syncing import enter_sync, merged_states
 from metricsync.comm import Group, run_eagerly, start_responder
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import SyncError, VersionError
 from metricsync.matching import (
     CreationRun,
@@ -31,7 +32,6 @@ from metricsync.matching import (
     find_origin,
     live_metrics,
 )
-from metricsync.private import torchmetrics_names as tm
 from metricsync.sharded import corrected_compute
 
 _PICKLE_FORMAT = 2

@@ -15,11 +15,11 @@ from torch import Tensor
 from metricsync.adapter.sync_function import dist_sync_fn
 from metricsync.adapter.syncing import merged_states, purpose_of
 from metricsync.comm import Channel, Group, channel_for, communication_count
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import StateError
 from metricsync.exchange import fetch_results
 from metricsync.gather import all_gather
-from metricsync.matching import Need, Request, TrackedMetric, gather_in_call_order
-from metricsync.private import torchmetrics_names as tm
+from metricsync.matching import Need, Request, TrackedMetric, share
 from metricsync.state import Kind, holds_plain_items
 
 GatherFunction = Callable[..., Any]  # what torchmetrics calls `dist_sync_fn`
@@ -113,9 +113,9 @@ class _OwnSync:
         own = {
             name: (holds_plain_items(items), self._has_changed(name)) for name, items in self._lists.items()
         }
-        everyones = gather_in_call_order(
-            self._channel, f"the end of {type(self._metric).__name__}'s own sync", own
-        )
+        everyones = share(
+            self._channel, f"the end of {type(self._metric).__name__}'s own sync", lambda: own
+        ).values()
         for name in self._lists:
             is_plain, has_changed = map(any, zip(*(one[name] for one in everyones)))
             if is_plain and not has_changed:

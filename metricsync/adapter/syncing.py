@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from metricsync.comm import Group, channel_for
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import OrderError
 from metricsync.exchange import fetch_results, merge_alone
 from metricsync.matching import Need, Purpose, Request, TrackedMetric
-from metricsync.private import torchmetrics_names as tm
 
 
 def merged_states(

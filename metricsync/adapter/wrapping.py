@@ -19,9 +19,9 @@ from metricsync.adapter.computing import compute_collection
 from metricsync.adapter.metric_adapter import bind, unshare
 from metricsync.adapter.sync_function import dist_sync_fn
 from metricsync.comm import Group, as_process_group
+from metricsync.compat import torchmetrics_names as tm
+from metricsync.compat.torch_names import children, decline_child
 from metricsync.matching import Nesting, Origin, find_origin, live_metrics
-from metricsync.private import torchmetrics_names as tm
-from metricsync.private.torch_names import children, decline_child
 
 _Module = TypeVar("_Module", bound=nn.Module)
 Path = tuple[str, ...]

@@ -8,7 +8,7 @@ from metricsync.comm.channel import Channel, channel_for, channel_if_open, commu
 from metricsync.comm.collective import all_to_all, run_collective
 from metricsync.comm.delivery import Delivery
 from metricsync.comm.group import Group, GroupInfo, as_process_group, own_rank, resolve_group
-from metricsync.comm.posting import post, post_follow_up, share
+from metricsync.comm.posting import post, post_follow_up
 from metricsync.comm.responder import start_responder
 from metricsync.comm.sliced_sum import sum_in_slices
 from metricsync.comm.topic import Label, Topic, make_topic

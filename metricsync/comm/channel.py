@@ -18,6 +18,7 @@ from metricsync.comm.responder import start_responder
 from metricsync.comm.rollcall import RollCall
 from metricsync.comm.store import job_store
 from metricsync.comm.topic import Label, Topic, make_topic
+from metricsync.compat import torch_names
 from metricsync.errors import (
     MismatchError,
     OrderError,
@@ -27,7 +28,6 @@ from metricsync.errors import (
     by_rank,
     name_ranks,
 )
-from metricsync.private import torch_names
 
 # A record starts with two marks: which kind of round it is meant for, and whether its rank has failed.
 _OPENING, _FOLLOW_UP = b"1", b"2"
@@ -42,6 +42,7 @@ class Channel:
     def __init__(self, info: GroupInfo, roll_call: RollCall) -> None:
         self.info, self.roll_call = info, roll_call
         self.ranks_agreed = False  # whether every rank came to the latest opening round with one topic
+        self.open_exchange: Label | None = None  # what the ranks have met for, until that exchange ends
         self.has_unfinished_collective = False
         self._lock = threading.RLock()
         self._interruption: str | None = None  # one that the other ranks have not heard of
@@ -53,13 +54,15 @@ class Channel:
         It keeps other threads out, and notices if it is left halfway.
         """
         with self._lock:
-            commits = self.roll_call.commits
+            commits, outer = self.roll_call.commits, self.open_exchange
             try:
                 yield
             except BaseException as error:
                 if not isinstance(error, SyncError) and self.roll_call.commits > commits:
                     self._note_interruption(error, label)
                 raise
+            finally:
+                self.open_exchange = outer
 
     def interruption_key(self) -> str:
         """Set by a rank that leaves the exchange after its latest round, for those in a collective."""
@@ -79,7 +82,9 @@ class Channel:
         if self.has_unfinished_collective or self._interruption:
             with self.before_opening(topic):
                 raise OrderError(self._interruption) if self._interruption else _unfinished_collective()
-        return self._call(_OPENING, topic, _OK + record)
+        records = self._call(_OPENING, topic, _OK + record)
+        self.open_exchange = topic.label
+        return records
 
     def follow_up(self, topic: Topic, record: bytes = b"") -> list[bytes]:
         """Every rank's record in rank order."""

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from metricsync.comm.channel import Channel
 from metricsync.comm.topic import Label
+from metricsync.compat.torch_names import wait_for_stream
 from metricsync.errors import TransportError, name_ranks
-from metricsync.private.torch_names import wait_for_stream
 
 _TICK = timedelta(seconds=0.5)
 _TICKS_OF_GRACE = 4  # a rank that has gone may have done its part first

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from metricsync import settings
+from metricsync.compat import torch_names
 from metricsync.errors import TransportError
-from metricsync.private import torch_names
 from metricsync.tensors import CPU
 
 WITHOUT_STORE = {"fake", "mpi", "xla"}

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +11,11 @@ from metricsync import settings
 from metricsync.comm.channel import Channel
 from metricsync.comm.collective import run_collective
 from metricsync.comm.delivery import Delivery
-from metricsync.comm.topic import Label, Topic, make_topic
+from metricsync.comm.topic import Label, Topic
+from metricsync.compat.torch_names import start_all_gather
 from metricsync.errors import TransportError
-from metricsync.private.torch_names import start_all_gather
 from metricsync.tensors import CPU, SMALL_BYTES, allocate, from_bytes, move_small_ones, to_bytes
-from metricsync.wire import Message, align, manifest, pack
+from metricsync.wire import Message, align, manifest
 
 # The start of a record: whether the message is on an accelerator, `chunk_bytes`, and the sizes of the
 # manifest and the body. The manifest follows if it is small enough, and then the body if that is too.
@@ -43,15 +41,6 @@ def post_follow_up(channel: Channel, topic: Topic, message: Message, dst: int | 
     with channel.before_follow_up(topic.label):
         record = _record(channel, message)
     return _read_records(channel, topic.label, message, channel.follow_up(topic, record), dst)
-
-
-def share(channel: Channel, what: str, label: Label, make_value: Callable[[], object]) -> list[Any]:
-    """A follow-up round that gives every rank one small value from each rank."""
-    with channel.before_follow_up(label):
-        message = pack(make_value())
-    delivery = post_follow_up(channel, make_topic(what, label), message)
-    delivery.move()
-    return delivery.values()
 
 
 def _record(channel: Channel, message: Message) -> bytes:

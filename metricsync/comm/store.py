@@ -20,7 +20,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from metricsync.private import torch_names
+from metricsync.compat import torch_names
 
 FOR_EVER = timedelta(days=20)  # the store counts milliseconds in 32 bits
 _CONNECT_TIMEOUT = timedelta(seconds=10)

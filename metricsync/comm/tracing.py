@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from metricsync.private.torch_names import is_profiling
+from metricsync.compat.torch_names import is_profiling
 
 logger = logging.getLogger(__name__)
 

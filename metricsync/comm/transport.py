@@ -12,7 +12,7 @@ from torch import Tensor
 from metricsync.comm.channel import Channel
 from metricsync.comm.collective import all_to_all, run_collective
 from metricsync.comm.topic import Label
-from metricsync.private.torch_names import start_all_gather
+from metricsync.compat.torch_names import start_all_gather
 from metricsync.tensors import allocate
 from metricsync.wire import ALIGNMENT
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from metricsync.comm import Delivery, sum_in_slices
+from metricsync.compat.torch_names import finished
 from metricsync.exchange.payload import Announced, MetricPayload
 from metricsync.matching import TrackedMetric
-from metricsync.private.torch_names import finished
 from metricsync.state import CompactTensor, Form, JoinedList, read, travels_apart
 from metricsync.tensors import common_dtype
 from metricsync.wire import Leaf

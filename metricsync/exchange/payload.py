@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from metricsync.comm import Channel, Delivery, share
+from metricsync.comm import Channel, Delivery
 from metricsync.errors import MismatchError, StateError, by_rank
-from metricsync.matching import History, Nesting, Request, TrackedMetric, find_epoch_conflict
+from metricsync.matching import History, Nesting, Request, TrackedMetric, find_epoch_conflict, share
 from metricsync.state import Form, Kind, RankValue, SyncableState, describe_only, encode, find_conflict, read
 from metricsync.wire import Unsendable
 
@@ -106,8 +106,8 @@ def check_payloads(channel: Channel, metrics: Sequence[TrackedMetric], announced
         if conflict := _find_conflict(tracked.reader.states, channel.info.ranks, payloads):
             tracked.history.forget_cached_reads()  # every rank hears of them now
             # Labels can differ between ranks, and the error's text must not.
-            labels = share(channel, "labels", lambda: "an error", lambda: tracked.identity.label)  # noqa: B023
-            raise MismatchError(f"{labels[0]}: {conflict}")
+            labels = share(channel, "labels", lambda: tracked.identity.label)  # noqa: B023
+            raise MismatchError(f"{labels[channel.info.ranks[0]]}: {conflict}")
 
 
 def _find_conflict(

@@ -42,9 +42,11 @@ def lacks_states(
 
 
 def compute_sharded(
-    channel: Channel, request: Request, chosen: Sequence[TrackedMetric]
+    channel: Channel, request: Request, chosen: Sequence[TrackedMetric], dst: int | None
 ) -> dict[TrackedMetric, SyncResult]:
-    outcomes = sharded.compute_in_shards(sharded.Peers(channel, request.label), [m.metric for m in chosen])
+    outcomes = sharded.compute_in_shards(
+        sharded.Peers(channel, request.label, dst), [m.metric for m in chosen]
+    )
     return {tracked: SyncResult(value=outcome.replay) for tracked, outcome in zip(chosen, outcomes)}
 
 

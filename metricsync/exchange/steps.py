@@ -50,7 +50,7 @@ def exchange(channel: Channel, request: Request) -> dict[TrackedMetric, SyncResu
         # 4. Merge: give each metric a result, from which its `compute` gets the merged states or the value.
         results = dict(zip(metrics, make_results(metrics, request, staged, delivery, sums)))
         if sharded:
-            results |= compute_sharded(channel, request, sharded)
+            results |= compute_sharded(channel, request, sharded, delivery.dst)
 
     for metric, own, payloads in zip(metrics, staged.payloads, announced):
         if request.purpose is Purpose.TOTAL and request.sends_states_of(metric):

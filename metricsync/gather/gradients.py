@@ -11,7 +11,7 @@ from torch import Tensor
 
 from metricsync.comm import Channel, run_collective
 from metricsync.errors import MismatchError, by_rank
-from metricsync.matching import gather_in_call_order
+from metricsync.matching import share
 from metricsync.tensors import CPU, common_dtype
 
 
@@ -72,10 +72,10 @@ def _sum_over_ranks(gather: Gather, grads: Sequence[Tensor]) -> list[Tensor]:
         return f"the backward pass of {gather.label}"
 
     with channel.exchanging(label):
-        told = gather_in_call_order(
-            channel, "a gather's backward pass", (gather.number, gather.label, not grads[0].is_cpu)
+        told = share(
+            channel, "a gather's backward pass", lambda: (gather.number, gather.label, not grads[0].is_cpu)
         )
-        numbers, labels, on_accelerator = zip(*told)
+        numbers, labels, on_accelerator = zip(*told.values())
         if len(set(numbers)) > 1:
             facts = by_rank(zip(channel.info.ranks, labels))
             raise MismatchError(

@@ -13,14 +13,14 @@ from torch import nn
 
 from metricsync import settings
 from metricsync.adapter import install, wrap
+from metricsync.checkpoint import StagedLoad
 from metricsync.comm import resolve_group
-from metricsync.evaluation import StagedLoad
+from metricsync.compat import lightning_names
 from metricsync.lightning import checkpoints
 from metricsync.lightning.discovery import bind_new_metrics
 from metricsync.lightning.evaluation_loop import EvaluationSync
 from metricsync.lightning.logged import settle
 from metricsync.lightning.shadows import Shadows
-from metricsync.private import lightning_names
 
 _PACKAGES = [
     importlib.import_module(f"{name}.callbacks")

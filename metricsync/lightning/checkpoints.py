@@ -8,10 +8,11 @@ from typing import Any
 
 from metricsync import settings
 from metricsync.adapter import without_bindings
+from metricsync.checkpoint import StagedLoad, save_states
+from metricsync.compat import lightning_names
 from metricsync.errors import StateError, SyncError, name_some
-from metricsync.evaluation import StagedLoad, find_metrics, metrics_in, save_states
 from metricsync.lightning.discovery import holders_of
-from metricsync.private import lightning_names
+from metricsync.search import find_metrics, metrics_in
 
 STATES_KEY = "metric_states"
 # A save cannot know whether the other ranks are making it too, so it waits only so many seconds for them.

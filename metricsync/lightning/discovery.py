@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.weak import WeakIdKeyDictionary
 
 from metricsync.adapter import metrics_computed_with, wrap
-from metricsync.evaluation import find_metrics, metrics_in
+from metricsync.search import find_metrics, metrics_in
 
 _handled: Any = WeakIdKeyDictionary()  # a set, of metrics and collections
 

@@ -7,13 +7,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from metricsync.comm import channel_for
+from metricsync.compat import lightning_names as names
+from metricsync.data import Lockstep, count_batches, count_padding
 from metricsync.errors import MismatchError, by_rank
-from metricsync.evaluation import Lockstep, count_batches, count_padding, tell_all
 from metricsync.lightning.discovery import bind_new_metrics
 from metricsync.lightning.logged import refuse_synced_values, settle
 from metricsync.lightning.padding import LoaderInLockstep, uncounted
 from metricsync.lightning.shadows import Shadows
-from metricsync.private import lightning_names as names
+from metricsync.matching import share
 
 
 class EvaluationSync:
@@ -55,7 +57,7 @@ class EvaluationSync:
         if self._loop.limits is before:
             return
         # Lightning has just met every rank in a barrier, so every rank is here.
-        told = tell_all("Lightning's evaluation loaders", None, self._describe_loaders)
+        told = share(channel_for(None), "Lightning's evaluation loaders", self._describe_loaders)
         limits = {rank: own for rank, (own, _) in told.items()}
         if len(set(map(len, limits.values()))) > 1:
             facts = by_rank((rank, f"{len(own)} loaders") for rank, own in limits.items())

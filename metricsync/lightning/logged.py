@@ -11,9 +11,9 @@ from torchmetrics import Metric
 
 from metricsync.adapter import metrics_computed_with, prefetch
 from metricsync.comm import Channel, channel_for
+from metricsync.compat.lightning_names import Logged, Results
 from metricsync.errors import MismatchError, StateError, by_rank, name_ranks
-from metricsync.matching import gather_in_call_order
-from metricsync.private.lightning_names import Logged, Results
+from metricsync.matching import share
 
 
 def settle(trainer: Any, moment: str) -> None:
@@ -27,7 +27,7 @@ def settle(trainer: Any, moment: str) -> None:
         label += f" (dataloader {results.dataloader})"
     groups = results.shared()
     keys = [key for key, group in groups.items() if group is None]
-    if any(gather_in_call_order(channel, label, any(map(results.is_pending, keys)))):
+    if any(share(channel, label, lambda: any(map(results.is_pending, keys))).values()):
         _settle_keys(channel, label, results, keys)
     for key in sorted(key for key, group in groups.items() if group is not None and results.is_pending(key)):
         if own_channel := channel_for(groups[key]):
@@ -52,7 +52,7 @@ def refuse_synced_values(trainer: Any, absent: list[int]) -> None:
 
 
 def _settle_keys(channel: Channel, label: str, results: Results, keys: list[str]) -> None:
-    told = gather_in_call_order(channel, label, {key: tuple(results.describe(key)) for key in keys})
+    told = list(share(channel, label, lambda: {key: tuple(results.describe(key)) for key in keys}).values())
     entries: dict[str, dict[int, Logged]] = {}
     for rank, described in zip(channel.info.ranks, told):
         for key, fields in described.items():

@@ -8,10 +8,11 @@ from typing import Any
 
 from torchmetrics import Metric
 
-from metricsync.evaluation import Lockstep, find_metrics
+from metricsync.compat.lightning_names import Results
+from metricsync.compat.torchmetrics_names import states as tm_state
+from metricsync.data import Lockstep
 from metricsync.lightning.discovery import holders_of
-from metricsync.private.lightning_names import Results
-from metricsync.private.torchmetrics_names import states as tm_state
+from metricsync.search import find_metrics
 
 
 class LoaderInLockstep:

@@ -3,7 +3,7 @@
 from metricsync.matching.history import History, find_epoch_conflict
 from metricsync.matching.identity import CreationRun, Identity, Origin, find_origin
 from metricsync.matching.loans import loans_on, report_void_loans
-from metricsync.matching.negotiation import gather_in_call_order, negotiate, post_in_call_order
+from metricsync.matching.negotiation import negotiate, post_in_call_order, share
 from metricsync.matching.plan import Purpose
 from metricsync.matching.registry import live_metrics
 from metricsync.matching.request import Need, Request

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from metricsync.comm import Channel, channel_if_open
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.matching.loans import loans_on
 from metricsync.matching.plan import Availability, MetricRef
 from metricsync.matching.registry import live_metrics
 from metricsync.matching.tracked import Nesting, TrackedMetric
-from metricsync.private import torchmetrics_names as tm
 
 
 def find_copy(

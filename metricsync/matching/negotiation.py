@@ -9,10 +9,10 @@ from __future__ import annotations
 import gc
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from metricsync.comm import Channel, Delivery, Label, make_topic, post, post_follow_up, share
-from metricsync.errors import OrderError
+from metricsync.comm import Channel, Delivery, Label, make_topic, own_rank, post, post_follow_up
+from metricsync.errors import OrderError, StateError, by_rank
 from metricsync.matching import plan
 from metricsync.matching.availability import availability_to_lend, find_copy
 from metricsync.matching.loans import report_void_loans
@@ -21,6 +21,8 @@ from metricsync.matching.registry import live_metrics
 from metricsync.matching.request import Request
 from metricsync.matching.tracked import TrackedMetric
 from metricsync.wire import Message, pack
+
+_Value = TypeVar("_Value")
 
 
 def negotiate(channel: Channel, request: Request) -> tuple[list[TrackedMetric], int | None]:
@@ -50,12 +52,35 @@ def post_in_call_order(
     return post_follow_up(channel, make_topic(what, label), message, dst)  # only the threads' names differed
 
 
-def gather_in_call_order(channel: Channel, what: str, value: object) -> list[Any]:
-    """Each rank's small value, from an exchange of its own. `what` names it in errors too."""
+def share(channel: Channel | None, what: str, make_value: Callable[[], _Value]) -> dict[int, _Value]:
+    """Each rank's small value, by global rank. Every rank must come with the same `what`.
+
+    Inside an exchange this is a follow-up round, and elsewhere an exchange of its own. A rank on which
+    `make_value` fails raises that error, and the others raise a StateError that quotes it.
+    """
+    if channel is None:
+        return {own_rank(): make_value()}
+    try:
+        value = make_value()
+    except Exception as error:
+        _share_outcome(channel, what, f"{type(error).__name__}: {error}", None)
+        raise
+    outcomes = _share_outcome(channel, what, None, value)
+    if failures := [(rank, failure) for rank, (failure, _) in outcomes.items() if failure is not None]:
+        raise StateError(f"An error on another rank stopped {what}:\n{by_rank(failures)}")
+    return {rank: value for rank, (_, value) in outcomes.items()}
+
+
+def _share_outcome(channel: Channel, what: str, failure: str | None, value: object) -> dict[int, Any]:
     with channel.exchanging(lambda: what):
-        delivery = post_in_call_order(channel, what, lambda: what, lambda: pack(value))
+        if label := channel.open_exchange:
+            with channel.before_follow_up(label):
+                message = pack((failure, value))
+            delivery = post_follow_up(channel, make_topic(what, label), message)
+        else:
+            delivery = post_in_call_order(channel, what, lambda: what, lambda: pack((failure, value)))
         delivery.move()
-    return delivery.values()
+    return dict(zip(channel.info.ranks, delivery.values()))
 
 
 def _share_requests(
@@ -74,7 +99,7 @@ def _share_requests(
             tuple(sorted(others)),
         )
 
-    shared = share(channel, "requests", label, describe)
+    shared = share(channel, "requests", describe).values()
     return [
         RankRequest(rank, Purpose(why), text, to, [MetricRef(*fields) for fields in wanted], *rest)
         for rank, (why, text, to, wanted, *rest) in zip(channel.info.ranks, shared)
@@ -115,7 +140,7 @@ def _agree_on_plan(
         return {key: answer.name for key, answer in answers.items()}
 
     try:
-        shared = share(channel, "answers", request.label, answer_all)
+        shared = share(channel, "answers", answer_all).values()
         agreed = plan.decide(requests, [{k: Availability[name] for k, name in one.items()} for one in shared])
         return [copies[key] for key in agreed.keys[channel.info.rank]], agreed.dst
     finally:

@@ -6,11 +6,11 @@ import enum
 from typing import NamedTuple
 
 from metricsync.comm import Topic, make_topic
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import name_some
 from metricsync.matching.history import History
 from metricsync.matching.plan import Purpose
 from metricsync.matching.tracked import TrackedMetric
-from metricsync.private import torchmetrics_names as tm
 
 
 class Need(enum.Enum):

@@ -6,7 +6,7 @@ import operator
 
 from torch import Tensor
 
-from metricsync.private.torch_names import write_counts
+from metricsync.compat.torch_names import write_counts
 from metricsync.tensors import same_numbers
 
 

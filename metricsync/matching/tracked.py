@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from torchmetrics import Metric, MetricCollection
 
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.matching.history import History, SyncHistory
 from metricsync.matching.identity import Identity
 from metricsync.matching.snapshot import Snapshot
-from metricsync.private import torchmetrics_names as tm
 from metricsync.state import StateReader
 
 

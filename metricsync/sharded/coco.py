@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from metricsync.private.torchmetrics_names import computes as names
+from metricsync.compat.torchmetrics_names import computes as names
 
 AREA_RANGES = 4  # all, small, medium and large
 _FALSE_POSITIVE, _TRUE_POSITIVE, _IGNORED = 0, 1, 2

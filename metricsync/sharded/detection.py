@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from metricsync.private.torchmetrics_names import computes as names
+from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded import coco
 from metricsync.sharded.coco import AREA_RANGES, Matches
 from metricsync.sharded.contract import Family, Job, NeedsWholeState, Outcome, require_everywhere

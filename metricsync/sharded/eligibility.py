@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from metricsync.private.torchmetrics_names import computes as names
+from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded import curves, detection, retrieval, spearman
 from metricsync.sharded.contract import Family, stock_class, stock_name
 from metricsync.tensors import CPU

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from metricsync import settings
-from metricsync.comm import Channel, Label, all_to_all, make_topic, share
+from metricsync.comm import Channel, Label, all_to_all, make_topic
 from metricsync.errors import SyncError
+from metricsync.matching import share
 from metricsync.tensors import allocate, as_bytes
 
 _T = TypeVar("_T")
@@ -18,10 +19,13 @@ _MOST_HOST_CHUNK_BYTES = 2 * 2**20  # on gloo, larger chunks cost memory and are
 
 
 class Peers:
-    """The ranks of a channel, within an exchange that all of them have opened."""
+    """The ranks of a channel, within an exchange that all of them have opened.
 
-    def __init__(self, channel: Channel, label: Label) -> None:
-        self._channel, self._label = channel, label
+    `dst` is the position in the group of the one rank that needs the values, if not all do.
+    """
+
+    def __init__(self, channel: Channel, label: Label, dst: int | None = None) -> None:
+        self._channel, self._label, self.dst = channel, label, dst
         self.rank, self.global_ranks = channel.info.rank, channel.info.ranks
         self.world = len(self.global_ranks)
 
@@ -43,7 +47,7 @@ class Peers:
 
     def all_gather(self, value: Any) -> list[Any]:
         """Each rank's nested value. Other ranks' tensors may arrive on any device."""
-        return share(self._channel, "shards", self._label, lambda: value)
+        return list(share(self._channel, "shards", lambda: value).values())
 
     def all_to_all(self, columns: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
         """Send each column's first `counts[0]` rows to rank 0, the next `counts[1]` to rank 1, and so on.

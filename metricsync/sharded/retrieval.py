@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from metricsync.private.torchmetrics_names import computes as names
+from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded import arrays
 from metricsync.sharded import queries as formulas
 from metricsync.sharded.contract import (

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from metricsync.compat.torch_names import finished
 from metricsync.errors import by_rank
-from metricsync.private.torch_names import finished
 from metricsync.state import compact
 from metricsync.state.compact import CompactTensor, Form, JoinedList
 from metricsync.state.syncable import Kind, SyncableState

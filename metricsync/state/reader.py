@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from metricsync.private import torchmetrics_names as tm
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.state import syncable
 from metricsync.state.corrections import correction_for
 from metricsync.state.syncable import SyncableState

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric
 
-from metricsync.private import torchmetrics_names as tm
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.state.corrections import correction_for
 
 

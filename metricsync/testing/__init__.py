@@ -10,7 +10,7 @@ import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from metricsync.private.torch_names import collectives_started
+from metricsync.compat.torch_names import collectives_started
 from metricsync.testing.pool import Outcome, RankPool, RanksFailed
 
 __all__ = ["Outcome", "RankPool", "RanksFailed", "collectives_started", "run"]

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
-from metricsync.private.torch_names import wait_for_stream
+from metricsync.compat.torch_names import wait_for_stream
 from metricsync.tools import computes, workloads
 from metricsync.tools.contenders import Sync, contenders
 from metricsync.tools.launch import describe_job, say

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection, classification, regression, retrieval
 
 import metricsync
-from metricsync.private.torchmetrics_names.computes import box_precision
+from metricsync.compat.torchmetrics_names.computes import box_precision
 
 Compute = Callable[[], dict[str, Tensor]]
 Batch = tuple[Any, ...]

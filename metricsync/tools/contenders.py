@@ -83,7 +83,7 @@ def _ignite(workload: Workload) -> Sync:
 
 
 def _torcheval(workload: Workload) -> Sync:
-    from metricsync.private.torcheval_names import sync_with_torcheval
+    from metricsync.compat.torcheval_names import sync_with_torcheval
 
     return sync_with_torcheval(workload, _ready, _combine)
 

@@ -14,8 +14,8 @@ import torch.distributed as dist
 import torchmetrics
 
 import metricsync
+from metricsync.compat.torch_names import accelerator_type
 from metricsync.errors import by_rank
-from metricsync.private.torch_names import accelerator_type
 from metricsync.tensors import CPU
 from metricsync.testing.pool import RankPool, RanksFailed
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from metricsync.private.torch_names import is_virtual
+from metricsync.compat.torch_names import is_virtual
 from metricsync.wire import manifest
 
 _CONTAINERS = (list, tuple, set, frozenset, Mapping)

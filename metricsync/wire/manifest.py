@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from metricsync.errors import TransportError
+from metricsync.wire.records import build_record
 
 ALIGNMENT = 16
 MOST_BYTES = 256 * 2**20
@@ -157,6 +158,8 @@ def _build(node: object, tensor: Callable[[str, int], object], depth: int) -> ob
     if kind in _ATOMS:
         return _ATOMS[kind](*rest)
     items = [item if type(item) in _LITERALS else _build(item, tensor, depth + 1) for item in rest]
+    if kind == "R":
+        return build_record(*items)  # type: ignore[arg-type]
     if kind in MAPPINGS:
         return MAPPINGS[kind](dict(zip(items[::2], items[1::2], strict=True)))
     return SEQUENCES[kind](items)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import enum
 import itertools
 import json
 import struct
@@ -14,11 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsync.private.torch_names import finished, flatten
+from metricsync.compat.torch_names import finished, flatten
 from metricsync.tensors import CPU, as_bytes, from_bytes, move_small_ones, to_bytes
 from metricsync.wire import manifest
 from metricsync.wire.limits import Unsendable, check_size, require_dense, too_large
 from metricsync.wire.manifest import DTYPE_NAMES, Leaf, Source, align
+from metricsync.wire.records import is_record
 
 _SEQUENCE_TAGS = {kind: tag for tag, kind in manifest.SEQUENCES.items()}
 _MAPPING_TAGS = {kind: tag for tag, kind in manifest.MAPPINGS.items()}
@@ -112,6 +114,9 @@ class _Encoder:
             return "T", self._add(value, "cpu" if value.is_cpu else "device")
         if tag := _SEQUENCE_TAGS.get(kind):
             return [tag, *[self.node(item) for item in value]]
+        if is_record(kind):
+            fields = [value.value] if isinstance(value, enum.Enum) else value
+            return ["R", kind.__name__, *[self.node(field) for field in fields]]
         if isinstance(value, Mapping):
             items = [node for key, item in value.items() for node in (self._key(key), self.node(item))]
             return [_MAPPING_TAGS.get(kind, "d"), *items]
@@ -186,6 +191,8 @@ def copy_value(value: Any, device: torch.device | None) -> Any:
         return value.to(device or value.device, copy=True)
     if kind in _SEQUENCE_TAGS:
         return kind([copy_value(item, device) for item in value])
+    if isinstance(value, tuple) and is_record(kind):
+        return kind(*[copy_value(field, device) for field in value])
     if isinstance(value, Mapping):
         items = {key: copy_value(item, device) for key, item in value.items()}
         return kind(items) if kind in _MAPPING_TAGS else items

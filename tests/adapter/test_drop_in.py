@@ -18,7 +18,7 @@ from torchmetrics.regression import MeanSquaredError
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 import metricsync
-from metricsync.private import torchmetrics_names
+from metricsync.compat import torchmetrics_names
 
 
 def by_torch_save(value):

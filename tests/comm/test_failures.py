@@ -23,7 +23,7 @@ from metricsync import (
 )
 from metricsync.comm import channel_for, posting, transport
 from metricsync.comm.store import JobStore
-from metricsync.private.torch_names import group_store
+from metricsync.compat.torch_names import group_store
 
 
 def total_of_one(warm=False):
@@ -211,7 +211,7 @@ def lives_on_one_store(path):
         dist.destroy_process_group()
         # Each life meets for gloo under a prefix of its own, and for us under one that stays.
         dist.init_process_group("gloo", store=dist.PrefixStore(str(life), store), rank=me, world_size=2)
-        with mock.patch("metricsync.private.torch_names.group_store", return_value=store):
+        with mock.patch("metricsync.compat.torch_names.group_store", return_value=store):
             total = ours(SumMetric)
             total.update(10**life)
             if life % 2:

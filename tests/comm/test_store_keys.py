@@ -16,7 +16,7 @@ from torchmetrics import SumMetric
 import metricsync
 from metricsync.comm import posting, rollcall
 from metricsync.comm.store import JobStore, job_store
-from metricsync.private import torch_names
+from metricsync.compat import torch_names
 
 
 @on_ranks(world=4)

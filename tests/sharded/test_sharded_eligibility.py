@@ -13,7 +13,7 @@ from torchmetrics import classification as classify
 from torchmetrics.classification import BinaryAUROC
 
 import metricsync
-from metricsync.private.torchmetrics_names import computes as names
+from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded import arrays, corrected_compute, describe_job, state_bytes, why_not_shardable
 
 pytestmark = pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`")

@@ -15,7 +15,7 @@ from torchmetrics import classification as classify
 from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision
 
 import metricsync
-from metricsync.private.torchmetrics_names import computes as names
+from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded import Peers, arrays, corrected_compute
 
 CURVES = [BinaryAUROC, BinaryAveragePrecision]

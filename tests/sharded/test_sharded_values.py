@@ -14,7 +14,7 @@ from sharded_helpers import box_precision, check, deal, seeded
 from torchmetrics import SpearmanCorrCoef, retrieval
 from torchmetrics import classification as classify
 
-from metricsync.private.torchmetrics_names import computes as names
+from metricsync.compat.torchmetrics_names import computes as names
 
 AVERAGES = ("macro", "weighted", "none")
 

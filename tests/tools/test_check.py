@@ -10,8 +10,8 @@ import torch
 from commands import TORCHRUN, free_port, run_together
 
 from metricsync.__main__ import main
+from metricsync.compat.torch_names import accelerator_type
 from metricsync.exchange.fused import FusedReducer
-from metricsync.private.torch_names import accelerator_type
 from metricsync.tools import check, launch
 
 ALL_WELL = "18 passed, 0 failed, 12 skipped"

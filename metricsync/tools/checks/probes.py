@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from metricsync.private.torch_names import ALL_GATHER_NAME
+from metricsync.compat.torch_names import ALL_GATHER_NAME
 
 SIMULATED_FAILURE = "out of memory, as simulated by the check"
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from metricsync.private import accelerate_names as accelerate
-from metricsync.private import lightning_names
-from metricsync.private.python_names import copy_with
-from metricsync.private.torch_names import loader_with
+from metricsync.compat import accelerate_names as accelerate
+from metricsync.compat import lightning_names
+from metricsync.compat.python_names import copy_with
+from metricsync.compat.torch_names import loader_with
 
 # Kept from one epoch to the next, or persistent workers would not persist.
 _copies_with_workers: weakref.WeakKeyDictionary[Any, DataLoader[Any]] = weakref.WeakKeyDictionary()

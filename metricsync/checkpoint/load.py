@@ -13,13 +13,14 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
 
 from metricsync.adapter import tracked_of
+from metricsync.checkpoint import format as stored
+from metricsync.checkpoint import reshard
+from metricsync.checkpoint.format import Entry, Part
+from metricsync.checkpoint.save import default_shapes, group_of, label_of, reductions_of
 from metricsync.comm import resolve_group
+from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import MismatchError, SyncError, name_some
-from metricsync.evaluation import dealing, stored
-from metricsync.evaluation.finding import find_metrics, metrics_in
-from metricsync.evaluation.saving import default_shapes, group_of, label_of, reductions_of
-from metricsync.evaluation.stored import Entry, Part
-from metricsync.private.torchmetrics_names import states as tm_state
+from metricsync.search import find_metrics, metrics_in
 
 _REMEDY = "Build the metrics as they were when it was saved. No state has been changed."
 
@@ -91,7 +92,7 @@ def _trackers_as_saved(holders: Mapping[str, Any], entries: dict[str, Entry]) ->
 def _is_for_other_ranks(entry: Entry) -> bool:
     """Whether only some ranks had this metric, and none of their parts falls to this rank."""
     rank, ranks = _position(resolve_group(None))
-    return None in entry.parts and not any(dealing.deal(entry.parts, ranks)[rank])
+    return None in entry.parts and not any(reshard.deal(entry.parts, ranks)[rank])
 
 
 def _position(group: dist.ProcessGroup | None) -> tuple[int, int]:
@@ -132,16 +133,16 @@ def _require_same_metric(path: str, module: nn.Module, entry: Entry) -> None:
 def _own_share(path: str, metric: Metric, entries: dict[str, Entry]) -> Part:
     entry, (rank, ranks) = entries[path], _position(group_of(metric))
     label = label_of(path, entry.cls)
-    hands = dealing.deal(range(len(entry.parts)), ranks)
+    hands = reshard.deal(range(len(entry.parts)), ranks)
     with_data = {index for index, part in enumerate(entry.parts) if part and part.states}
     must_fold = any(len(with_data.intersection(hand)) > 1 for hand in hands)
     needed = with_data if must_fold else with_data.intersection(hands[rank])
     parts = {index: _decode_part(path, metric, index, entries) for index in sorted(needed)}
     try:
         if must_fold:
-            dealing.require_foldable(label, metric, list(parts.values()))
+            reshard.require_foldable(label, metric, list(parts.values()))
         # The other ranks' hands too, so that what fails on one rank fails on all.
-        folded = [dealing.fold(label, metric, [parts[i] for i in hand if i in parts]) for hand in hands]
+        folded = [reshard.fold(label, metric, [parts[i] for i in hand if i in parts]) for hand in hands]
     except SyncError:
         raise
     except (RuntimeError, ValueError, TypeError) as error:

@@ -23,7 +23,7 @@ from torchmetrics.wrappers import ClasswiseWrapper, MetricTracker, MinMaxMetric,
 
 import metricsync
 from metricsync import MismatchError, Resumable, StateError, VersionError
-from metricsync.evaluation import meeting
+from metricsync.matching import negotiation
 
 SAMPLE = Path(__file__).with_name("checkpoint_format_1.pt")
 
@@ -82,7 +82,7 @@ def from_bytes(saved):
 
 def save(shards):
     metrics = several().feed(*shards[rank()])
-    with mock.patch.object(meeting, "gather_in_call_order", wraps=meeting.gather_in_call_order) as spy:
+    with mock.patch.object(negotiation, "post_in_call_order", wraps=negotiation.post_in_call_order) as spy:
         state = Resumable(metrics).state_dict()
     assert spy.call_count == (world() > 1)
     assert len(set(metricsync.all_gather(state["checksum"]))) == 1

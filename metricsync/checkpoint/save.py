@@ -10,14 +10,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from metricsync.comm import resolve_group
+from metricsync.checkpoint import format as stored
+from metricsync.checkpoint.format import Entry, Part
+from metricsync.comm import channel_for, resolve_group
+from metricsync.compat import torchmetrics_names as tm
+from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import MismatchError, StateError, by_rank
-from metricsync.evaluation import stored
-from metricsync.evaluation.finding import Found, metrics_in
-from metricsync.evaluation.meeting import tell_all
-from metricsync.evaluation.stored import Entry, Part
-from metricsync.private import torchmetrics_names as tm
-from metricsync.private.torchmetrics_names import states as tm_state
+from metricsync.matching import share
+from metricsync.search import Found, metrics_in
 from metricsync.tensors import CPU, same_numbers
 from metricsync.wire import copy_value
 
@@ -35,7 +35,11 @@ def save_states(found: Sequence[Found], as_if_reset: Collection[int] = ()) -> di
     # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
     for group in sorted(by_group, key=lambda group: dist.get_process_group_ranks(group) if group else []):
         describe = functools.partial(_describe_all, by_group[group], as_if_reset)
-        told = {0: describe()} if group is None else tell_all("saving the metrics' states", group, describe)
+        told = (
+            {0: describe()}
+            if group is None
+            else share(channel_for(group), "saving the metrics' states", describe)
+        )
         # The tensors are views of the received bytes, and torch.save refuses views of several dtypes.
         entries |= _entries_of(copy_value(told, CPU) if group else told)
     return stored.to_checkpoint(entries)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from metricsync.compat import accelerate_names as accelerate
+from metricsync.data import loaders
+from metricsync.data.sampler import ShardSampler
 from metricsync.errors import by_rank, name_ranks
-from metricsync.evaluation import loaders
-from metricsync.evaluation.sampler import ShardSampler
-from metricsync.private import accelerate_names as accelerate
 
 
 class Coverage(NamedTuple):

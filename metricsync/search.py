@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
 
-from metricsync.private.torch_names import children
+from metricsync.compat.torch_names import children
 
 # DDP, torch.compile, FSDP, activation checkpointing and Fabric put the user's module under these names.
 # Paths leave them out, so that a path is the same with the wrapper and without it.

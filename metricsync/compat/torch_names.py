@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from metricsync.private import require
-from metricsync.private.python_names import copy_with
+from metricsync.compat import require
+from metricsync.compat.python_names import copy_with
 
 require(torch.autograd, ["_profiler_enabled"], "torch")
 require(torch._utils, ["_flatten_dense_tensors"], "torch")

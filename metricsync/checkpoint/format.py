@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from metricsync.compat.torch_names import is_virtual
 from metricsync.errors import StateError, VersionError
-from metricsync.private.torch_names import is_virtual
 
 FORMAT_VERSION = 1
 

@@ -12,8 +12,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
-from metricsync.private import require
-from metricsync.private.python_names import copy_with
+from metricsync.compat import require
+from metricsync.compat.python_names import copy_with
 
 _PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from metricsync.private import require
-from metricsync.private.python_names import copy_with
+from metricsync.compat import require
+from metricsync.compat.python_names import copy_with
 
 
 def _is(value: object, name: str) -> bool:

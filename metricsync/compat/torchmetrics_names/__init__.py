@@ -17,8 +17,8 @@ from torchmetrics.metric import CompositionalMetric
 from torchmetrics.utilities import data
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from metricsync.private import require
-from metricsync.private.torch_names import children
+from metricsync.compat import require
+from metricsync.compat.torch_names import children
 
 # Methods that we shadow on an instance.
 WRAP_COMPUTE = "_wrap_compute"  # `__init__` and `__setstate__` call it with the bound `compute`

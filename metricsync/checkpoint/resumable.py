@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import nn
 
-from metricsync.evaluation.finding import find_metrics
-from metricsync.evaluation.loading import load_states
-from metricsync.evaluation.saving import save_states
+from metricsync.checkpoint.load import load_states
+from metricsync.checkpoint.save import save_states
+from metricsync.search import find_metrics
 
 
 class Resumable:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker, Running
 
-from metricsync.private import torchmetrics_names as tm
-from metricsync.private.torch_names import children
+from metricsync.compat import torchmetrics_names as tm
+from metricsync.compat.torch_names import children
 
 # Plain attributes that built-in metrics set as they run, and need beside their declared states.
 _RUNNING_ATTRIBUTES = {

@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 import metricsync
 from metricsync import ShardSampler, lockstep
-from metricsync.evaluation import meeting
+from metricsync.matching import negotiation
 
 
 @contextlib.contextmanager
@@ -132,7 +132,9 @@ def test_a_subgroup():
 @on_ranks()
 def test_known_lengths_need_no_exchange_for_each_step():
     def exchanges(loader):
-        with mock.patch.object(meeting, "gather_in_call_order", wraps=meeting.gather_in_call_order) as spy:
+        with mock.patch.object(
+            negotiation, "post_in_call_order", wraps=negotiation.post_in_call_order
+        ) as spy:
             list(lockstep(loader))
         return spy.call_count
 

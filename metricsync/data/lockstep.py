@@ -20,11 +20,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from metricsync.comm import Group, own_rank, resolve_group
+from metricsync.comm import Group, channel_for, own_rank, resolve_group
+from metricsync.data import coverage, loaders
 from metricsync.errors import StateError, name_ranks
-from metricsync.evaluation import coverage, loaders
-from metricsync.evaluation.meeting import tell_all
 from metricsync.gather import all_gather
+from metricsync.matching import share
 
 _Batch = TypeVar("_Batch")
 
@@ -45,7 +45,7 @@ def lockstep(loader: Iterable[_Batch], group: Group = None) -> Lockstep[_Batch]:
         raise TypeError("This loader has been through lockstep already. Iterate over it as it is.")
     if resolve_group(group) is None:
         return Lockstep(loader, group, loaders.length_of(loader))
-    lengths = tell_all("lockstep's length", group, lambda: loaders.count_batches(loader)).values()
+    lengths = share(channel_for(group), "lockstep's length", lambda: loaders.count_batches(loader)).values()
     return Lockstep(loader, group, None if None in lengths else max(lengths))
 
 
@@ -87,7 +87,9 @@ class Lockstep(Generic[_Batch]):
             had_failed = reader.error is not None
             reader.advance()
             if step >= last_promised:
-                if not any(tell_all("lockstep's next batch", self._group, reader.has_batch).values()):
+                if not any(
+                    share(channel_for(self._group), "lockstep's next batch", reader.has_batch).values()
+                ):
                     return
             elif reader.error is not None and not had_failed:
                 # The others are in the model's collectives, and would hang there if this rank left now.
@@ -105,7 +107,7 @@ class Lockstep(Generic[_Batch]):
             covered = coverage.describe(self.loader, reader.current and reader.current[0])
             return length, has_batch, bool(reader.spare), tuple(covered)
 
-        told = tell_all("lockstep's first batch", self._group, describe)
+        told = share(channel_for(self._group), "lockstep's first batch", describe)
         starts = {rank: _Start(*fields) for rank, fields in told.items()}
         _warn({rank: coverage.Coverage(*start.coverage) for rank, start in starts.items()})
         return starts

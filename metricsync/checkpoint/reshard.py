@@ -18,10 +18,10 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.wrappers import Running
 
+from metricsync.checkpoint.format import Part
+from metricsync.compat import torchmetrics_names as tm
+from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import StateError
-from metricsync.evaluation.stored import Part
-from metricsync.private import torchmetrics_names as tm
-from metricsync.private.torchmetrics_names import states as tm_state
 from metricsync.state import correction_for
 
 _Item = TypeVar("_Item")
