@@ -8,6 +8,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 
@@ -35,6 +36,8 @@ _OK, _FAILED = b"+", b"!"
 _MOST_ERROR_BYTES = 2000
 _ERRORS = {cls.__name__: cls for cls in (MismatchError, OrderError, StateError, TransportError)}
 
+_State = TypeVar("_State")
+
 
 class Channel:
     """An exchange is an opening round, and then any number of follow-up rounds among the same ranks."""
@@ -46,15 +49,31 @@ class Channel:
         self.has_unfinished_collective = False
         self._lock = threading.RLock()
         self._interruption: str | None = None  # one that the other ranks have not heard of
+        self._timeout: float | None = None  # the running exchange's own
+        self._states: dict[type, object] = {}
+
+    def state(self, cls: type[_State]) -> _State:
+        """This channel's one instance of a higher layer's class, made on first use with no arguments.
+
+        It must not refer to the process group, or `destroy_process_group` could not free that.
+        """
+        if cls not in self._states:
+            self._states.setdefault(cls, cls())
+        return cast(_State, self._states[cls])
+
+    def timeout(self) -> float:
+        return self._timeout or self.info.timeout()
 
     @contextlib.contextmanager
-    def exchanging(self, label: Label) -> Iterator[None]:
+    def exchanging(self, label: Label, timeout: float | None = None) -> Iterator[None]:
         """Hold this around a whole exchange.
 
-        It keeps other threads out, and notices if it is left halfway.
+        It keeps other threads out, and notices if it is left halfway. `timeout` replaces the setting for
+        every wait in the block, those of nested blocks included.
         """
         with self._lock:
-            commits, outer = self.roll_call.commits, self.open_exchange
+            commits, outer = self.roll_call.commits, (self.open_exchange, self._timeout)
+            self._timeout = timeout or self._timeout
             try:
                 yield
             except BaseException as error:
@@ -62,7 +81,7 @@ class Channel:
                     self._note_interruption(error, label)
                 raise
             finally:
-                self.open_exchange = outer
+                self.open_exchange, self._timeout = outer
 
     def interruption_key(self) -> str:
         """Set by a rank that leaves the exchange after its latest round, for those in a collective."""
@@ -113,7 +132,7 @@ class Channel:
     def _call(self, kind: bytes, topic: Topic, record: bytes) -> list[bytes] | None:
         if kind == _OPENING:
             self.ranks_agreed = False
-        verdict = self.roll_call.call(topic, kind + record, self.info.timeout)
+        verdict = self.roll_call.call(topic, kind + record, self.timeout)
         records, same_topic = verdict.records, len(verdict.tags) == 1
         if kind == _OPENING:
             self.ranks_agreed, self._interruption = same_topic, None

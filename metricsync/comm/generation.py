@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-import struct
 from collections.abc import Sequence
 
 from torch.distributed import Store
@@ -25,7 +24,7 @@ _COMMITS_TO_TRUST = 2
 class Generation:
     def __init__(self, store: JobStore, group_store: Store, rank: int, ranks: Sequence[int]) -> None:
         self.prefix = ""  # until this rank has a seat
-        self._store, self._group_store, self._rank, self._world = store, group_store, rank, len(ranks)
+        self._store, self._group_store, self._rank = store, group_store, rank
         # Some torch releases give sibling groups one store prefix, so the key names the members too.
         members = hashlib.blake2b(str(list(ranks)).encode(), digest_size=8).hexdigest()
         self._pointer = f"metricsync/generation/{members}"
@@ -57,14 +56,3 @@ class Generation:
         if self.is_trusted:
             self._group_store.delete_key(self._pointer)  # first, or a later job could find a free seat
             self._store.delete_later(f"{self.prefix}seat {self._rank}")
-
-    def turn_away_first_release(self, reason: str) -> bool:
-        """Whether ranks of metricsync's first release wait under its own keys. If so, they get the reason."""
-        pointer = f"metricsync/2/{self._world}"
-        if (number := read_key(self._group_store, pointer)) is None:
-            return False
-        first_round, text = f"{pointer}/{number.decode()}/0/", reason.encode()
-        abort = struct.pack("<2s8sII", b"\xfeX", bytes(8), len(text), self._rank) + text
-        self._group_store.append(first_round + "log", abort)  # type: ignore[attr-defined]
-        self._group_store.set(first_round + "bell", "1")
-        return True

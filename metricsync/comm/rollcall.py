@@ -19,7 +19,7 @@ from metricsync.comm.waiting import TICK_SECONDS, Wait
 from metricsync.errors import SyncTimeoutError, TransportError, VersionError, by_rank
 
 # Ranks compare this in the handshake. Change the number whenever what they exchange afterwards changes.
-PROTOCOL = f"protocol 4, {sys.byteorder}-endian"
+PROTOCOL = f"protocol 5, {sys.byteorder}-endian"
 _OTHER_RELEASE = "The ranks run different releases of metricsync. Install the same one on every rank."
 _SPARE_KEYS = 8  # that a rank leaves undeleted when others are waiting for it
 
@@ -113,11 +113,8 @@ class RollCall:
         return round_.verdict
 
     def _reason_to_abort(self, round_: Round, wait: Wait) -> str | None:
-        if not self.generation.is_trusted:
-            if self.generation.was_replaced():
-                return ""
-            if self.generation.turn_away_first_release(_OTHER_RELEASE):
-                return _OTHER_RELEASE
+        if not self.generation.is_trusted and self.generation.was_replaced():
+            return ""
         return wait.reason_to_give_up(round_)
 
     def _reason_for_leaving(self, topic: Topic, error: BaseException) -> str:

@@ -13,11 +13,12 @@ Label = Callable[[], str]  # says in words what a rank came for; called only if 
 class Topic(NamedTuple):
     tag: bytes  # equal on ranks that came for the same thing
     label: Label
+    advice: Callable[[], str] = str  # further likely causes of a timeout, one to a line
 
 
-def make_topic(subject: Hashable, label: Label) -> Topic:
+def make_topic(subject: Hashable, label: Label, advice: Callable[[], str] = str) -> Topic:
     """The subject is text, or a tuple of values that print alike on every rank."""
-    return Topic(_tag_of(subject), label)
+    return Topic(_tag_of(subject), label, advice)
 
 
 @functools.lru_cache(maxsize=256)

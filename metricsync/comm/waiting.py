@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
-from metricsync.callsite import stack
 from metricsync.comm.absence import Absence
 from metricsync.comm.round import Round
 from metricsync.comm.store import JobStore
@@ -23,11 +22,7 @@ _LONGEST_LABEL = 1000
 _CAUSES = """Likely causes:
   - The missing rank is slow or is in another collective. If it is only slow, raise \
 metricsync.configure(timeout=...).
-  - It does not make this call. Call it on every rank, or pass sync_on_compute=False for a local value.
-  - It had no new data, and answered from its cache. Pass compute_with_cache=False."""
-_LIGHTNING_CAUSE = """
-  - Lightning's progress bar reorders its own reductions on rank 0. \
-Add metricsync.lightning.MetricSyncCallback() to the Trainer's callbacks."""
+  - It does not make this call. Call it on every rank."""
 
 
 class Wait:
@@ -67,7 +62,7 @@ class Wait:
         self._next_probe = waited + max(self._probe_seconds, 10 * (self._waited() - waited))
         if waited >= timeout:
             places = self._absence.locate(absent, round_.prefix)
-            advice = _CAUSES + (_LIGHTNING_CAUSE if _in_trainer_without_callback() else "")
+            advice = _CAUSES + "".join(f"\n  - {line}" for line in self.topic.advice().splitlines())
             headline = f"Gave up after {timeout:g} s of waiting for {name_ranks(absent)}."
             return f"{headline}\n{self._asked(log)}{places}\n{advice}"
         if warn_now:
@@ -96,14 +91,3 @@ class Wait:
 def _is_investigator(position: int) -> bool:
     """The first eight ranks to arrive, then the 16th, the 32nd and so on. All would swamp the store."""
     return position <= 8 or position.bit_count() == 1
-
-
-def _in_trainer_without_callback() -> bool:
-    # Found on the stack, so that this module need not import Lightning.
-    for frame in stack():
-        if str(frame.f_globals.get("__name__")).startswith(("lightning.pytorch.", "pytorch_lightning.")):
-            callbacks = getattr(frame.f_locals.get("trainer"), "callbacks", None)
-            if callbacks is not None:
-                classes = (cls for callback in callbacks for cls in type(callback).__mro__)
-                return all(cls.__name__ != "MetricSyncCallback" for cls in classes)
-    return False

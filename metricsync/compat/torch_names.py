@@ -17,6 +17,7 @@ from metricsync.compat.python_names import copy_with
 require(torch.autograd, ["_profiler_enabled"], "torch")
 require(torch._utils, ["_flatten_dense_tensors"], "torch")
 require(Tensor, ["_version"], "torch")
+require(dist.ProcessGroup, ["_device_types", "_get_backend"], "torch")
 require(nn.Module(), ["_modules"], "torch")
 
 # It joins tensors of any shapes in one call.
@@ -33,7 +34,6 @@ def group_store(group: dist.ProcessGroup) -> Any:
 
 def group_timeout(group: dist.ProcessGroup, device_type: str) -> float:
     """The seconds after which the group's own collectives give up."""
-    require(dist.ProcessGroup, ["_get_backend"], "torch")
     try:
         options = group._get_backend(torch.device(device_type)).options
     except (AttributeError, RuntimeError):  # a third party's backend, or a group written in Python
@@ -50,12 +50,14 @@ def collectives_started(group: Any = None) -> int:
 
 
 def collectives_on_all_groups() -> int:
-    """Grows whenever this rank starts a collective on a group that counts them."""
+    """Grows whenever this rank starts a collective on a backend that counts them."""
     require(dist.distributed_c10d, ["_world"], "torch")
     total = 0
     for group in list(dist.distributed_c10d._world.pg_map):
-        with contextlib.suppress(RuntimeError):
-            total += collectives_started(group)
+        # A group reports only its default backend's count, and one that is written in Python has no backends.
+        for counter in [group._get_backend(device) for device in group._device_types] or [group]:
+            with contextlib.suppress(RuntimeError):
+                total += collectives_started(counter)
     return total
 
 

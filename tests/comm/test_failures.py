@@ -64,7 +64,7 @@ def test_a_late_rank_gets_the_same_error_and_a_retry_works(ranks, warm, store):
         "waiting for rank 1.",
         "ranks 0, 2: asked for SumMetric",
         "test_failures.py:",
-        "compute_with_cache",
+        "Call it on every rank",
     ]
     same_error(ranks, late_rank, warm, words=words, world=3, store=store)
 

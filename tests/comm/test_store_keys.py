@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import struct
 import time
 import weakref
 from unittest import mock
@@ -54,21 +53,6 @@ def test_ranks_with_another_protocol_refuse_each_other():
     with mock.patch.object(rollcall, "PROTOCOL", f"protocol {rank()}"):
         message = refusal(metricsync.VersionError, metricsync.all_gather, None)
     assert "rank 1: protocol 1" in message and "same one on every rank" in message
-
-
-@on_ranks()
-def test_a_rank_of_the_first_release_is_told_in_its_own_format():
-    store = torch_names.group_store(dist.group.WORLD)
-    if rank() == 0:
-        assert "different releases" in refusal(metricsync.SyncError, metricsync.all_gather, None)
-    else:
-        store.set("metricsync/2/2", "0")
-        store.wait(["metricsync/2/2/0/0/bell"])
-        log = store.get("metricsync/2/2/0/0/log")
-        assert (
-            struct.unpack_from("<2s8sII", log)[::2] == (b"\xfeX", len(log) - 18)
-            and b"different releases" in log
-        )
 
 
 @pytest.mark.parametrize("dst", [None, 1])
