@@ -1,10 +1,11 @@
 """Computes the metrics that sort all their data, without gathering it.
 
-Ranks trade rows so that each holds one shard, compute on it, and combine a few numbers. `contract.py` says
-what a family of metrics provides; `curves`, `retrieval`, `spearman` and `detection` are the families.
+Ranks trade rows so that each holds one shard, compute on it, and combine a few numbers. One process is a
+single shard. Start with `contract.py`, which says what an algorithm provides. `algorithms.py` lists them.
 """
 
-from metricsync.sharded.contract import Outcome
+from metricsync.sharded.computing import compute_in_shards
+from metricsync.sharded.contract import Algorithm, Computed, NeedsWholeState, SharedStates
 from metricsync.sharded.eligibility import (
     break_even_bytes,
     corrected_compute,
@@ -12,5 +13,4 @@ from metricsync.sharded.eligibility import (
     state_bytes,
     why_not_shardable,
 )
-from metricsync.sharded.jobs import compute_in_shards
-from metricsync.sharded.peers import Peers
+from metricsync.sharded.peers import Peers, Rounds

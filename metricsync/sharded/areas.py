@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from metricsync.sharded import arrays
-from metricsync.sharded.peers import Peers
+from metricsync.sharded.peers import Peers, Rounds
 from metricsync.sharded.ranges import Shard
 
 _STEPS_AT_ONCE = 2**15
@@ -50,7 +50,7 @@ class _Steps:
         return [term.mul_(self.positives) for term in terms]
 
 
-def sum_areas(peers: Peers, shard: Shard, max_fprs: Sequence[float]) -> Areas:
+def sum_areas(peers: Peers, shard: Shard, max_fprs: Sequence[float]) -> Rounds[Areas]:
     """The areas of columns whose two series are the positives' scores and the negatives'."""
     counts = shard.inside + shard.at_cut
     totals = counts.sum(1)
@@ -69,7 +69,7 @@ def sum_areas(peers: Peers, shard: Shard, max_fprs: Sequence[float]) -> Areas:
     cut_steps = _Steps(*shard.at_cut.double().unbind(2), *above_cut.double().unbind(2))
     cut_terms = cut_steps.terms([max_fpr * negatives.unsqueeze(1) for max_fpr in max_fprs])
     sums = torch.stack([term.sum(1) for term in cut_terms], dim=1)
-    for columns, parts in filter(None, peers.all_gather(mine)):
+    for columns, parts in filter(None, (yield from peers.all_gather(mine))):
         sums[columns] += parts.cpu()
     precision_sum, *roc_sums = sums.unbind(1)
     pairs = (positives * negatives).clamp(min=1)

@@ -1,9 +1,18 @@
-"""What a family of metrics provides, what it is given, and what it returns."""
+"""What an algorithm provides, what it is given, and what it returns.
+
+This is the `compute` of an algorithm that averages a state called `losses`:
+
+    def compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
+        sums = yield from peers.all_gather(sum(float(one.sum()) for one in shared.states["losses"].batches))
+        return [Computed(lambda: torch.tensor(sum(sums) / shared.total_rows)) for _ in shared.metrics]
+
+It may run on a background thread, so it must not catch warnings, redirect output, or draw from a global
+random generator.
+"""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,31 +20,41 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities import rank_zero_warn
 
-from metricsync.sharded.peers import Peers
-from metricsync.wire import copy_value
+from metricsync.sharded.peers import NeedsWholeState, Peers, Rounds  # noqa: F401 - part of the contract
 
 
-@dataclass(frozen=True)
-class Family:
-    """Metrics that are sharded in the same way. The functions take instances of its classes.
+@dataclass(frozen=True, eq=False)
+class Algorithm:
+    """One way of computing in shards. Its functions take instances of its classes.
 
     Attributes:
-        options: For each torchmetrics class, by name, the attributes that affect its value.
+        options: For each class, by name, the attributes that affect its value.
+        compute: Runs on every rank at once, and returns a result for each of the metrics.
         break_even_bytes: The size of all ranks' states above which sharding beats gathering, as measured.
+        samples: Yields the arguments of one `update` for each trial against the class's own `compute`: small,
+            awkward data on the CPU. It is given a copy of the metric, whose options it may change. A class
+            of our own has none, and computes whole states itself.
         row_states: The states whose batches `compute` joins along dim 0, with one row for each sample.
         item_states: The states that `compute` reads as lists.
-        compute: Runs on every rank at once, and returns an outcome for each of the job's metrics.
-        why_not: Names an option that the family does not cover, if the metric has one.
-        shuffle_key: Metrics with the same states share a job only if this is equal too.
+        item_bytes: The size of this rank's states other than its row states.
+        why_not: Names an option that the algorithm does not cover, if the metric has one.
+        shuffle_key: Metrics with the same states are computed together only if this is equal too. Its text
+            must be the same on every rank.
+        fewest_rows: With fewer rows than this in one process, the class's own `compute` is faster.
+        corrects_stock: The class's own `compute` overflows on large data, so no setting selects it.
     """
 
     options: Mapping[str, tuple[str, ...]]
-    compute: Callable[[Peers, Job], list[Outcome]]
+    compute: Callable[[Peers, SharedStates], Rounds[list[Computed]]]
     break_even_bytes: int
+    samples: Callable[[Any, torch.Generator], Iterable[Sequence[object]]] | None = None
     row_states: tuple[str, ...] = ()
     item_states: tuple[str, ...] = ()
+    item_bytes: Callable[[Any], int] = lambda metric: 0
     why_not: Callable[[Any], str | None] = lambda metric: None
     shuffle_key: Callable[[Any], Hashable] = lambda metric: None
+    fewest_rows: int = 0
+    corrects_stock: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,7 +67,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Job:
+class SharedStates:
     """Metrics that hold the same data, and so share one shuffle."""
 
     metrics: list[Any]
@@ -58,45 +77,18 @@ class Job:
     device: torch.device
 
 
-class NeedsWholeState(Exception):
-    """Raised on every rank at once, for data on which only the class's own `compute` is sure to be right."""
-
-
-def require_everywhere(peers: Peers, holds_here: bool, otherwise: str) -> None:
-    """Give the job up, on every rank, unless the condition holds on all of them."""
-    if not all(peers.all_gather(holds_here)):
-        raise NeedsWholeState(otherwise)
-
-
 @dataclass(frozen=True)
-class Outcome:
-    """What `compute` does in one process: it warns, and then returns a value or raises an error."""
+class Computed:
+    """What `compute` does in one process: it warns, and then `finish` returns a value or raises an error."""
 
-    value: Any = None
-    warnings: tuple[Warning, ...] = ()
-    error: Exception | None = None
+    finish: Callable[[], Any]
+    warnings: Sequence[str] = ()
 
     def replay(self) -> Any:
-        """Do the same here. This needs no other rank, and each call returns a value of its own."""
-        for warning in self.warnings:
-            rank_zero_warn(warning)
-        if self.error is not None:
-            raise self.error.with_traceback(None)
-        return copy_value(self.value, None)
-
-
-def record(compute: Callable[[], Any]) -> Outcome:
-    """The outcome of code that every rank runs on the same data."""
-    value, failure = None, None
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            value = compute()
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            failure = error.with_traceback(None)  # its frames hold the data
-    return Outcome(value, tuple(one.message for one in caught if isinstance(one.message, Warning)), failure)
+        """Do the same here. This needs no other rank. Copy the value before handing it to the user."""
+        for text in self.warnings:
+            rank_zero_warn(text, UserWarning)
+        return self.finish()
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -106,17 +98,9 @@ def is_out_of_memory(error: Exception) -> bool:
     )
 
 
-def stock_class(metric: object, names: Mapping[str, object]) -> type | None:
-    """The torchmetrics class among `names` that the metric is, or derives from."""
-    # By name, because MeanAveragePrecision can be imported only with optional packages.
+def stock_name(metric: object, names: Mapping[str, object]) -> str:
+    """The name of the torchmetrics class among `names` that the metric is, or derives from."""
     for base in type(metric).__mro__:
         if base.__name__ in names and base.__module__.startswith("torchmetrics."):
-            return base
-    return None
-
-
-def stock_name(metric: object, names: Mapping[str, object]) -> str:
-    base = stock_class(metric, names)
-    if base is None:
-        raise TypeError(f"{type(metric).__qualname__} cannot be computed in shards. Ask why_not_shardable.")
-    return base.__name__
+            return base.__name__
+    raise TypeError(f"{type(metric).__qualname__} cannot be computed in shards. Ask why_not_shardable.")

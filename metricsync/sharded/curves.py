@@ -7,6 +7,7 @@ Only scores travel, because a column's positives and negatives are sent as two s
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,8 @@ from torch import Tensor
 
 from metricsync.sharded import arrays
 from metricsync.sharded.areas import Areas, sum_areas
-from metricsync.sharded.contract import Family, Job, NeedsWholeState, Outcome, require_everywhere, stock_name
-from metricsync.sharded.peers import Peers
+from metricsync.sharded.contract import Algorithm, Computed, NeedsWholeState, SharedStates, stock_name
+from metricsync.sharded.peers import Peers, Rounds
 from metricsync.sharded.ranges import ranges_per_column, shuffle_by_range
 
 _BY_CLASS = ("num_classes", "average", "ignore_index")
@@ -88,37 +89,38 @@ def _why_not(metric: Any) -> str | None:
     return None
 
 
-def _compute(peers: Peers, job: Job) -> list[Outcome]:
-    layout, preds, target = _layout(job.metrics[0]), job.states["preds"], job.states["target"]
+def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
+    layout, preds, target = _layout(shared.metrics[0]), shared.states["preds"], shared.states["target"]
     if (preds.row_shape, target.row_shape) != (layout.row_shape, () if layout.by_class else layout.row_shape):
         raise NeedsWholeState("its states do not have the shape that its options imply")
     are_classes = not target.dtype.is_floating_point and target.dtype is not torch.bool
     if not preds.dtype.is_floating_point or (layout.by_class and not are_classes):
         raise NeedsWholeState("its states have unusual dtypes")
 
-    columns = _read_columns(peers, job, layout)
-    longest = job.total_rows * math.prod(layout.row_shape) // len(columns)
-    shard = shuffle_by_range(peers, columns, longest)
-    areas = sum_areas(peers, shard, sorted({_max_fpr(metric) for metric in job.metrics if _is_roc(metric)}))
+    columns = _read_columns(peers, shared, layout)
+    longest = shared.total_rows * math.prod(layout.row_shape) // len(columns)
+    shard = yield from shuffle_by_range(peers, columns, longest)
+    areas = yield from sum_areas(
+        peers, shard, sorted({_max_fpr(metric) for metric in shared.metrics if _is_roc(metric)})
+    )
     if not (areas.positives + areas.negatives).all():
         raise NeedsWholeState("every sample of a label is ignored")
-    return [_finish(metric, areas, job) for metric in job.metrics]
+    return [_finish(metric, areas, shared) for metric in shared.metrics]
 
 
-def _read_columns(peers: Peers, job: Job, layout: _Layout) -> list[list[Tensor]]:
+def _read_columns(peers: Peers, shared: SharedStates, layout: _Layout) -> list[list[Tensor]]:
     """This rank's scores of the positives and of the negatives, for each column."""
-    preds, count = job.states["preds"], 1 if layout.pooled else layout.row_shape[0]
-    scores = arrays.by_column(preds.batches, count, arrays.sorting_dtype(preds.dtype), job.device)
+    preds, count = shared.states["preds"], 1 if layout.pooled else layout.row_shape[0]
+    scores = arrays.by_column(preds.batches, count, arrays.sorting_dtype(preds.dtype), shared.device)
     # Stock makes a threshold of each nan or infinity, in whatever order torch's sort leaves them.
     are_finite = not scores.numel() or all(map(math.isfinite, scores.aminmax()))
-    targets = job.states["target"].batches
+    targets = shared.states["target"].batches
     if layout.by_class:
         columns, are_in_range = _separate_by_class(scores, targets)
     else:
         columns, are_in_range = _separate_by_label(scores, targets, layout.ignore_index)
-    require_everywhere(
-        peers, are_finite and are_in_range, "a score is not finite, or a target is out of range"
-    )
+    if not (are_finite and are_in_range):
+        raise NeedsWholeState("a score is not finite, or a target is out of range")
     if ranges_per_column(count, peers.world) == 1:
         return columns
     return [[arrays.sort(series) for series in column] for column in columns]
@@ -153,10 +155,10 @@ def _separate_by_label(
     return [arrays.separate(column, is_positive) for column, is_positive in pairs], not unexplained
 
 
-def _finish(metric: Any, areas: Areas, job: Job) -> Outcome:
+def _finish(metric: Any, areas: Areas, shared: SharedStates) -> Computed:
     layout = _layout(metric)
     if _is_roc(metric):
-        values, messages = _roc_areas(areas, _max_fpr(metric), job.states["preds"].dtype)
+        values, messages = _roc_areas(areas, _max_fpr(metric), shared.states["preds"].dtype)
     else:
         values, messages = _average_precisions(areas, layout.by_class)
 
@@ -169,7 +171,7 @@ def _finish(metric: Any, areas: Areas, job: Job) -> Outcome:
         weights = areas.positives[defined] if metric.average == "weighted" else defined[defined].double()
         mean = (values[defined] * weights).sum() / weights.sum().clamp(min=1)
         values = mean.to(values.dtype)
-    return Outcome(values.to(job.device), tuple(map(UserWarning, messages)))
+    return Computed(lambda: values.to(shared.device), messages)
 
 
 def _roc_areas(areas: Areas, max_fpr: float, score_dtype: torch.dtype) -> tuple[Tensor, list[str]]:
@@ -195,11 +197,23 @@ def _average_precisions(areas: Areas, by_class: bool) -> tuple[Tensor, list[str]
     return values.masked_fill(is_absent, torch.nan), []
 
 
-FAMILY = Family(
+def _samples(probe: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+    """Tied scores, first with every class and then with one."""
+    probe.num_classes = probe.num_labels = 3
+    layout = _layout(probe)
+    scores = torch.randint(12, (40, *layout.row_shape), generator=generator) / 11
+    shape = scores.shape[:1] if layout.by_class else scores.shape
+    yield scores, torch.randint(3 if layout.by_class else 2, shape, generator=generator)
+    yield scores, torch.ones(shape, dtype=torch.long)
+
+
+ALGORITHM = Algorithm(
     _OPTIONS,
     _compute,
     break_even_bytes=2 * 2**20,
     row_states=("preds", "target"),
+    samples=_samples,
+    fewest_rows=2**13,
     why_not=_why_not,
     shuffle_key=_layout,
 )

@@ -6,6 +6,7 @@ that owns their class, in rank order, so that tied scores keep the order that th
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +19,8 @@ from torch import Tensor
 from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded import coco
 from metricsync.sharded.coco import AREA_RANGES, Matches
-from metricsync.sharded.contract import Family, Job, NeedsWholeState, Outcome, require_everywhere
-from metricsync.sharded.peers import Peers
+from metricsync.sharded.contract import Algorithm, Computed, NeedsWholeState, SharedStates
+from metricsync.sharded.peers import Peers, Rounds
 
 _DETECTIONS = ("detection_labels", "detection_box", "detection_scores")
 _TRUTHS = ("groundtruth_labels", "groundtruth_box", "groundtruth_crowds", "groundtruth_area")
@@ -46,15 +47,14 @@ def _shuffle_key(metric: Any) -> str:
     return repr([getattr(metric, option) for option in _THRESHOLDS])
 
 
-def _compute(peers: Peers, job: Job) -> list[Outcome]:
-    first = job.metrics[0]
-    require_everywhere(
-        peers, _is_well_formed(first), "an image's boxes, labels or scores have an unusual form"
-    )
+def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
+    first = shared.metrics[0]
+    if not _is_well_formed(first):
+        raise NeedsWholeState("an image's boxes, labels or scores have an unusual form")
     labels = Counter(label for image in first.detection_labels for label in image.tolist())
     labels.update(label for image in first.groundtruth_labels for label in image.tolist())
     boxes: Counter[int] = Counter()
-    for counts in peers.all_gather(dict(labels)):
+    for counts in (yield from peers.all_gather(dict(labels))):
         boxes.update(counts)
     if not boxes:
         raise NeedsWholeState("no image has a box")
@@ -62,11 +62,13 @@ def _compute(peers: Peers, job: Job) -> list[Outcome]:
     classes = sorted(boxes)
     numbers = {label: number for number, label in enumerate(classes)}
     tables = {}
-    if any(metric.average == "macro" or metric.class_metrics for metric in job.metrics):
-        tables["macro"] = _evaluate(peers, first, numbers.__getitem__, [boxes[label] for label in classes])
-    if any(metric.average == "micro" for metric in job.metrics):
-        tables["micro"] = _evaluate(peers, first, lambda label: 0, [boxes.total()])
-    return [Outcome(_report(metric, tables, classes)) for metric in job.metrics]
+    if any(metric.average == "macro" or metric.class_metrics for metric in shared.metrics):
+        tables["macro"] = yield from _evaluate(
+            peers, first, numbers.__getitem__, [boxes[label] for label in classes]
+        )
+    if any(metric.average == "micro" for metric in shared.metrics):
+        tables["micro"] = yield from _evaluate(peers, first, lambda label: 0, [boxes.total()])
+    return [Computed(functools.partial(_report, metric, tables, classes)) for metric in shared.metrics]
 
 
 def _is_well_formed(metric: Any) -> bool:
@@ -90,17 +92,17 @@ def _boxes_are_well_formed(labels: Tensor, boxes: Tensor, *others: Tensor) -> bo
 
 def _evaluate(
     peers: Peers, metric: Any, category_of: Callable[[int], int], boxes: list[int]
-) -> NDArray[np.float64]:
+) -> Rounds[NDArray[np.float64]]:
     """Each category's precision and recall. `boxes` says how many boxes each has on all ranks."""
     found: defaultdict[int, list[Matches]] = defaultdict(list)
     objects = np.zeros((len(boxes), AREA_RANGES), np.int64)
     for category, matches, counts in coco.match_images(metric, category_of):
         found[category].append(matches)
         objects[category] += counts
-    objects = np.sum(peers.all_gather(objects), axis=0)
+    objects = np.sum((yield from peers.all_gather(objects)), axis=0)
 
     owners = _deal_out(boxes, peers.world)
-    categories, matches = _shuffle(peers, found, owners, len(metric.iou_thresholds))
+    categories, matches = yield from _shuffle(peers, found, owners, len(metric.iou_thresholds))
     mine = [category for category, owner in enumerate(owners) if owner == peers.rank]
     results = []
     for category in mine:
@@ -110,7 +112,7 @@ def _evaluate(
         )
 
     tables: dict[int, NDArray[np.float64]] = {}
-    for owned, stacked in peers.all_gather((mine, np.array(results))):
+    for owned, stacked in (yield from peers.all_gather((mine, np.array(results)))):
         tables.update(zip(owned, stacked))
     return np.array([tables[category] for category in range(len(boxes))])
 
@@ -126,7 +128,7 @@ def _deal_out(sizes: list[int], world: int) -> list[int]:
 
 def _shuffle(
     peers: Peers, found: dict[int, list[Matches]], owners: list[int], thresholds: int
-) -> tuple[NDArray[np.int32], Matches]:
+) -> Rounds[tuple[NDArray[np.int32], Matches]]:
     """Send each category's matches to its owner. Returns this rank's, and the category of each."""
     order = sorted(found, key=owners.__getitem__)
     sizes = [sum(len(matches.scores) for matches in found[category]) for category in order]
@@ -136,7 +138,9 @@ def _shuffle(
     nothing = Matches(np.empty(0), np.empty(0, np.int32), np.empty((0, AREA_RANGES, thresholds), np.int8))
     parts = [nothing, *(matches for category in order for matches in found.pop(category))]
     columns = [np.array(order, np.int32).repeat(sizes), *map(np.concatenate, zip(*parts))]
-    received = peers.all_to_all([torch.from_numpy(np.ascontiguousarray(one)) for one in columns], counts)
+    received = yield from peers.all_to_all(
+        [torch.from_numpy(np.ascontiguousarray(one)) for one in columns], counts
+    )
     categories, *fields = (one.numpy() for one in received)
     return categories, Matches(*fields)
 
@@ -153,11 +157,14 @@ def _report(metric: Any, tables: dict[str, NDArray[np.float64]], classes: list[i
     return report
 
 
-FAMILY = Family(
+ALGORITHM = Algorithm(
     {"MeanAveragePrecision": (*_THRESHOLDS, "average", "class_metrics")},
     _compute,
     break_even_bytes=16 * 2**10,
     item_states=_DETECTIONS + _TRUTHS,
+    item_bytes=lambda metric: sum(
+        one.nbytes for name in _DETECTIONS + _TRUTHS for one in getattr(metric, name)
+    ),
     why_not=_why_not,
     shuffle_key=_shuffle_key,
 )

@@ -1,4 +1,4 @@
-"""Which metrics can be computed in shards. Nothing here communicates."""
+"""Which metrics can be computed in shards. Nothing here communicates, or waits for an accelerator."""
 
 from __future__ import annotations
 
@@ -11,114 +11,134 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from metricsync import settings
 from metricsync.compat.torchmetrics_names import computes as names
-from metricsync.sharded import curves, detection, retrieval, spearman
-from metricsync.sharded.contract import Family, stock_class, stock_name
+from metricsync.sharded.admission import describe_options, why_not_admitted
+from metricsync.sharded.algorithms import ShardedForm, copy_with, device_of, find_form, form_of, items_of
+from metricsync.sharded.computing import compute_whole
+from metricsync.sharded.contract import Algorithm, is_out_of_memory
 from metricsync.tensors import CPU
+from metricsync.wire import copy_value
 
-_FAMILIES = {
-    name: family
-    for family in (curves.FAMILY, retrieval.FAMILY, spearman.FAMILY, detection.FAMILY)
-    for name in family.options
-}
-# These lack float64, or compile anew for each shape.
-_UNFIT_DEVICES = ("meta", "mps", "xla")
-
-
-def family_of(metric: Metric) -> Family:
-    return _FAMILIES[stock_name(metric, _FAMILIES)]
+_has_float64 = {CPU: True}
 
 
 def why_not_shardable(metric: Metric) -> str | None:
     """Why this rank's metric must be gathered, or None if it can be computed in shards."""
-    base = stock_class(metric, _FAMILIES)
-    if base is None:
+    if (form := find_form(type(metric))) is None:
         return "its class has no sharded form"
-    if names.release() not in names.CHECKED_RELEASES:
-        return f"the code of torchmetrics {names.release()} has not been checked"
-    for hook in names.HOOKS:
-        if not _class_keeps(metric, base, hook):
+    for hook in names.SYNC_HOOKS:
+        if not _class_keeps(metric, form.base, hook):
             return f"its class overrides {hook}"
-    for hook in ("compute", names.SCORE_QUERY):
-        if not _instance_keeps(metric, hook):
-            return f"its {hook} has been replaced on the instance"
-    family = _FAMILIES[base.__name__]
-    return family.why_not(metric) or _why_not_states(metric, family)
+    # torchmetrics wraps `compute` on each instance, so look at what is beneath the wrappers.
+    if "compute" in vars(metric) and inspect.unwrap(metric.compute) != type(metric).compute.__get__(metric):
+        return "its compute has been replaced on the instance"
+    if reason := _why_not_covered(metric, form):
+        return reason
+    return None if _can_compute_on(device := device_of(metric)) else f"the {device.type} device lacks float64"
 
 
 def describe_job(metric: Metric) -> str:
     """The class and the options of a shardable metric. Ranks may shard only if theirs are equal."""
-    name = stock_name(metric, _FAMILIES)
-    options = {option: getattr(metric, option) for option in _FAMILIES[name].options[name]}
-    # A function's repr holds its address. Each rank calls its own, as it does after a gather.
-    shown = [
-        f"{option}={'<function>' if callable(value) else repr(value)}" for option, value in options.items()
-    ]
-    return f"{name}({', '.join(shown)}) of torchmetrics {names.release()}"
+    return f"{describe_options(metric)} of torchmetrics {names.release()}"
 
 
 def state_bytes(metric: Metric) -> int:
     """The size of this rank's states, for a shardable metric."""
-    family = family_of(metric)
-    return sum(
-        item.nbytes for name in family.row_states + family.item_states for item in getattr(metric, name)
-    )
+    algorithm = form_of(metric).algorithm
+    rows = sum(batch.nbytes for name in algorithm.row_states for batch in items_of(metric, name))
+    return int(rows + algorithm.item_bytes(metric))
 
 
 def break_even_bytes(metric: Metric) -> int:
     """The sum of all ranks' `state_bytes` above which sharding this metric is faster than gathering it."""
-    return family_of(metric).break_even_bytes
+    return form_of(metric).algorithm.break_even_bytes
 
 
 def corrected_compute(metric: Metric) -> Callable[[], Any] | None:
-    """What to call in place of the class's `compute` once states are gathered, if that one is inexact."""
-    base = stock_class(metric, spearman.FAMILY.options)
-    if base is None or not _class_keeps(metric, base, "compute") or not _instance_keeps(metric, "compute"):
+    """What to call in place of the class's `compute` on whole states, if one shard may be faster or exacter.
+
+    This reads no state or option, so the metric's constructor may still be running.
+    """
+    form = find_form(type(metric))
+    if form is None or form.algorithm.samples is None or not _class_keeps(metric, form.base, "compute"):
         return None
-    return functools.partial(spearman.compute_whole, metric)
+    method = inspect.unwrap(metric.compute)
+    if getattr(method, "__func__", None) is not type(metric).compute:
+        return None
+    return functools.partial(_compute_alone, metric, form)
 
 
-def device_of(metric: Metric) -> torch.device:
-    """Where the metric's states are or, on an idle rank, would be."""
-    family = family_of(metric)
-    for name in family.row_states + family.item_states:
-        if items := getattr(metric, name):
-            return torch.device(items[0].device)
-    return CPU if metric.compute_on_cpu else metric.device
+def _compute_alone(metric: Metric, form: ShardedForm) -> Any:
+    algorithm = form.algorithm
+    if torch.compiler.is_compiling():
+        if algorithm.corrects_stock:
+            return torch.compiler.disable(_compute_alone)(metric, form)
+    elif _is_worth_a_shard(metric, algorithm) and not _why_not_covered(metric, form):
+        if _can_compute_on(device := device_of(metric)):
+            return compute_whole(metric)
+        if algorithm.corrects_stock and device.type != "meta":
+            on_host = {name: copy_value(getattr(metric, name), CPU) for name in algorithm.row_states}
+            return copy_value(compute_whole(copy_with(metric, on_host)), device)
+    return type(metric).compute(metric)
+
+
+def _is_worth_a_shard(metric: Metric, algorithm: Algorithm) -> bool:
+    """`forward` asks this for every batch, so a small one must be turned away at once."""
+    above = settings.current.shard_above
+    if above is not None and not algorithm.corrects_stock:
+        return not _why_not_states(metric, algorithm) and state_bytes(metric) > above
+    rows = 0
+    for name in algorithm.row_states[:1]:
+        for batch in items_of(metric, name):
+            rows += batch.shape[0] if type(batch) is Tensor and batch.ndim and not batch.is_nested else 1
+    return rows >= algorithm.fewest_rows or above == 0
+
+
+def _why_not_covered(metric: Metric, form: ShardedForm) -> str | None:
+    """What rules out even a single shard."""
+    for hook in ("compute", names.SCORE_QUERY):
+        if not _class_keeps(metric, form.base, hook):
+            return f"its class overrides {hook}"
+    if names.SCORE_QUERY in vars(metric):
+        return f"its {names.SCORE_QUERY} has been replaced on the instance"
+    algorithm = form.algorithm
+    return algorithm.why_not(metric) or why_not_admitted(metric) or _why_not_states(metric, algorithm)
 
 
 def _class_keeps(metric: Metric, base: type, hook: str) -> bool:
-    """Whether the method is torchmetrics' own: neither overridden by a subclass, nor patched on the base."""
+    """Whether the method is the library's own: neither overridden by a subclass, nor patched on the base."""
     method = getattr(type(metric), hook, None)
     if method is not getattr(base, hook, None):
         return False
     if method is None or hook == "sync_context":  # torchmetrics decorates that one itself
         return True
-    return getattr(method, "__module__", "").startswith("torchmetrics.") and not hasattr(
-        method, "__wrapped__"
-    )
+    is_library_code = getattr(method, "__module__", "").startswith(("torchmetrics.", "metricsync."))
+    return is_library_code and not hasattr(method, "__wrapped__")
 
 
-def _instance_keeps(metric: Metric, hook: str) -> bool:
-    """torchmetrics wraps `compute` on each instance, so look at what is beneath the wrappers."""
-    if hook not in vars(metric):
-        return True
-    method = inspect.unwrap(vars(metric)[hook])
-    is_bound_here = getattr(method, "__self__", None) is metric
-    return is_bound_here and method.__func__ is getattr(type(metric), hook, None)
-
-
-def _why_not_states(metric: Metric, family: Family) -> str | None:
-    for name in family.row_states + family.item_states:
-        items = getattr(metric, name, None)
-        if type(items) is not list or any(type(item) is not Tensor for item in items):
-            return f"state {name!r} is not a list of plain tensors"
-        if any(item.requires_grad for item in items):
-            return f"state {name!r} requires grad"
-        if any(item.layout is not torch.strided or item.is_nested or item.is_quantized for item in items):
+def _why_not_states(metric: Metric, algorithm: Algorithm) -> str | None:
+    for name in algorithm.item_states:
+        if type(getattr(metric, name, None)) is not list:
+            return f"state {name!r} is not a list"
+    for name in algorithm.row_states:
+        batches = items_of(metric, name)
+        if any(type(batch) is not Tensor for batch in batches):
+            return f"state {name!r} is not made of plain tensors"
+        if any(one.layout is not torch.strided or one.is_nested or one.is_quantized for one in batches):
             return f"state {name!r} holds a sparse, nested or quantized tensor"
-        if name in family.row_states and len({item.shape[1:] for item in items}) > 1:
+        if len({batch.shape[1:] for batch in batches}) > 1:
             return f"the batches of state {name!r} differ in shape"
-    if (device := device_of(metric)).type in _UNFIT_DEVICES:
-        return f"its states are on the {device.type} device"
     return None
+
+
+def _can_compute_on(device: torch.device) -> bool:
+    """Whether the device holds float64 numbers. Some refuse to allocate them, and others to add them."""
+    if device not in _has_float64:
+        try:
+            _has_float64[device] = not torch.ones(1, dtype=torch.float64, device=device).add_(1).is_meta
+        except (RuntimeError, TypeError) as error:
+            if is_out_of_memory(error):  # which says nothing of the next time
+                return False
+            _has_float64[device] = False
+    return _has_float64[device]

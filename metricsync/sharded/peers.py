@@ -1,89 +1,236 @@
-"""The ways in which the ranks of a sharded compute talk. No other file here uses the comm layer."""
+"""The ways in which the ranks of a sharded compute talk. No other file here uses the comm layer.
+
+Code that talks is a generator. It yields what it wants to send, and is resumed with what came. That lets
+`Peers.run` serve every compute of an exchange in the same rounds.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from metricsync import settings
-from metricsync.comm import Channel, Label, all_to_all, make_topic
+from metricsync.comm import Channel, Label, all_to_all
 from metricsync.errors import SyncError
 from metricsync.matching import share
 from metricsync.tensors import allocate, as_bytes
+from metricsync.wire import record
 
 _T = TypeVar("_T")
 _MOST_HOST_CHUNK_BYTES = 2 * 2**20  # on gloo, larger chunks cost memory and are no faster
 
 
+class NeedsWholeState(Exception):
+    """Raised on any one rank, for data on which only the class's own `compute` is sure to be right."""
+
+
+@dataclass
+class _Request:
+    """A value for every rank or, with `columns`, the rows `spans[r]` of each column for rank r."""
+
+    value: object
+    columns: Sequence[Tensor] = ()
+    spans: Sequence[slice] = ()
+    answer: Any = None
+
+
+Rounds = Generator[list[_Request], None, _T]
+
+
+@record
+class _ShardTurn(NamedTuple):
+    """What one rank says in one round. Both dicts are keyed by the number of the compute."""
+
+    values: dict[int, list[Any]]
+    given_up: dict[int, str]
+    on_accelerator: bool
+    chunk_bytes: int
+
+
+def together(computes: Sequence[Rounds[_T]]) -> Rounds[list[_T]]:
+    """Run several generators side by side, so that they share their rounds."""
+    results: dict[int, _T] = {}
+    while True:
+        requests = []
+        for number, compute in enumerate(computes):
+            try:
+                requests += next(compute) if number not in results else []
+            except StopIteration as stop:
+                results[number] = stop.value
+        if not requests:
+            return [results[number] for number in range(len(computes))]
+        yield requests
+
+
 class Peers:
-    """The ranks of a channel, within an exchange that all of them have opened.
+    """The ranks of a channel, within an exchange that all of them have opened. With no channel, one process.
 
     `dst` is the position in the group of the one rank that needs the values, if not all do.
     """
 
-    def __init__(self, channel: Channel, label: Label, dst: int | None = None) -> None:
+    def __init__(self, channel: Channel | None, label: Label = str, dst: int | None = None) -> None:
         self._channel, self._label, self.dst = channel, label, dst
-        self.rank, self.global_ranks = channel.info.rank, channel.info.ranks
+        self.rank = channel.info.rank if channel else 0
+        self.global_ranks: Sequence[int] = channel.info.ranks if channel else [0]
         self.world = len(self.global_ranks)
+        self.needs_values = dst in (None, self.rank)
 
-    def run_together(self, work: Callable[[], _T]) -> _T:
-        """Run code that talks through this object. If it fails on one rank, raise a SyncError on all.
+    def share(self, make_value: Callable[[], _T]) -> list[_T]:
+        """Each rank's value, in a round of its own. This is for code that is not inside `run`."""
+        return list(share(self._channel, "shards", make_value).values())
 
-        Every step starts with a round in which a rank can report a failure, and one more such round ends the
-        work. So wherever a rank fails, the others' next round is the one in which it reports.
-        """
-        try:
-            result = work()
-        except SyncError:  # every rank has it already
-            raise
-        except Exception:
-            with self._channel.before_follow_up(self._label):
-                raise
-        self._channel.follow_up(make_topic("shards done", self._label))
-        return result
-
-    def all_gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: _T) -> Rounds[list[_T]]:
         """Each rank's nested value. Other ranks' tensors may arrive on any device."""
-        return list(share(self._channel, "shards", lambda: value).values())
+        return (yield from self._ask(_Request(value))) if self.world > 1 else [value]
 
-    def all_to_all(self, columns: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
+    def all_to_all(self, columns: Sequence[Tensor], counts: Sequence[int]) -> Rounds[list[Tensor]]:
         """Send each column's first `counts[0]` rows to rank 0, the next `counts[1]` to rank 1, and so on.
 
         Returns the rows that came, in rank order and on the columns' device.
         """
-        reports = self.all_gather((list(counts), not columns[0].is_cpu, settings.current.chunk_bytes))
-        all_counts, on_accelerator, chunk_sizes = zip(*reports)
-        incoming, most_rows = [sent[self.rank] for sent in all_counts], max(map(max, all_counts))
-        widths = [column.shape[1:].numel() * column.itemsize for column in columns]
+        spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+        return (yield from self._send_rows(columns, spans))
 
-        with self._channel.confirming(self._label):
-            device = self._channel.info.collective_device(any(on_accelerator))
-            chunk = min(*chunk_sizes, _MOST_HOST_CHUNK_BYTES) if device.type == "cpu" else min(chunk_sizes)
-            step = max(1, min(chunk // self.world, most_rows * max(widths)))  # bytes between two ranks
+    def collect(self, columns: Sequence[Tensor]) -> Rounds[list[Tensor]]:
+        """All ranks' rows in rank order. A rank that needs no values receives none."""
+        spans = [slice(0, len(columns[0]) * (self.dst in (None, rank))) for rank in range(self.world)]
+        return (yield from self._send_rows(columns, spans))
+
+    def _send_rows(self, columns: Sequence[Tensor], spans: list[slice]) -> Rounds[list[Tensor]]:
+        counts = [span.stop - span.start for span in spans]
+        return (yield from self._ask(_Request(counts, columns, spans))) if self.world > 1 else list(columns)
+
+    def _ask(self, request: _Request) -> Rounds[Any]:
+        yield [request]
+        answer, request.answer, request.columns = request.answer, None, ()  # callers may keep the request
+        return answer
+
+    def run(self, computes: Sequence[Rounds[_T]]) -> list[_T | NeedsWholeState]:
+        """Run each generator to its end. If one fails on one rank, raise a SyncError on all.
+
+        A rank can report a failure in any round, and a round in which no rank asks for anything ends the
+        work. So wherever a rank fails, the others' next round is the one in which it reports.
+        """
+        results: dict[int, _T | NeedsWholeState] = {}
+        try:
+            while self._hold_round(computes, results):
+                pass
+        except SyncError:  # every rank has it already
+            raise
+        except Exception:
+            if self._channel is None:
+                raise
+            with self._channel.before_follow_up(self._label):
+                raise
+        return [results[number] for number in range(len(computes))]
+
+    def _hold_round(self, computes: Sequence[Rounds[_T]], results: dict[int, _T | NeedsWholeState]) -> bool:
+        """Take each compute as far as its next requests, and answer them. Returns whether any had one."""
+        waiting: dict[int, list[_Request]] = {}
+        given_up: dict[int, str] = {}
+        for number, compute in enumerate(computes):
+            try:
+                if number not in results:
+                    waiting[number] = next(compute)
+            except StopIteration as stop:
+                results[number] = stop.value
+            except NeedsWholeState as reason:
+                given_up[number], results[number] = str(reason), NeedsWholeState(str(reason))
+        if self._channel is None:
+            return False
+
+        own = _ShardTurn(
+            {number: [request.value for request in requests] for number, requests in waiting.items()},
+            given_up,
+            any(not column.is_cpu for some in waiting.values() for one in some for column in one.columns),
+            settings.current.chunk_bytes,
+        )
+        turns = self.share(lambda: own)
+        for turn in turns:
+            for number, text in turn.given_up.items():
+                computes[number].close()
+                waiting.pop(number, None)
+                results[number] = NeedsWholeState(text)
+        for number, requests in waiting.items():
+            for request, *values in zip(requests, *(turn.values[number] for turn in turns), strict=True):
+                request.answer = values
+        if trades := [request for requests in waiting.values() for request in requests if request.columns]:
+            self._trade(self._channel, trades, turns)
+        return bool(waiting)
+
+    def _trade(self, channel: Channel, trades: list[_Request], turns: list[_ShardTurn]) -> None:
+        """Move the rows of all these requests, whose answers so far are every rank's counts."""
+        sends: list[list[Tensor]] = [[] for _ in turns]  # the pieces of the stream of bytes to each rank
+        receives: list[list[Tensor]] = [[] for _ in turns]
+        longest = 0  # no stream between two ranks is longer
+        with channel.confirming(self._label):
+            for trade in trades:
+                counts, trade.answer = trade.answer, []
+                incoming = [sent[self.rank] for sent in counts]
+                for column in trade.columns:
+                    width = column.shape[1:].numel() * column.itemsize
+                    longest += width * max(map(max, counts))
+                    trade.answer.append(
+                        allocate((sum(incoming), *column.shape[1:]), column.dtype, column.device)
+                    )
+                    slots = as_bytes(trade.answer[-1]).split([rows * width for rows in incoming])
+                    source = as_bytes(column)
+                    for rank, (span, slot) in enumerate(zip(trade.spans, slots)):
+                        piece = source[span.start * width : span.stop * width]
+                        if rank == self.rank:
+                            slot.copy_(piece)
+                        else:
+                            sends[rank].append(piece)
+                            receives[rank].append(slot)
+            device = channel.info.collective_device(any(turn.on_accelerator for turn in turns))
+            chunk = min(turn.chunk_bytes for turn in turns)
+            chunk = min(chunk, _MOST_HOST_CHUNK_BYTES) if device.type == "cpu" else chunk
+            step = max(1, min(chunk // self.world, longest))
             with torch.inference_mode(False):  # gloo's threads may not write to inference tensors
                 outbox, inbox = allocate((2, step * self.world), torch.uint8, device)
-            results = [allocate((sum(incoming), *one.shape[1:]), one.dtype, one.device) for one in columns]
-            sources = list(map(as_bytes, columns))
 
-        for source, result, width in zip(sources, results, widths):
-            sends = list(source.split([count * width for count in counts]))
-            receives = list(as_bytes(result).split([count * width for count in incoming]))
-            receives[self.rank].copy_(sends[self.rank])
-            sends[self.rank] = receives[self.rank] = source[:0]
-            for offset in range(0, most_rows * width, step):
-                window = slice(offset, offset + step)
-                self._trade([one[window] for one in sends], [one[window] for one in receives], outbox, inbox)
-        return results
+        streams = [_in_windows(pieces, step) for pieces in sends + receives]
+        for _ in range(0, longest, step):
+            windows = [next(stream, []) for stream in streams]
+            self._all_to_all(channel, windows[: self.world], windows[self.world :], outbox, inbox)
 
-    def _trade(self, sends: list[Tensor], receives: list[Tensor], outbox: Tensor, inbox: Tensor) -> None:
-        """One collective, which sends `sends[r]` to rank r and fills `receives[r]` from it."""
-        send_sizes, receive_sizes = list(map(len, sends)), list(map(len, receives))
+    def _all_to_all(
+        self,
+        channel: Channel,
+        sends: list[list[Tensor]],
+        receives: list[list[Tensor]],
+        outbox: Tensor,
+        inbox: Tensor,
+    ) -> None:
+        """One collective, which sends the pieces `sends[r]` to rank r and fills `receives[r]` from it."""
+        send_sizes, receive_sizes = ([sum(map(len, pieces)) for pieces in side] for side in (sends, receives))
         outbox, inbox = outbox[: sum(send_sizes)], inbox[: sum(receive_sizes)]
-        for slot, piece in zip(outbox.split(send_sizes), sends):
+        for piece, slot in _laid_out(sends, outbox):
             slot.copy_(piece)
-        all_to_all(self._channel, self._label, inbox, outbox, receive_sizes, send_sizes)
-        for slot, piece in zip(inbox.split(receive_sizes), receives):
+        all_to_all(channel, self._label, inbox, outbox, receive_sizes, send_sizes)
+        for piece, slot in _laid_out(receives, inbox):
             piece.copy_(slot)
+
+
+def _in_windows(pieces: list[Tensor], size: int) -> Iterator[list[Tensor]]:
+    """Views of the pieces' bytes, `size` bytes at a time."""
+    window: list[Tensor] = []
+    room = size
+    for piece in pieces:
+        while len(piece) >= room:
+            yield [*window, piece[:room]]
+            piece, window, room = piece[room:], [], size
+        window.append(piece)
+        room -= len(piece)
+    yield window
+
+
+def _laid_out(by_rank: list[list[Tensor]], buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each piece, with its place in the buffer."""
+    pieces = list(itertools.chain.from_iterable(by_rank))
+    return zip(pieces, buffer.split_with_sizes(list(map(len, pieces))))

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from metricsync.sharded import arrays
-from metricsync.sharded.peers import Peers
+from metricsync.sharded.peers import Peers, Rounds
 from metricsync.tensors import CPU
 
 _RANGES_PER_RANK = 4  # several small ranges even out the load, and need less working memory than one
@@ -25,7 +25,7 @@ _SAMPLES_PER_RANGE = 64
 
 
 def ranges_per_column(columns: int, world: int) -> int:
-    return -(-_RANGES_PER_RANK * world // columns)
+    return -(-_RANGES_PER_RANK * world // columns) if world > 1 else 1
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Shard:
             yield column, number, [pieces[index * series + one :: owned * series] for one in range(series)]
 
 
-def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) -> Shard:
+def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) -> Rounds[Shard]:
     """Send every value to the rank that owns its range. This empties `columns`, to free their memory.
 
     Args:
@@ -74,16 +74,16 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
     if ranges == 1:
         local[:, 0, :, 0] = torch.tensor([[len(one) for one in column] for column in columns], device=CPU)
     else:
-        for index, cuts in enumerate(_choose_cuts(peers, columns, ranges, longest)):
+        for index, cuts in enumerate((yield from _choose_cuts(peers, columns, ranges, longest))):
             local[index] = torch.stack([_count_ranges(one, cuts) for one in columns[index]], dim=1)
-    everyone = torch.stack([counts.cpu() for counts in peers.all_gather(local)])
+    everyone = torch.stack([counts.cpu() for counts in (yield from peers.all_gather(local))])
 
     firsts = [rank * count * ranges // peers.world for rank in range(peers.world + 1)]
     sizes = everyone[..., 0].flatten(1, 2)
     sent = sizes[peers.rank].sum(1).tolist()
     outgoing = _without_cut_values(columns, local)
     columns.clear()
-    (values,) = peers.all_to_all(
+    (values,) = yield from peers.all_to_all(
         [outgoing], [sum(sent[low:high]) for low, high in itertools.pairwise(firsts)]
     )
     first, last = firsts[peers.rank : peers.rank + 2]
@@ -93,13 +93,15 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
     )
 
 
-def _choose_cuts(peers: Peers, columns: list[list[Tensor]], ranges: int, longest: int) -> list[Tensor]:
+def _choose_cuts(
+    peers: Peers, columns: list[list[Tensor]], ranges: int, longest: int
+) -> Rounds[list[Tensor]]:
     """Each column's cuts in ascending order, on the CPU. They are the same on every rank."""
     stride = max(1, longest // (ranges * _SAMPLES_PER_RANGE))
     # Ranks with like data would all sample the same quantiles if they started at the same place.
     start = stride * peers.rank // peers.world
     samples = [torch.cat([one[start::stride] for one in column]) for column in columns]
-    everyone = peers.all_gather((torch.cat(samples).cpu(), [len(sample) for sample in samples]))
+    everyone = yield from peers.all_gather((torch.cat(samples).cpu(), [len(sample) for sample in samples]))
     cuts = []
     for parts in zip(*(joined.cpu().split(lengths) for joined, lengths in everyone)):
         pooled = arrays.sort(torch.cat(parts))

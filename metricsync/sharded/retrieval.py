@@ -8,6 +8,7 @@ tied scores.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,15 +18,14 @@ from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded import arrays
 from metricsync.sharded import queries as formulas
 from metricsync.sharded.contract import (
-    Family,
-    Job,
+    Algorithm,
+    Computed,
     NeedsWholeState,
-    Outcome,
+    SharedStates,
     is_out_of_memory,
-    record,
     stock_name,
 )
-from metricsync.sharded.peers import Peers
+from metricsync.sharded.peers import Peers, Rounds
 from metricsync.sharded.queries import Formula, QueryShard, Rankings
 from metricsync.tensors import CPU
 
@@ -78,45 +78,53 @@ def _why_not(metric: Any) -> str | None:
     return None
 
 
-def _compute(peers: Peers, job: Job) -> list[Outcome]:
-    ids, preds, target = job.states.values()
+def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
+    ids, preds, target = shared.states.values()
     usual = (ids.dtype, preds.dtype) == (torch.int64, torch.float32) and target.dtype in (
         torch.int64,
         torch.float32,
     )
-    if not usual or any(state.row_shape for state in job.states.values()):
+    if not usual or any(state.row_shape for state in shared.states.values()):
         raise NeedsWholeState("its states have unusual shapes or dtypes")
-    shard = QueryShard(*_shuffle(peers, job))
+    shard = QueryShard(*(yield from _shuffle(peers, shared)))
     has_long_queries = len(shard.scores) > _LONG_QUERY * len(shard.ids)
     # With few rows, only the rankings can tell whether the order of tied scores matters.
-    rankings = None if has_long_queries and job.total_rows >= _FEWEST_ROWS_SORTED_STABLY else Rankings(shard)
+    rankings = (
+        None if has_long_queries and shared.total_rows >= _FEWEST_ROWS_SORTED_STABLY else Rankings(shard)
+    )
     reports = []
-    for metric in job.metrics:
+    for metric in shared.metrics:
         scores = _score_at_once(metric, rankings, target.dtype) if rankings else _all_pending(shard)
         error = _score_pending(metric, shard, scores)
         reports.append((scores.depends_on_order, error, _summarize(metric, shard.ids, scores)))
 
-    by_metric = list(zip(*peers.all_gather(reports)))
+    by_metric = list(zip(*(yield from peers.all_gather(reports))))
     depends_on_order = any(depends for by_rank in by_metric for depends, _, _ in by_rank)
-    if depends_on_order and job.total_rows < _FEWEST_ROWS_SORTED_STABLY:
+    if depends_on_order and shared.total_rows < _FEWEST_ROWS_SORTED_STABLY:
         raise NeedsWholeState("it has few documents, and the order of tied scores matters")
-    outcomes = []
-    for metric, by_rank in zip(job.metrics, by_metric):
+    results = []
+    for metric, by_rank in zip(shared.metrics, by_metric):
         if errors := [error for _, error, _ in by_rank if error]:
             _, kind, text = min(errors)  # one process meets the lowest id first
-            outcomes.append(Outcome(error=_ERRORS[kind](text)))
+            results.append(Computed(functools.partial(_raise, kind, text)))
         else:
-            outcomes.append(_aggregate(metric, [summary for _, _, summary in by_rank if summary], job.device))
-    return outcomes
+            results.append(
+                _aggregate(metric, [summary for _, _, summary in by_rank if summary], shared.device)
+            )
+    return results
 
 
-def _shuffle(peers: Peers, job: Job) -> list[Tensor]:
+def _raise(kind: str, text: str) -> None:
+    raise _ERRORS[kind](text)
+
+
+def _shuffle(peers: Peers, shared: SharedStates) -> Rounds[list[Tensor]]:
     """The ids, scores and targets of this rank's queries, in the order of the ranks that had them."""
-    columns = [arrays.join(state.batches, state.dtype, job.device) for state in job.states.values()]
+    columns = [arrays.join(state.batches, state.dtype, shared.device) for state in shared.states.values()]
     owners = (columns[0] * _GOLDEN_RATIO >> 32) % peers.world
     order = arrays.stable_order(owners)
     columns = [column.index_select(0, order) for column in columns]
-    return peers.all_to_all(columns, owners.bincount(minlength=peers.world).tolist())
+    return (yield from peers.all_to_all(columns, owners.bincount(minlength=peers.world).tolist()))
 
 
 def _all_pending(shard: QueryShard) -> _Scores:
@@ -210,22 +218,37 @@ def _summarize(metric: Any, ids: Tensor, scores: _Scores) -> tuple[Any, ...] | N
     return ids, values
 
 
-def _aggregate(metric: Any, summaries: list[tuple[Any, ...]], device: torch.device) -> Outcome:
+def _aggregate(metric: Any, summaries: list[tuple[Any, ...]], device: torch.device) -> Computed:
     as_tensor = functools.partial(torch.tensor, dtype=torch.float32, device=device)
     if not summaries:
-        return Outcome(as_tensor(0.0))
+        return Computed(lambda: as_tensor(0.0))
     fields = list(zip(*summaries))
     if metric.aggregation == "mean":
-        return Outcome(as_tensor(sum(fields[0]) / sum(fields[1])))
+        return Computed(lambda: as_tensor(sum(fields[0]) / sum(fields[1])))
     if metric.aggregation in ("min", "max"):
-        return Outcome(getattr(as_tensor(fields[0]), metric.aggregation)())
+        return Computed(lambda: getattr(as_tensor(fields[0]), metric.aggregation)())
     ids, values = arrays.join(fields[0], torch.int64, device), arrays.join(fields[1], torch.float32, device)
     if metric.aggregation == "median":
-        return Outcome(values.median())
+        return Computed(lambda: values.median())
     in_order = values.index_select(0, arrays.stable_order(ids))
-    return record(lambda: metric.aggregation(in_order, dim=None))
+    return Computed(lambda: metric.aggregation(in_order, dim=None))
 
 
-FAMILY = Family(
-    _OPTIONS, _compute, break_even_bytes=2**20, row_states=("indexes", "preds", "target"), why_not=_why_not
+def _samples(probe: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Queries of several lengths with scores of either sign. One is all relevant, and one not at all."""
+    if callable(probe.aggregation):  # the user's function must not see this data
+        probe.aggregation = lambda values, dim: values
+    ids = torch.arange(48).sqrt().long()
+    scores = torch.randperm(len(ids), generator=generator) / 16 - 0.5
+    yield scores, torch.randint(2, ids.shape, generator=generator).where(ids > 1, ids), ids
+
+
+ALGORITHM = Algorithm(
+    _OPTIONS,
+    _compute,
+    break_even_bytes=2**20,
+    samples=_samples,
+    row_states=("indexes", "preds", "target"),
+    why_not=_why_not,
+    fewest_rows=2**10,
 )

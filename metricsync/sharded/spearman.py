@@ -9,35 +9,20 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics.functional import spearman_corrcoef
-from torchmetrics.utilities import dim_zero_cat
 
 from metricsync.sharded import arrays
-from metricsync.sharded.contract import Family, Job, NeedsWholeState, Outcome
-from metricsync.sharded.peers import Peers
+from metricsync.sharded.contract import Algorithm, Computed, NeedsWholeState, SharedStates
+from metricsync.sharded.peers import Peers, Rounds
 from metricsync.sharded.ranges import Shard, shuffle_by_range
 from metricsync.tensors import CPU, allocate
 
 _ROWS_AT_ONCE = 2**16
-
-
-def compute_whole(metric: Any) -> Tensor:
-    """The correlation of the states that the metric holds. Stock's sums of ranks overflow on tied data."""
-    preds, target = dim_zero_cat(metric.preds).detach(), dim_zero_cat(metric.target).detach()
-    if not _are_covered(preds.dtype, target.dtype, preds.shape, target.shape) or not preds.numel():
-        return type(metric).compute(metric)  # type: ignore[no-any-return]
-    device = CPU if preds.is_mps else preds.device  # which has no float64
-    rows, places, has_nan = len(preds), [], []
-    for state in (preds, target):
-        columns, nans = _read_columns([state], state.shape[1:], arrays.sorting_dtype(state.dtype), device)
-        places += [_places(column, 0, rows) for column in columns]
-        has_nan.append(nans)
-    value = _correlation(_sum_products(places, has_nan), preds.dtype, target.dtype)
-    return value.view(preds.shape[1:]).to(preds.device)
 
 
 def _are_covered(
@@ -46,27 +31,31 @@ def _are_covered(
     return first.is_floating_point and second.is_floating_point and shape == other and 1 <= len(shape) <= 2
 
 
-def _compute(peers: Peers, job: Job) -> list[Outcome]:
-    preds, target = job.states["preds"], job.states["target"]
-    shapes = [(job.total_rows, *state.row_shape) for state in (preds, target)]
+def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
+    preds, target = shared.states["preds"], shared.states["target"]
+    shapes = [(shared.total_rows, *state.row_shape) for state in (preds, target)]
     if not _are_covered(preds.dtype, target.dtype, *shapes) or not math.prod(preds.row_shape):
         raise NeedsWholeState("its states have unusual shapes or dtypes")
 
     dtype = arrays.sorting_dtype(preds.dtype, target.dtype)
     series, orders, has_nan = [], [], []
     for state in (preds, target):
-        columns, nans = _read_columns(state.batches, state.row_shape, dtype, job.device)
+        columns, nans = _read_columns(state.batches, state.row_shape, dtype, shared.device)
         has_nan.append(nans)
-        orders += [arrays.stable_order(column).to(_index_dtype(job.local_rows)) for column in columns]
+        orders += [arrays.stable_order(column).to(_index_dtype(shared.local_rows)) for column in columns]
         series += [[column.index_select(0, order)] for column, order in zip(columns, orders[-len(columns) :])]
         del columns
-    places = _fetch_places(peers, shuffle_by_range(peers, series, job.total_rows), job.total_rows)
+    shard = yield from shuffle_by_range(peers, series, shared.total_rows)
+    places = yield from _fetch_places(peers, shard, shared.total_rows)
+    del shard
     for index, order in enumerate(orders):
         places[index] = arrays.unsort(places[index], order)
 
-    sums = torch.stack([part.cpu() for part in peers.all_gather(_sum_products(places, has_nan))]).sum(0)
+    sums = torch.stack(
+        [part.cpu() for part in (yield from peers.all_gather(_sum_products(places, has_nan)))]
+    ).sum(0)
     value = _correlation(sums, preds.dtype, target.dtype).view(preds.row_shape)
-    return [Outcome(value.to(job.device))] * len(job.metrics)
+    return [Computed(lambda: value.to(shared.device))] * len(shared.metrics)
 
 
 def _index_dtype(rows: int) -> torch.dtype:
@@ -98,7 +87,7 @@ def _places(values: Tensor, below: int, total: int) -> Tensor:
     return arrays.unsort(arrays.repeat(places, bounds.diff()), order)
 
 
-def _fetch_places(peers: Peers, shard: Shard, total: int) -> list[Tensor]:
+def _fetch_places(peers: Peers, shard: Shard, total: int) -> Rounds[list[Tensor]]:
     """Place the values of this rank's ranges. Returns the places of its own values, sorted, by column."""
     inside, at_cut = shard.inside[..., 0], shard.at_cut[..., 0]
     through_cut = (inside + at_cut).cumsum(1)
@@ -110,7 +99,7 @@ def _fetch_places(peers: Peers, shard: Shard, total: int) -> list[Tensor]:
         places = _places(torch.cat(pieces), below[column][number], total)
         for slot, part in zip(slots, places.split([len(slot) for slot in slots])):
             slot.copy_(part)
-    (returned,) = peers.all_to_all([answers], shard.sizes.sum((1, 2)).tolist())
+    (returned,) = yield from peers.all_to_all([answers], shard.sizes.sum((1, 2)).tolist())
 
     cut_places = (2 * through_cut - at_cut - total).to(returned)
     parts = iter(returned.split(shard.local_inside.flatten().tolist()))
@@ -146,9 +135,17 @@ def _stock_dtype(preds: torch.dtype, target: torch.dtype, default: torch.dtype) 
     return spearman_corrcoef(pair.to(preds), pair.to(target)).dtype
 
 
-FAMILY = Family(
+def _samples(probe: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+    probe.num_outputs = 2
+    x, noise = torch.randint(9, (2, 24, 2), generator=generator).float()
+    yield x, noise - x
+
+
+ALGORITHM = Algorithm(
     {"SpearmanCorrCoef": ("num_outputs",)},
     _compute,
     break_even_bytes=4 * 2**20,
+    samples=_samples,
+    corrects_stock=True,
     row_states=("preds", "target"),
 )

@@ -1,6 +1,7 @@
 """Runs metrics through `compute_in_shards`, and compares what happens with one process."""
 
 import contextlib
+import copy
 import logging
 import sys
 import types
@@ -10,17 +11,16 @@ from unittest import mock
 import torch
 from helpers import alone, logged, rank, same
 
-from metricsync.comm import channel_for
+from metricsync.comm import channel_for, make_topic
 from metricsync.sharded import Peers, compute_in_shards, why_not_shardable
 
 
-def peers(group=None):
-    return Peers(channel_for(group), lambda: "the test's metrics")
-
-
-def in_shards(*metrics, group=None):
+def in_shards(*metrics, group=None, dst=None):
     assert [why_not_shardable(metric) for metric in metrics] == [None] * len(metrics)
-    return compute_in_shards(peers(group), metrics)
+    channel, label = channel_for(group), lambda: "the test's metrics"
+    with channel.exchanging(label):
+        channel.open(make_topic("test", label), b"")
+        return compute_in_shards(Peers(channel, label, dst), metrics)
 
 
 def observe(compute):
@@ -57,7 +57,7 @@ def stock_compute(metric):
 def check(builders, shards, gathered=False, compute_reference=stock_compute):
     """Assert one process's values, dtypes, warnings and errors, by the expected path. Returns the results."""
     metrics, references = fed(builders, shards)
-    before = {name: [item.clone() for item in items] for name, items in metrics[0].metric_state.items()}
+    before = copy.deepcopy(metrics[0].metric_state)
     with logged(logging.DEBUG) as lines:
         outcomes = in_shards(*metrics)
     assert gathered is None or any("gathered after all" in line for line in lines) == gathered, lines

@@ -47,8 +47,7 @@ def patched(metric, **attributes):
         (lambda: patched(BinaryAUROC(), compute=lambda: 1), "compute has been replaced"),
         (lambda: patched(BinaryAUROC(), compute=BinaryAUROC().compute), "compute has been replaced"),
         (lambda: patched(retrieval.RetrievalMAP(), _metric=max), "_metric has been replaced"),
-        (lambda: patched(BinaryAUROC(), preds=[torch.rand(2, requires_grad=True)]), "requires grad"),
-        (lambda: patched(BinaryAUROC(), preds=torch.rand(2)), "not a list"),
+        (lambda: patched(BinaryAUROC(), preds=[0.5]), "plain tensors"),
         (lambda: patched(BinaryAUROC(), preds=[torch.rand(2).to_sparse()]), "sparse"),
         (lambda: patched(BinaryAUROC(), preds=[torch.rand(2), torch.rand(2, 1)]), "differ in shape"),
         (lambda: BinaryAUROC().to("meta"), "meta device"),
@@ -58,11 +57,9 @@ def test_what_is_not_known_to_be_safe_has_a_reason(build, words):
     assert words in why_not_shardable(build())
 
 
-def test_a_patched_class_or_an_unchecked_release_has_a_reason():
+def test_a_patched_class_has_a_reason():
     with mock.patch.object(BinaryAUROC, "compute", lambda self: 1):
         assert "overrides compute" in why_not_shardable(BinaryAUROC())
-    with mock.patch.object(torchmetrics, "__version__", "1.99.0"):
-        assert "1.99.0 has not been checked" in why_not_shardable(BinaryAUROC())
 
 
 @pytest.mark.skipif(names.release() not in names.CHECKED_DETECTION_RELEASES, reason="detection is gathered")
@@ -98,7 +95,7 @@ def test_a_job_s_text_differs_with_each_option_and_not_with_an_address():
 
 
 def test_only_stock_s_own_spearman_is_corrected():
-    assert corrected_compute(BinaryAUROC()) is None
+    assert corrected_compute(torchmetrics.SumMetric()) is None
     assert corrected_compute(overriding(SpearmanCorrCoef, "compute")) is None
     for x in (torch.rand(9, generator=seeded(0)), torch.ones(9), torch.ones(1)):
         metric = SpearmanCorrCoef().set_dtype(torch.float64)

@@ -1,14 +1,17 @@
-"""torchmetrics' private names that computing in shards needs, and the releases whose code was checked."""
+"""torchmetrics' private names that computing in shards needs."""
 
 from __future__ import annotations
 
 import importlib.util
 import sys
 import types
+import warnings
 from typing import Any
 
+import torch
 import torchmetrics
 from torch import Tensor
+from torchmetrics.utilities import prints
 
 # Sharding repeats what `compute` does, so a release joins this list only once its code has been compared.
 CHECKED_RELEASES = (
@@ -19,12 +22,18 @@ CHECKED_RELEASES = (
 CHECKED_DETECTION_RELEASES = CHECKED_RELEASES[CHECKED_RELEASES.index("1.7.0") :]
 
 SCORE_QUERY = "_metric"
-# The methods that decide what a state holds, how it is synced, and what is computed from it.
-HOOKS = ("compute", "update", SCORE_QUERY, "sync", "unsync", "sync_context", "_sync_dist", "_wrap_compute")
+# The methods that decide what a state holds, and how it is synced.
+SYNC_HOOKS = ("update", "sync", "unsync", "sync_context", "_sync_dist", "_wrap_compute")
+ON_CPU = {"_device": torch.device("cpu")}  # what makes a copy's `device` say so
 
 
 def release() -> str:
     return str(torchmetrics.__version__)
+
+
+def is_own_warning(warning: warnings.WarningMessage) -> bool:
+    """Whether it came through `rank_zero_warn`, rather than from torch or from another thread."""
+    return warning.filename == prints.__file__
 
 
 def score_query(metric: Any, scores: Tensor, targets: Tensor) -> Tensor:
