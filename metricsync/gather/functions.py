@@ -50,16 +50,26 @@ def all_cat(
     dst: int | None = None,
     device: Device = None,
     sync_grads: bool = False,
+    pad_value: float | None = None,
 ) -> Any:
     """The ranks' tensors joined along dim 0, in rank order. Takes the arguments of `all_gather`.
 
     Dicts, tuples and lists of tensors are joined leaf by leaf. Other lists, as of strings or of dicts, are
-    put end to end.
+    put end to end. With `pad_value`, the other dimensions may differ too, and are padded at their ends.
     """
-    return run_eagerly(_gather, "all_cat", value, group, dst, device, sync_grads)
+    joining.check_pad_value(pad_value)
+    return run_eagerly(_gather, "all_cat", value, group, dst, device, sync_grads, pad_value)
 
 
-def _gather(name: str, value: Any, group: Group, dst: int | None, device: Device, sync_grads: bool) -> Any:
+def _gather(
+    name: str,
+    value: Any,
+    group: Group,
+    dst: int | None,
+    device: Device,
+    sync_grads: bool,
+    pad_value: float | None = None,
+) -> Any:
     if sync_grads and dst is not None:
         raise ValueError("sync_grads=True needs a loss on every rank, so it cannot be used with dst=.")
     chosen = None if device is None else torch.device(device)
@@ -73,7 +83,7 @@ def _gather(name: str, value: Any, group: Group, dst: int | None, device: Device
     with channel.exchanging(lambda: label):
         what = f"{name} {index} {sync_grads}"
         delivery = post_in_call_order(channel, what, lambda: label, lambda: _pack(label, value), index)
-        destination = _Destination(channel, delivery.message, delivery.manifests, chosen)
+        destination = _Destination(channel, delivery.message, delivery.manifests, chosen, pad_value)
         if name == "all_cat":
             destination.plan_joins()
         delivery.move_into(destination.allocate)
@@ -107,12 +117,22 @@ def _alone(name: str, value: Any, device: torch.device | None, sync_grads: bool)
     )
 
 
+def _rows_are_alike(parts: joining.Parts) -> bool:
+    return len({tuple(part.shape[1:]) for _, part in parts if part.shape != (0,)}) < 2
+
+
 class _Destination:
     """Where each rank's tensors land: in rows of a joined result, or each in a tensor of its own."""
 
     def __init__(
-        self, channel: Channel, message: Message, manifests: list[Manifest], device: torch.device | None
+        self,
+        channel: Channel,
+        message: Message,
+        manifests: list[Manifest],
+        device: torch.device | None,
+        pad_value: float | None,
     ) -> None:
+        self._pad_value = pad_value
         self._channel, self._message, self._manifests, self._device = channel, message, manifests, device
         self._joins: list[joining.Parts] = []
         self._results: list[Tensor] = []
@@ -121,7 +141,12 @@ class _Destination:
 
     def plan_joins(self) -> None:
         outlines = [manifest.outline for manifest in self._manifests]
-        joining.join(list(enumerate(outlines)), self._channel.info.ranks, self._joins.append)
+
+        def plan(parts: joining.Parts) -> None:
+            if _rows_are_alike(parts):
+                self._joins.append(parts)
+
+        joining.join(list(enumerate(outlines)), self._channel.info.ranks, plan, self._pad_value)
 
     def allocate(self) -> list[list[Tensor]]:
         for parts in self._joins:
@@ -148,6 +173,10 @@ class _Destination:
         results = iter(self._results)
 
         def next_result(parts: joining.Parts) -> Any:
+            if not _rows_are_alike(
+                parts
+            ):  # a narrow row is not contiguous in the result, so it is copied there
+                return joining.join_rows([part for _, part in parts], self._pad_value)
             return next(results) if isinstance(parts[0][1], Tensor) else next(results).numpy()
 
         return joining.join(list(enumerate(self.values())), self._channel.info.ranks, next_result)
