@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 from metricsync.compat import require
-from metricsync.compat.python_names import copy_with
+from metricsync.compat.python_names import copy_with, replaced
+
+_MODULE = "accelerate.data_loader"
 
 
 def _is(value: object, name: str) -> bool:
-    cls = getattr(sys.modules.get("accelerate.data_loader"), name, None)
+    cls = getattr(sys.modules.get(_MODULE), name, None)
     # Not isinstance: a prepared loader gives the class of the loader inside it as its `__class__`.
     return cls is not None and issubclass(type(value), cls)
 
@@ -28,16 +31,8 @@ def is_dispatcher(loader: object) -> bool:
     return _is(loader, "DataLoaderDispatcher")
 
 
-def is_batch_shard(sampler: object) -> bool:
-    return _is(sampler, "BatchSamplerShard")
-
-
 def is_stream_shard(dataset: object) -> bool:
     return _is(dataset, "IterableDatasetShard")
-
-
-def skips_batches(sampler: object) -> bool:
-    return _is(sampler, "SkipBatchSampler")
 
 
 def inner_loader(prepared: Any) -> Any:
@@ -45,21 +40,34 @@ def inner_loader(prepared: Any) -> Any:
     return prepared.base_dataloader
 
 
-def with_inner_loader(prepared: Any, inner: Any) -> Any:
-    return copy_with(prepared, base_dataloader=inner)
+def lone_loader_around(prepared: Any, inner: Any) -> Any:
+    """A copy around another loader, which one rank can read alone. The original shares random states."""
+    return copy_with(prepared, base_dataloader=inner, rng_types=None, skip_batches=0)
 
 
-def without_collectives(prepared: Any) -> Any:
-    """A copy that one rank can read alone. The original starts by sharing rank 0's random state."""
-    return copy_with(prepared, rng_types=None, skip_batches=0)
+class Dealing(NamedTuple):
+    """How `prepare` shares out a batch sampler that every rank runs in full."""
+
+    index: int  # type: ignore[assignment]
+    ranks: int
+    split_size: int | None  # this rank's part of each batch, or None if the ranks take whole batches in turn
+    drop_last: bool
 
 
-def count_epoch(prepared: Any) -> None:
-    prepared.iteration += 1
-
-
-def without_padding(batch_shard: Any) -> Any:
-    return copy_with(batch_shard, even_batches=False)
+def take_apart(sampler: Any) -> tuple[Any, Dealing | None, int]:
+    """The user's own sampler, how Accelerate deals it, and how many steps `skip_first_batches` skips."""
+    skipped = 0
+    while _is(sampler, "SkipBatchSampler"):
+        sampler, skipped = sampler.batch_sampler, skipped + sampler.skip_batches
+    if not _is(sampler, "BatchSamplerShard"):
+        return sampler, None, skipped
+    ranks = sampler.num_processes
+    split_size = sampler.batch_size // ranks if sampler.split_batches else None
+    return (
+        sampler.batch_sampler,
+        Dealing(sampler.process_index, ranks, split_size, sampler.drop_last),
+        skipped,
+    )
 
 
 def own_samples(stream_shard: Any) -> Iterator[Any]:
@@ -72,24 +80,50 @@ def own_samples(stream_shard: Any) -> Iterator[Any]:
             yield sample
 
 
-def dispatched_batches(dispatcher: Any) -> Iterator[tuple[Any, bool]]:
-    """This rank's rows of each broadcast batch, and whether they are its own or stand in for none.
+class NothingToDispatch(Exception):
+    """Leaves a dispatcher on every rank when rank 0 has no first batch, which Accelerate cannot broadcast."""
+
+
+class Dispatch:
+    """One pass over a dispatcher, in which every rank gets each broadcast batch whole.
 
     Accelerate pads the last batch and drops the spare rows of any other, so we cut the batches ourselves.
     """
-    count_rows = sys.modules["accelerate.data_loader"].find_batch_size
-    rank, ranks = dispatcher.state.process_index, dispatcher.state.num_processes
-    uncut = copy_with(dispatcher, slice_fn=lambda batch, *_, **__: batch)
-    for batch in uncut:
-        rows = uncut.remainder if uncut.end_of_dataloader else count_rows(batch)
+
+    def __init__(self, dispatcher: Any) -> None:
+        require(dispatcher, ["_fetch_batches", "_drop_last", "slice_fn", "split_batches"], "accelerate")
+        self._dispatcher, self._fetch_batches, self._started = dispatcher, dispatcher._fetch_batches, False
+        self.error: Exception | None = None  # what ended the pass, on rank 0
+
+    def installed(self) -> AbstractContextManager[None]:
+        return replaced(self._dispatcher, slice_fn=lambda batch, *_, **__: batch, _fetch_batches=self._fetch)
+
+    def cut(self, batch: Any) -> tuple[Any, range, int]:
+        """This rank's rows, their positions, and all ranks' rows. With no rows, it gets the first rank's."""
+        dispatcher = self._dispatcher
+        rank, ranks = dispatcher.state.process_index, dispatcher.state.num_processes
+        last = dispatcher.end_of_dataloader
+        rows = dispatcher.remainder if last else sys.modules[_MODULE].find_batch_size(batch)
         share = -(-rows // ranks)
-        real = rank * share < rows
-        own = slice(rank * share, min(rank * share + share, rows)) if real else slice(0, share)
-        yield dispatcher.slice_fn(batch, own, process_index=rank, num_processes=ranks), real
+        own = range(rows)[rank * share : rank * share + share]
+        taken = slice(own.start, own.stop) if own else slice(0, share)
+        return dispatcher.slice_fn(batch, taken, process_index=rank, num_processes=ranks), own, rows
 
-
-def rows_per_step(prepared: Any, batch_size: int) -> int:
-    """How many samples all the ranks take in one step."""
-    if is_dispatcher(prepared):
-        return batch_size if prepared.split_batches else batch_size * int(prepared.state.num_processes)
-    return int(prepared.total_batch_size)
+    def _fetch(self, iterator: Iterator[Any]) -> tuple[Any, list[Any]]:
+        dispatcher = self._dispatcher
+        try:
+            batch, info = self._fetch_batches(iterator)
+        except Exception as error:
+            if dispatcher.state.process_index != 0:
+                raise
+            # The others are waiting in a broadcast. Tell them that the data has ended, as Accelerate would.
+            self.error, batch, info = error, None, [None, True]
+            sends_remainder = not (dispatcher.split_batches or dispatcher._drop_last)
+            for _ in range(sends_remainder + (not dispatcher._stop_iteration)):
+                sys.modules[_MODULE].broadcast_object_list(list(info))
+            dispatcher._stop_iteration = True
+        if info[0] is None and not self._started:
+            dispatcher.end()
+            raise NothingToDispatch
+        self._started = True
+        return batch, info

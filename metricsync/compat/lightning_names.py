@@ -257,8 +257,15 @@ def _is_lightnings(value: object, name: str) -> bool:
 
 
 def is_lightning_sampler(sampler: object) -> bool:
-    """Whether Lightning made this DistributedSampler out of a user's sampler. It pads as torch's does."""
-    return _is_lightnings(sampler, "DistributedSamplerWrapper")
+    """Whether Lightning made this DistributedSampler out of a user's sampler."""
+    names = ("DistributedSamplerWrapper", "UnrepeatedDistributedSamplerWrapper")
+    return any(_is_lightnings(sampler, name) for name in names)
+
+
+def keys_to_shard(sampler: Any) -> tuple[str, list[Any]]:
+    """The name of the user's sampler inside Lightning's, and the keys that it gave in this epoch."""
+    require(sampler.dataset, ["_sampler", "_sampler_list"], type(sampler).__module__.partition(".")[0])
+    return type(sampler.dataset._sampler).__name__, sampler.dataset._sampler_list or []
 
 
 def is_fabric_loader(loader: object) -> bool:
@@ -272,7 +279,3 @@ def inside_fabric_loader(loader: Any) -> Any:
 
 def fabric_loader_around(loader: Any, inner: Any) -> Any:
     return copy_with(loader, _dataloader=inner)
-
-
-def count_fabric_epoch(loader: Any) -> None:
-    loader._num_iter_calls += 1

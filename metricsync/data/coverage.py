@@ -1,151 +1,304 @@
-"""Finds the signs that the ranks' loaders do not cover the data exactly once, so that users can be warned."""
+"""Works out from the ranks' keys which of them only pad a shard, or why no exact count is possible.
+
+Nothing here communicates or knows a sampler's class.
+
+    What the keys show                                         Meaning
+    Each key equally often, or keys that no two ranks share    Nothing to remove
+    The same, but for a surplus that evens out the shards      Padding
+    Groups of ranks with the same keys                         Tensor parallelism: one shard for each group
+    Samples that differ under the same key                     A data set for each rank: no key is shared
+    Every rank has every key; other overlaps; missing shards   Refused
+"""
 
 from __future__ import annotations
 
-import copy
-import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+import numpy as np
 
-from metricsync.compat import accelerate_names as accelerate
-from metricsync.data import loaders
-from metricsync.data.sampler import ShardSampler
+from metricsync.data.keys import Integers
+from metricsync.data.samples import Fingerprint, number_datasets
 from metricsync.errors import by_rank, name_ranks
+from metricsync.wire import record
+
+NO_PADDING: Integers = np.empty(0, np.int64)
 
 
+@record
+class ShardPlace(NamedTuple):
+    """What a sampler says that it was built for."""
+
+    rank: int
+    ranks: int
+    size: int | None  # of what it shards, which may be a subset of the data set
+
+
+@record
+class ShardSummary(NamedTuple):
+    """What every rank learns about one rank's keys."""
+
+    sampler: str
+    dataset: Fingerprint
+    length: int
+    order: bytes  # a digest of the keys in their order
+    content: int  # a digest of the keys in any order
+    batching: bytes  # a digest of the batches' sizes
+    place: ShardPlace | None = None
+    with_replacement: bool = False
+    dealt: bool = False  # Accelerate expects these keys on every rank, and shares them out
+    source: bytes | None = None  # a digest of the user's keys, if Lightning's sampler shards those
+
+
+@record
+class ShardKeys(NamedTuple):
+    """One rank's keys, which only the judging rank receives."""
+
+    codes: Integers
+    ends: Integers  # of the batches
+    indices: Integers | None = None  # the field of compound keys that may be the sample's index
+
+
+@record
 class Coverage(NamedTuple):
-    """What one rank can tell about its loader. It travels as a plain tuple."""
+    """The verdict, which is the same on every rank."""
 
-    drops: bool = False
-    split: str | None = None  # how a DistributedSampler splits the data, on which the ranks must agree
-    first_values: tuple[float, ...] = ()  # from the first batch, if no sampler is seen to shard the data
-    unknown_sampler: str | None = None  # the class of a sampler whose padding we cannot work out
-    samples: int | None = None  # how many that sampler takes
-    dataset_size: int | None = None
-    must_take_all: bool = False  # it is meant to shard the data set, and not to select from it
+    padding: dict[int, Integers]  # by rank, the positions of the keys that do not count
+    datasets: dict[int, int]  # by rank, the number of its data set
+    copies: Sequence[int] = ()  # the ranks that read the same shard as an earlier rank, on purpose
+    complete: bool = False  # every sample is read, and as often as any other
+    unsharded: bool = False  # every rank has all the keys, for Accelerate to share out
+    refusal: str | None = None
 
 
-def describe(loader: Any, first_batch: Any) -> Coverage:
-    inner = loaders.inner_loader(loader)
-    if not isinstance(inner, DataLoader):
-        return Coverage()
-    prepared, indices = accelerate.is_prepared(loader), loaders.index_source(inner)[1]
-    sharding = loaders.distributed_sampler(indices)
-    coverage = Coverage(
-        drops=drops_samples(loader),
-        split=None if sharding is None else _describe_split(sharding),
-        first_values=_some_values(first_batch) if sharding is None and not prepared else (),
+def datasets_of(summaries: Mapping[int, ShardSummary]) -> dict[int, int]:
+    # Keys that differ, or that Accelerate is to share out, already suggest that there is one data set.
+    expect_one = len({one.content for one in summaries.values()}) > 1 or any(
+        one.dealt for one in summaries.values()
     )
-    plain_batching = loaders.batches_in_order(indices)
-    sampler = indices.sampler if plain_batching else indices
-    is_known = isinstance(sampler, (SequentialSampler, RandomSampler)) or _is_exact(sampler)
-    if is_known or prepared or loaders.is_stream(loader):
-        return coverage
-    gives_batches = not plain_batching and (
-        inner.batch_sampler is not None or isinstance(sampler, BatchSampler)
+    return dict(zip(summaries, number_datasets([one.dataset for one in summaries.values()], expect_one)))
+
+
+def is_unsharded(summaries: Mapping[int, ShardSummary], in_one_order: bool) -> bool:
+    """Whether every rank has the same samples, as Accelerate needs before it shares them out."""
+    first = next(iter(summaries.values()))
+    keys = {one.order if in_one_order else one.content for one in summaries.values()}
+    is_a_shard = first.place and first.place.ranks > 1 and first.length < (first.place.size or 0)
+    return len(keys) == len(set(datasets_of(summaries).values())) == 1 and not is_a_shard
+
+
+def judge(
+    summaries: Mapping[int, ShardSummary], keys: Mapping[int, ShardKeys], source: Integers | None = None
+) -> Coverage:
+    """Both mappings are by rank. `source` holds the codes that Lightning's sampler was given to shard."""
+    datasets = datasets_of(summaries)
+    readers = _first_readers(summaries, datasets)
+    ranks = sorted(set(readers.values()))
+    count = _Count(
+        [summaries[r] for r in ranks], [keys[r] for r in ranks], [datasets[r] for r in ranks], source
     )
-    return coverage._replace(
-        unknown_sampler=type(sampler).__name__,
-        samples=_count_samples(sampler, sharding) if gives_batches else loaders.length_of(sampler),
-        dataset_size=loaders.length_of(inner.dataset),
-        must_take_all=sharding is not None or hasattr(sampler, "num_replicas"),
+    if refusal := _find_refusal(summaries, datasets, readers, count):
+        return Coverage({}, datasets, refusal=refusal)
+    padding = dict(zip(ranks, count.surplus)) if count.is_padding else {}
+    return Coverage(
+        {rank: padding[first] for rank, first in readers.items() if len(padding.get(first, ()))},
+        datasets,
+        [rank for rank, first in readers.items() if first != rank],
+        count.is_complete and (count.is_padding or not count.has_surplus),
     )
 
 
-def drops_samples(loader: Any) -> bool:
-    """Whether `drop_last` costs this rank a sample. On a stream it may, and that counts."""
-    inner = loaders.inner_loader(loader)
-    if not isinstance(inner, DataLoader):
-        return False
-    batching = loaders.index_source(inner)[1]
-    while accelerate.is_batch_shard(batching) or accelerate.skips_batches(batching):
-        batching = batching.batch_sampler
-    sharding = loaders.distributed_sampler(batching)
-    samples = real = loaders.length_of(getattr(batching, "sampler", None))
-    if sharding is not None and loaders.pads_like_torch(sharding):
-        if sharding.total_size < (loaders.length_of(sharding.dataset) or 0):
-            return True
-        real = loaders.count_real_samples(sharding)
-    if not getattr(batching, "drop_last", False):
-        return False
-    size = getattr(batching, "batch_size", None)
-    if samples is None or real is None or not size:
-        return True
-    if accelerate.is_prepared(loader) and sharding is None:
-        size = accelerate.rows_per_step(loader, size)
-    return bool(samples - samples % size < real)
+def _first_readers(summaries: Mapping[int, ShardSummary], datasets: dict[int, int]) -> dict[int, int]:
+    """For each rank, the first one that reads its shard. That is itself, except under tensor parallelism."""
+    firsts: dict[object, int] = {}
+    readers = {
+        rank: firsts.setdefault((datasets[rank], one.place, one.order), rank)
+        for rank, one in summaries.items()
+    }
+    shards = Counter(datasets[rank] for rank in firsts.values())
+    # With a single key or a single shard, only the sampler's own word tells this from padding or a mistake.
+    plausible = len(firsts) > 1 and any(one.length > 1 for one in summaries.values())
+    as_built = all(
+        one.place.ranks == shards[datasets[rank]] if one.place else plausible
+        for rank, one in summaries.items()
+    )
+    if as_built and len(set(Counter(readers.values()).values())) == 1:
+        return readers
+    return {rank: rank for rank in summaries}
 
 
-def doubts(by_ranks: Mapping[int, Coverage]) -> Iterator[str]:
-    """The text of each warning that the ranks' loaders deserve."""
-    first, *others = every = list(by_ranks.values())
-    if dropping := [rank for rank, coverage in by_ranks.items() if coverage.drops]:
-        yield (
-            f"The loader drops samples on {name_ranks(dropping)}, so they are not counted. Set "
-            "drop_last=False on the loader and on its sampler."
+class _Count:
+    """How often the distinct shards hold each sample, and where they hold it once too often."""
+
+    def __init__(
+        self,
+        summaries: list[ShardSummary],
+        keys: list[ShardKeys],
+        datasets: list[int],
+        source: Integers | None,
+    ) -> None:
+        self._keys = keys
+        sizes = {number: _size_of(one) for number, one in zip(datasets, summaries)}
+        self._size = None if None in sizes.values() else sum(filter(None, sizes.values()))
+        self._size_is_declared = all(one.place and one.place.size for one in summaries)
+        codes = [*self._choose_codes(), NO_PADDING if source is None else source]
+        *self._samples, asked = _renumber(codes, [*datasets, datasets[0]])
+        total = 1 + max(int(samples.max(initial=0)) for samples in [*self._samples, asked])
+        counts, holders = np.zeros(total, np.int32), np.zeros(total, np.int32)
+        for samples in self._samples:
+            own = np.bincount(samples, minlength=total)
+            counts += own
+            holders += own > 0
+        self.total, self.distinct = int(counts.sum()), int(np.count_nonzero(counts))
+        self.is_complete = self._size is not None and self.distinct >= self._size
+        self.overlaps, self.repeats = bool(holders.max() > 1), self.total > int(holders.sum())
+
+        wanted = np.bincount(asked, minlength=total)
+        self.follows_source = len(asked) > 0 and bool(wanted[counts > 0].all())
+        if self.follows_source:
+            excess = counts - wanted
+        elif self.overlaps and all(len(one.ends) < 2 for one in keys):
+            excess = counts - 1  # a data set that is smaller than one step may be repeated whole
+        else:
+            excess = counts - counts.min(where=counts > 0, initial=self.total)
+        self.surplus = self._latest_occurrences(excess)
+        self.has_surplus = any(map(len, self.surplus))
+        self.equal_lengths = len(set(map(len, self._samples))) == 1
+        self.is_padding = len(keys) > 1 and self.has_surplus and (self.follows_source or self._evens_out())
+
+    def _choose_codes(self) -> list[Integers]:
+        """Padding may travel with another option than its original, as in `(resolution, index)`."""
+        indices = [one.indices for one in self._keys if one.indices is not None]
+        if len(indices) == len(self._keys) and self._size:
+            every = np.concatenate(indices)
+            if len(np.unique(every)) == self._size < len(every) < self._size + len(indices):
+                return indices
+        return [one.codes for one in self._keys]
+
+    def _latest_occurrences(self, excess: Integers) -> list[Integers]:
+        """For each shard, the positions to give up so that each sample loses its excess, from the end."""
+        in_excess = excess > 0
+        found = [np.flatnonzero(in_excess[samples]) for samples in self._samples]
+        sample = np.concatenate([samples[own] for samples, own in zip(self._samples, found)])
+        position, shard = np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
+        order = np.lexsort((-shard, -position, sample))
+        sample, position, shard = sample[order], position[order], shard[order]
+        spare = np.arange(len(sample)) - np.searchsorted(sample, sample) < excess[sample]
+        position, shard = position[spare], shard[spare]
+        by_shard = position[np.lexsort((position, shard))]
+        return np.split(by_shard, np.cumsum(np.bincount(shard, minlength=len(found)))[:-1])
+
+    def _evens_out(self) -> bool:
+        """Whether the surplus is where, and no more than, a sampler would add to even out the ranks."""
+        lengths, spare = list(map(len, self._samples)), list(map(len, self.surplus))
+        if self._size_is_declared and self.distinct < (self._size or 0) <= self.total:
+            return False  # there were keys enough for every sample, and yet some are missing
+        if self.equal_lengths and self.is_complete and self.overlaps and sum(spare) < len(lengths):
+            return True  # a batch sampler may have moved it anywhere
+        starts = [length - count for length, count in zip(lengths, spare)]
+        if any(len(own) and own[0] != start for own, start in zip(self.surplus, starts)):
+            return False
+        ends = [one.ends for one in self._keys]
+        batch_size = max(int(np.diff(own, prepend=0).max(initial=1)) for own in ends)
+        fills_batches = batch_size > 1 and all(length % batch_size == 0 for length in lengths)
+        adds_batches = len(set(map(len, ends))) == 1 and all(
+            start == 0 or start in own for start, own in zip(starts, ends)
         )
-    splits = {rank: coverage.split for rank, coverage in by_ranks.items() if coverage.split}
-    if len(set(splits.values())) > 1:
-        yield (
-            f"The ranks' samplers split the data differently:\n{by_rank(splits.items())}\nSome samples may "
-            "be counted twice and others not at all. Give every rank the same data set, seed and epoch."
-        )
-    if others and first.first_values and all(other.first_values == first.first_values for other in others):
-        yield (
-            "Every rank's loader starts with the same batch, so each sample may be counted once for each "
-            "rank. Shard the data, as with sampler=metricsync.ShardSampler(dataset)."
-        )
-    if others and first.unknown_sampler and all(other.dataset_size == first.dataset_size for other in others):
-        counts = [coverage.samples for coverage in every if coverage.samples is not None]
-        taken, size = sum(counts), first.dataset_size
-        counted = len(counts) == len(every) and size is not None
-        if not counted or taken > (size or 0) or (first.must_take_all and taken != size):
-            seen = f" The ranks take {taken} samples from a data set of {size}." if counted else ""
-            yield (
-                f"lockstep cannot work out the padding of {first.unknown_sampler}, so samples may be "
-                f"repeated or dropped.{seen} Use DistributedSampler or metricsync.ShardSampler."
+        if self.equal_lengths or adds_batches:
+            return min(spare) < (batch_size if fills_batches else 1)
+        return fills_batches and max(spare) < batch_size
+
+
+def _size_of(summary: ShardSummary) -> int | None:
+    sizes = [summary.dataset.size, summary.place.size if summary.place else None]
+    return min((size for size in sizes if size is not None), default=None)
+
+
+def _renumber(codes: list[Integers], datasets: list[int]) -> list[Integers]:
+    """Small numbers in place of the codes, so that they can be counted. No two data sets share one."""
+    numbers, offset = list(codes), 0
+    for dataset in set(datasets):
+        members = [shard for shard, own in enumerate(datasets) if own == dataset]
+        lengths = [len(codes[shard]) for shard in members]
+        highest = max(int(codes[shard].max(initial=0)) for shard in members)
+        if highest > 2 * sum(lengths) or any(codes[shard].min(initial=0) < 0 for shard in members):
+            distinct, every = np.unique(
+                np.concatenate([codes[shard] for shard in members]), return_inverse=True
             )
+            highest = len(distinct)
+            for shard, own in zip(members, np.split(every, np.cumsum(lengths))):
+                numbers[shard] = own
+        for shard in members if offset else ():
+            numbers[shard] = numbers[shard] + offset
+        offset += highest + 1
+    return numbers
 
 
-def _is_exact(sampler: Any) -> bool:
-    """Whether it is a DistributedSampler that has no padding, or none that we do not remove."""
-    if not isinstance(sampler, DistributedSampler):
-        return False
-    return type(sampler).__iter__ is ShardSampler.__iter__ or loaders.pads_like_torch(sampler)
-
-
-def _describe_split(sampler: Any) -> str:
-    # A subclass need not have called DistributedSampler's constructor.
-    size = loaders.length_of(getattr(sampler, "dataset", None))
-    if not (_is_exact(sampler) and sampler.shuffle):
-        return f"{size} samples"
-    return f"{size} samples, shuffled with seed + epoch = {sampler.seed + sampler.epoch}"
-
-
-def _count_samples(batch_sampler: Any, sharding: Any) -> int | None:
-    """How many indices the batch sampler gives, less the padding that we remove."""
-    batches = loaders.length_of(batch_sampler)
-    if batches is None:
+def _find_refusal(
+    summaries: Mapping[int, ShardSummary], datasets: dict[int, int], readers: dict[int, int], count: _Count
+) -> str | None:
+    dealt = any(one.dealt for one in summaries.values())
+    by_dataset: dict[int, dict[int, ShardSummary]] = {}
+    for rank, summary in summaries.items():
+        by_dataset.setdefault(datasets[rank], {})[rank] = summary
+    for holders in by_dataset.values():
+        first = next(iter(holders.values()))
+        if len({one.source for one in holders.values()}) > 1:
+            return (
+                f"Lightning shards the keys of {first.sampler}, but they differ from rank to rank, so "
+                "samples would be lost. If that sampler shards the data itself, pass "
+                "use_distributed_sampler=False. If it shuffles, give it the same seed on every rank."
+            )
+        shards = {one.place.rank for one in holders.values() if one.place}
+        if first.place and len(shards) < first.place.ranks and not count.is_complete:
+            return _describe_missing_shards(first.sampler, first.place, holders, len(by_dataset) > 1)
+        alike = len({readers[rank] for rank in holders}) > 1 == len({one.content for one in holders.values()})
+        if alike and first.length > 1 and not count.follows_source:
+            return _describe_unsharded(first, list(holders))
+    if count.is_padding or not (count.has_surplus and count.overlaps):
         return None
-    # A copy, because some samplers count their own epochs.
-    count = sum(map(len, itertools.islice(copy.copy(batch_sampler), batches)))
-    if sharding is not None and loaders.pads_like_torch(sharding):
-        count -= len(sharding) - loaders.count_real_samples(sharding)
-    return count
+    # Uneven repeats are on purpose if the sampler says so, or if it repeats within a rank and pads none.
+    if not dealt and (
+        all(one.with_replacement for one in summaries.values()) or (count.repeats and not count.equal_lengths)
+    ):
+        return None
+    return (
+        f"The ranks' shards overlap: {next(iter(summaries.values())).sampler} gives {count.total} keys, of "
+        f"which {count.distinct} are distinct, and the repeats are not padding at the shards' ends. Give the "
+        "sampler the same seed and epoch on every rank, or use metricsync.ShardSampler. To repeat samples on "
+        "purpose, keep all the repeats of a sample on one rank."
+    )
 
 
-def _some_values(batch: Any) -> tuple[float, ...]:
-    """A few numbers that tell one batch from another. A constant tensor tells nothing, and gives none."""
-    if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    if isinstance(batch, (list, tuple)):
-        return tuple(value for item in batch[:8] for value in _some_values(item))
-    if type(batch) is not Tensor or batch.is_nested or batch.layout is not torch.strided or batch.is_meta:
-        return ()
-    flat = batch.detach().flatten()
-    values = flat[:: len(flat) // 32 + 1].tolist()
-    return tuple(values) if len(set(values)) > 1 else ()
+def _describe_missing_shards(
+    sampler: str, place: ShardPlace, holders: Mapping[int, ShardSummary], datasets_differ: bool
+) -> str:
+    facts = by_rank((rank, f"shard {one.place.rank}") for rank, one in holders.items() if one.place)
+    remedy = "Give each rank's sampler its own rank, and give lockstep a group that holds all of them."
+    if datasets_differ:
+        remedy = (
+            "The other ranks' data sets have other sizes or samples, so the data is sharded twice. Give "
+            "every rank the same data set, with the same seed for any random split. Or keep a data set for "
+            "each rank, and remove the sampler (under Lightning, with use_distributed_sampler=False)."
+        )
+    return (
+        f"Some shards are read by no rank. {sampler} cuts the data set into {place.ranks}, and the ranks "
+        f"that hold it read:\n{facts}\n{remedy}"
+    )
+
+
+def _describe_unsharded(summary: ShardSummary, ranks: list[int]) -> str:
+    if summary.dealt:
+        return (
+            f"Accelerate shares out the batches of {summary.sampler}, but its order differs from rank to "
+            "rank, so samples would be repeated and lost. Give it the same seed on every rank, or do not "
+            "shuffle."
+        )
+    unsure = " If each rank has a data set of its own, make its samples repeatable, so that this can be seen."
+    return (
+        f"Nothing shards the data: {summary.sampler} gives the same {summary.length} samples to "
+        f"{name_ranks(ranks)}, so each would be counted {len(ranks)} times. Give the loader "
+        "sampler=metricsync.ShardSampler(dataset). Under tensor parallelism, give that the data-parallel "
+        f"group.{'' if summary.dataset.fields else unsure}"
+    )

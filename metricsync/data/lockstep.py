@@ -5,26 +5,27 @@
 ...     if real:
 ...         metric.update(output)
 
-The ranks meet on the first step, and on every step from the last one that their loaders' lengths promise.
-A stream promises none, so its ranks meet on each step. A pass ends when no rank has a batch.
+The ranks meet before the first step, and on every step from the last one that their loaders promise. A stream
+promises none, so its ranks meet on each step. An epoch ends when no rank has a batch.
 """
 
 from __future__ import annotations
 
-import copy
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-from torch import Tensor
-
-from metricsync.comm import Group, channel_for, own_rank, resolve_group
-from metricsync.data import coverage, loaders
-from metricsync.errors import StateError, name_ranks
+from metricsync.comm import Group, channel_for, own_rank
+from metricsync.compat import accelerate_names as accelerate
+from metricsync.compat import loader_names
+from metricsync.data import loaders, samples
+from metricsync.data.plan import Plan, compare
+from metricsync.data.readers import Step, make_reader
+from metricsync.errors import MismatchError, StateError, name_ranks
 from metricsync.gather import all_gather
 from metricsync.matching import share
+from metricsync.wire import record
 
 _Batch = TypeVar("_Batch")
 
@@ -34,31 +35,29 @@ def lockstep(loader: Iterable[_Batch], group: Group = None) -> Lockstep[_Batch]:
 
     A rank that has run out of data gets a filler batch with `real=False`: run the model on it, and do not
     update the metrics. Every rank must make this call, which agrees on the length, and take every step.
+    Loaders that cannot give an exact count are refused on every rank, with a `MismatchError`.
 
     Args:
         loader: A DataLoader, one that Accelerate or Fabric prepared, or any iterable of this rank's batches.
         group: A process group, or one dimension of a DeviceMesh. By default, all ranks.
     """
+    require_loader("lockstep", loader)
+    lengths = share(channel_for(group), "lockstep's length", lambda: loaders.length_of(loader))
+    return Lockstep(loader, group, _longest(lengths.values()))
+
+
+def require_loader(caller: str, loader: object) -> None:
     if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
-        raise TypeError(f"lockstep got a {type(loader).__name__}. Pass a DataLoader or another iterable.")
-    if isinstance(loader, Lockstep):
-        raise TypeError("This loader has been through lockstep already. Iterate over it as it is.")
-    if resolve_group(group) is None:
-        return Lockstep(loader, group, loaders.length_of(loader))
-    lengths = share(channel_for(group), "lockstep's length", lambda: loaders.count_batches(loader)).values()
-    return Lockstep(loader, group, None if None in lengths else max(lengths))
+        raise TypeError(f"{caller} got a {type(loader).__name__}. Pass a DataLoader or another iterable.")
+    if isinstance(loaders.without_bars(loader), Lockstep):
+        raise TypeError(f"This loader has been through lockstep already. Give {caller} the loader itself.")
 
 
 class Lockstep(Generic[_Batch]):
-    """What `lockstep` returns. Like its loader, it can be read once for each epoch.
+    """What `lockstep` returns. Like its loader, it can be read once for each epoch."""
 
-    `limit` is for a caller that will stop after so many steps: the ranks then meet on the last of those.
-    """
-
-    def __init__(
-        self, loader: Iterable[_Batch], group: Group, length: int | None, limit: int | None = None
-    ) -> None:
-        self.loader, self._group, self._length, self._limit = loader, group, length, limit
+    def __init__(self, loader: Iterable[_Batch], group: Group, length: int | None) -> None:
+        self.loader, self._group, self._length = loader, group, length
 
     def __len__(self) -> int:
         if self._length is None:
@@ -69,27 +68,108 @@ class Lockstep(Generic[_Batch]):
         return self._length != 0
 
     def __iter__(self) -> Iterator[tuple[_Batch, bool]]:
-        if resolve_group(self._group) is None:
-            _warn({own_rank(): coverage.Coverage(drops=coverage.drops_samples(self.loader))})
+        if channel_for(self._group) is None:
+            _warn_of_drop_last([own_rank()] * loaders.drops_samples(self.loader))
             yield from ((batch, True) for batch in self.loader)
             return
-        reader = _Reader(self.loader)
-        reader.advance()
-        starts = self._start(reader)
-        if not any(start.has_batch for start in starts.values()):
-            return
-        filler = self._choose_filler(reader, starts)
-        lengths = [start.length for start in starts.values() if start.length is not None]
-        promised = max(lengths) if len(lengths) == len(starts) else 0
-        last_promised = min(promised, self._limit or promised) - 1
-        for step in itertools.count(1):
-            yield reader.current or (_copy_batch(filler), False)
+        epoch = Epoch(self.loader, self._group)
+        if self._length is not None and epoch.length is not None:
+            self._length = epoch.length
+        yield from ((step.batch, step.real) for step in epoch)
+
+
+@record
+class _Opening(NamedTuple):
+    """What a rank says before any loader starts."""
+
+    comparisons: int  # how many loaders with keys it reads
+    saved_at_end: bool
+
+
+@record
+class _FirstStep(NamedTuple):
+    length: int | None
+    has_spare: bool  # a batch from which to make fillers
+    drops: bool
+    progress: _Progress
+
+
+@record
+class _Progress(NamedTuple):
+    """What a rank says about its next batch."""
+
+    has_batch: bool
+    digest: bytes | None  # of the batch, for as long as all ranks' streams have been alike
+
+
+class Epoch:
+    """One pass over a loader on every rank. Making it is collective, starts the loader, and may refuse it.
+
+    Args:
+        limit: Stop after so many of the loader's batches.
+        equal_shapes: If the samplers give all ranks batches of the same sizes, keep it so. Every rank then
+            cuts its batches at the same places, and padding comes in steps of its own, with `real=False`.
+        ordered: Give each step its keys, and meet after each step, so that `fail` is heard at once.
+
+    Attributes:
+        length: The steps that every rank will take, or None if a rank cannot tell.
+    """
+
+    def __init__(
+        self,
+        loader: Any,
+        group: Group = None,
+        limit: int | None = None,
+        equal_shapes: bool = False,
+        ordered: bool = False,
+    ) -> None:
+        self._group, self._channel, self._limit, self._ordered = group, channel_for(group), limit, ordered
+        inner = loaders.inner_loader(loader)
+        self.dataset = getattr(inner, "dataset", None)
+        # Nothing is known of a stream's keys. All that shows is whether every rank gets the same batches.
+        prepared = accelerate.is_prepared(loaders.without_bars(loader))
+        self._may_be_unsharded = self._channel is not None and loaders.is_stream(loader) and not prepared
+        self._digests: set[bytes] = set()
+
+        def open_loader() -> _Opening:
+            self._reader = make_reader(loader, group, equal_shapes, ordered)
+            return _Opening(len(self._reader.plans), loader_names.saved_at_end(inner))
+
+        openings = share(self._channel, "lockstep's loaders", open_loader)
+        if openings[own_rank()].saved_at_end and not all(one.saved_at_end for one in openings.values()):
+            loader_names.stay_at_end(inner)  # it had only run out before the others
+        self._reader.start(max(one.comparisons for one in openings.values()))
+        self._spare: list[Any] = []
+        firsts = share(self._channel, "lockstep's first batch", self._describe_first_step)
+        self._has_steps = self._goes_on([first.progress for first in firsts.values()])
+        self.length = _longest(first.length for first in firsts.values()) if self._has_steps else 0
+        _warn_of_drop_last([rank for rank, first in firsts.items() if first.drops])
+        if self._has_steps:
+            self._borrow_spare(firsts)
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan of this rank's loader, unless that has no keys."""
+        return next(iter(self._reader.plans), None)
+
+    def fail(self, error: Exception) -> None:
+        """Have every rank raise this error when they next meet."""
+        self._reader.error = error
+
+    def __iter__(self) -> Iterator[Step]:
+        reader = self._reader
+        last_promised = 0 if self._ordered else (self.length or 0) - 1
+        # Under a limit, only the split steps make the length greater.
+        most = None if self._limit is None else max(self._limit, self.length or 0)
+        for taken in itertools.count(1) if self._has_steps and most != 0 else ():
+            yield reader.current or Step(samples.copy_batch(self._spare[0], self.dataset), real=False)
+            if taken == most:
+                return
             had_failed = reader.error is not None
             reader.advance()
-            if step >= last_promised:
-                if not any(
-                    share(channel_for(self._group), "lockstep's next batch", reader.has_batch).values()
-                ):
+            if taken >= last_promised:
+                told = share(self._channel, "lockstep's next batch", self._describe_progress)
+                if not self._goes_on(list(told.values())):
                     return
             elif reader.error is not None and not had_failed:
                 # The others are in the model's collectives, and would hang there if this rank left now.
@@ -99,88 +179,85 @@ class Lockstep(Generic[_Batch]):
                     stacklevel=2,
                 )
 
-    def _start(self, reader: _Reader) -> dict[int, _Start]:
-        def describe() -> tuple[Any, ...]:
-            has_batch = reader.has_batch()
-            reader.spare = [reader.current[0]] if reader.current else loaders.read_spare_batch(self.loader)
-            length = None if loaders.is_stream(self.loader) else loaders.count_batches(self.loader)
-            covered = coverage.describe(self.loader, reader.current and reader.current[0])
-            return length, has_batch, bool(reader.spare), tuple(covered)
+    def _describe_first_step(self) -> _FirstStep:
+        reader, progress = self._reader, self._describe_progress()
+        if self._channel is not None:
+            spare = [reader.current.batch] if reader.current else reader.read_spare_batch()
+            self._spare = [samples.copy_batch(batch, self.dataset) for batch in spare]
+        complete = bool(reader.plans) and all(plan.coverage.complete for plan in reader.plans)
+        drops = not complete and any(map(loaders.drops_samples, reader.held))
+        return _FirstStep(
+            reader.count_steps(self._limit), bool(self._spare or reader.current), drops, progress
+        )
 
-        told = share(channel_for(self._group), "lockstep's first batch", describe)
-        starts = {rank: _Start(*fields) for rank, fields in told.items()}
-        _warn({rank: coverage.Coverage(*start.coverage) for rank, start in starts.items()})
-        return starts
+    def _describe_progress(self) -> _Progress:
+        if self._reader.error is not None:
+            raise self._reader.error
+        step = self._reader.current
+        fields = samples.digest_fields(step.batch) if step and self._may_be_unsharded else None
+        return _Progress(step is not None, samples.digest(b"".join(fields.values())) if fields else None)
 
-    def _choose_filler(self, reader: _Reader, starts: dict[int, _Start]) -> Any:
-        """A copy of this rank's first batch or, if it has none, of another rank's."""
-        spare, reader.spare = reader.spare, []
-        if borrowers := [rank for rank, start in starts.items() if not start.has_spare]:
-            lender = min(rank for rank, start in starts.items() if start.has_batch)
+    def _goes_on(self, progress: list[_Progress]) -> bool:
+        digest, step = progress[0].digest, self._reader.current
+        self._may_be_unsharded &= all(one.digest == digest for one in progress)
+        if self._may_be_unsharded and digest and step:
+            self._digests.add(digest)
+            if len(self._digests) > 1 or samples.has_unequal_numbers(step.batch):
+                raise MismatchError(
+                    "Nothing shards the stream: every rank reads the same batches, so each sample would be "
+                    f"counted {len(progress)} times. Give each rank its own part, as split_dataset_by_node "
+                    "does. Under tensor parallelism, pass the data-parallel group as group=."
+                )
+        return any(one.has_batch for one in progress)
+
+    def _borrow_spare(self, firsts: dict[int, _FirstStep]) -> None:
+        if borrowers := [rank for rank, first in firsts.items() if not first.has_spare]:
+            lender = min(rank for rank, first in firsts.items() if first.progress.has_batch)
             try:
-                lent = all_gather(spare if own_rank() == lender else [], self._group)
+                lent = all_gather(self._spare if own_rank() == lender else [], self._group)
             except StateError as error:
                 raise StateError(
                     f"The loader is empty on {name_ranks(borrowers)}, and rank {lender} could not lend a "
                     f"batch as a filler. Give every rank a batch, or change the batches' type. {error}"
                 ) from None
-            spare = spare or next(filter(None, lent))
-        return _copy_batch(spare[0])
+            self._spare = self._spare or next(filter(None, lent))
 
 
-class _Start(NamedTuple):
-    """What a rank says on the first step. It travels as a plain tuple."""
+def count_padding(loader: Any, group: Group = None, limit: int | None = None) -> int:
+    """How many samples in all ranks' first `limit` batches are padding. Collective, and nothing advances.
 
-    length: int | None
-    has_batch: bool
-    has_spare: bool
-    coverage: tuple[Any, ...]
-
-
-class _Reader:
-    """Reads this rank's batches, and keeps an error until the ranks next meet."""
-
-    def __init__(self, loader: Any) -> None:
-        self._batches = loaders.read_unpadded(loader)
-        self.current: tuple[Any, bool] | None = None
-        self.error: Exception | None = None
-        self.spare: list[Any] = []  # the batch, if any, from which this rank can make fillers
-
-    def advance(self) -> None:
-        try:
-            self.current = next(self._batches, None)
-        except Exception as error:
-            self.current, self.error = None, error
-
-    def has_batch(self) -> bool:
-        if self.error is not None:
-            raise self.error
-        return self.current is not None
-
-
-def _warn(by_ranks: dict[int, coverage.Coverage]) -> None:
-    for text in coverage.doubts(by_ranks):
-        warnings.warn(text, stacklevel=3)
-
-
-def _copy_batch(batch: Any, depth: int = 8) -> Any:
-    """A copy that survives what steps do to their batch, such as `batch.pop("labels")`.
-
-    `deepcopy` would copy the whole data set behind a batch that is a view of it.
+    It is zero where that cannot be told: for a stream, or for a loader that `lockstep` would refuse.
     """
-    if isinstance(batch, Tensor):
-        return batch.clone()
-    if isinstance(batch, np.ndarray):
-        return batch.copy()
-    if depth and isinstance(batch, MutableMapping):
-        duplicate = copy.copy(batch)
-        duplicate.update({key: _copy_batch(value, depth - 1) for key, value in batch.items()})
-        return duplicate
-    if depth and type(batch) in (list, tuple):
-        return type(batch)(_copy_batch(item, depth - 1) for item in batch)
-    if depth and isinstance(batch, tuple) and hasattr(batch, "_fields"):
-        return type(batch)(*(_copy_batch(item, depth - 1) for item in batch))
+    channel, count = channel_for(group), 0
     try:
-        return copy.copy(batch)
-    except (TypeError, copy.Error):  # it holds something like an open file
-        return batch
+        plans = make_reader(loader, group).plans
+    except MismatchError:
+        plans = []
+    for number in range(max(share(channel, "the loaders that may pad", lambda: len(plans)).values())):
+        if number >= len(plans):
+            compare(group)
+            continue
+        try:
+            plans[number].preview()
+        except (TypeError, ValueError, StateError):  # some rank's sampler cannot be copied, or does not end
+            return 0
+        ends = plans[number].keys.ends[:limit]
+        count += sum(
+            int(own < ends.max(initial=0)) for own in plans[number].coverage.padding.get(own_rank(), ())
+        )
+    return sum(share(channel, "the loaders' padding", lambda: count).values())
+
+
+def _longest(lengths: Iterable[int | None]) -> int | None:
+    every = list(lengths)
+    return None if None in every else max(filter(None, every), default=0)
+
+
+def _warn_of_drop_last(ranks: list[int]) -> None:
+    if ranks:
+        warnings.warn(
+            f"The loader drops samples on {name_ranks(ranks)}, so they are not counted. Set drop_last=False "
+            "on "
+            "the loader, on its sampler and on its data set.",
+            stacklevel=3,
+        )

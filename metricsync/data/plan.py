@@ -1,0 +1,317 @@
+"""Stands in for a loader's sampler for one epoch, so that the loader never sees the keys that only pad.
+
+The user's own loader does the reading, with its workers, its collate function and its saved position. When it
+asks for its first batch of keys, the stand-in reads the whole epoch's keys, the ranks compare them, and the
+loader gets the batches that count. Nothing is cut after collation, so rows need not lie along dim 0.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from metricsync.comm import Group, channel_for, own_rank
+from metricsync.compat import accelerate_names as accelerate
+from metricsync.compat import lightning_names, loader_names
+from metricsync.compat.python_names import replaced
+from metricsync.data import coverage, loaders, samples
+from metricsync.data.coverage import NO_PADDING, Coverage, ShardKeys, ShardPlace, ShardSummary
+from metricsync.data.keys import Keys, Piece, deal, indices_in, split, trim
+from metricsync.errors import MismatchError
+from metricsync.gather import all_gather
+from metricsync.matching import share
+
+_PROBES = 4  # samples in a data set's fingerprint
+_MOST_REPEATS = (
+    100  # of the data set, after which a sampler that has passed its length is taken to be endless
+)
+_fingerprints: weakref.WeakKeyDictionary[Any, samples.Fingerprint] = weakref.WeakKeyDictionary()
+
+
+def compare(
+    group: Group, summarize: Callable[[], ShardSummary | None] = lambda: None, plan: Plan | None = None
+) -> tuple[dict[int, ShardSummary], Coverage]:
+    """Every rank's summary, and the verdict on their keys. A rank without keys passes only the group."""
+    channel = channel_for(group)
+    told = share(channel, "lockstep's keys", summarize)
+    summaries = {rank: summary for rank, summary in told.items() if summary is not None}
+    if channel is None or not summaries:
+        return summaries, Coverage({}, dict.fromkeys(summaries, 0))
+    if all(one.dealt for one in summaries.values()):
+        dispatched = plan is not None and plan.is_dispatched
+        if coverage.is_unsharded(summaries, in_one_order=not dispatched):
+            return summaries, Coverage({}, dict.fromkeys(summaries, 0), unsharded=True)
+        if dispatched:
+            return summaries, Coverage({}, {}, refusal=sharded_twice(next(iter(summaries.values())).sampler))
+    judge = min(summaries)  # the one rank that holds all the keys
+    gathered = all_gather(plan and plan.shard_keys(), group, dst=judge)
+
+    def decide() -> Coverage | None:
+        if plan is None or gathered is None:
+            return None
+        return coverage.judge(summaries, dict(zip(told, gathered)), plan.source_codes)
+
+    verdict = share(channel, "the comparison of lockstep's keys", decide)[judge]
+    assert verdict is not None
+    return summaries, verdict
+
+
+def sharded_twice(culprit: str) -> str:
+    return (
+        f"This loader is sharded twice: its {culprit} gives each rank other samples, and Accelerate's "
+        "prepare shares them out again, so samples would be lost. Prepare a loader of the whole data, with "
+        "the same seed on every rank, or do not prepare this one."
+    )
+
+
+class Plan:
+    """The batches that one loader is to read in one epoch."""
+
+    def __init__(self, loader: Any, group: Group, equal_shapes: bool = False) -> None:
+        self.loader: DataLoader[Any] = loaders.inner_loader(loader)
+        self._is_prepared = accelerate.is_prepared(loaders.without_bars(loader))
+        self.is_dispatched = accelerate.is_dispatcher(loaders.without_bars(loader))
+        self._group, self._equal_shapes = group, equal_shapes
+        self._attribute = loaders.sampler_attribute(self.loader)
+        sampler = getattr(self.loader, self._attribute)
+        self.sampler: Any = sampler.original if isinstance(sampler, _StandIn) else sampler
+        self._own_sampler, self.dealing, self._skipped_steps = accelerate.take_apart(self.sampler)
+        # Such a subclass reads one endless sampler, and ends each epoch by its own length.
+        self.is_endless = (
+            not loader_names.iterates_as_usual(self.loader)
+            and loaders.length_of(self.sampler) is None
+            and loaders.length_of(self.loader) is not None
+        )
+        # A sampler whose position can be saved has to advance batch by batch, so a copy gives the keys.
+        self._saves_position = any(
+            hasattr(part, "state_dict") for part in [self.loader, *loaders.sampler_stack(self.sampler)]
+        )
+        self._stand_in = _StandIn(self)
+        self.is_installed = self.was_compared = self.was_used = False
+        self.keys = self._whole = Keys([], batched=True)  # what is left of the epoch, and all of it
+        self.source_codes: coverage.Integers | None = None
+        self.coverage = Coverage({}, {})
+        self._cut: Callable[[], Iterator[Piece]] | None = None
+
+    @property
+    def is_made(self) -> bool:
+        return self._cut is not None
+
+    @property
+    def changes_batches(self) -> bool:
+        """Whether some rank's loader would miscount if it were left to its own sampler."""
+        return bool(self.coverage.padding or self.coverage.refusal or self.dealing)
+
+    @property
+    def batches_resumed(self) -> int:
+        """How many batches of this epoch the sampler gave before its position was saved."""
+        return len(self._whole.ends) - len(self.keys.ends)
+
+    def pieces(self) -> Iterator[Piece]:
+        skipped = self._skipped_steps
+        every = self._cut() if self._cut else ()
+        return (Piece(step - skipped, *rest) for step, *rest in every if step >= skipped)  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """The stand-in is there only while the loader runs, so the loop's body sees the user's sampler."""
+        with replaced(self.loader, **{self._attribute: self._stand_in}):
+            loader_names.point_workers_at(self.loader, self._stand_in)
+            self.is_installed = True
+            try:
+                yield
+            finally:
+                self.is_installed = False
+                loader_names.point_workers_at(self.loader, self.sampler)
+
+    def preview(self) -> None:
+        """Make the plan from a copy of the sampler, which leaves the loader as it is. Collective."""
+        with samples.random_states_kept():
+            self._make(lambda: self._read_copy(*self._start_copy()))
+
+    def hand_out(self) -> _HandOut:
+        """The stand-in's iterator."""
+        with samples.random_states_kept():
+            duplicate = self._start_copy() if self._saves_position and not self.is_made else None
+        original = iter(self.sampler)
+
+        def read() -> None:
+            if duplicate:
+                with samples.random_states_kept():
+                    self._read_copy(*duplicate)
+            else:
+                own = original if self._own_sampler is self.sampler else self._own_sampler
+                self.keys = self._whole = self._read(own)
+
+        def items() -> Iterator[Any]:
+            self.was_used, follows = True, self.is_made or duplicate is not None
+            if not self.is_made:
+                self._make(read)
+            if self.coverage.refusal:
+                raise MismatchError(self.coverage.refusal)
+            behind, taken = (original if follows else iter(())), 0
+            for piece in self.pieces():
+                _advance(behind, piece.step + 1 - taken)
+                taken = piece.step + 1
+                yield self.keys.item(piece.positions)
+            _advance(behind, len(self.keys.ends) + 1)  # some samplers count an epoch at its end
+
+        return _HandOut(items(), original, duplicate[1] if duplicate else None)
+
+    def shard_keys(self) -> ShardKeys:
+        keys, size = self._whole, loaders.length_of(self.loader.dataset)
+        return ShardKeys(
+            keys.codes, keys.ends, None if keys.are_integers else indices_in(keys.all_plain(), size)
+        )
+
+    def _start_copy(self) -> tuple[Any, Iterator[Any]]:
+        duplicate = loaders.copy_sampler(self._own_sampler, self.loader.dataset)
+        return duplicate, iter(duplicate)
+
+    def _read_copy(self, duplicate: Any, iterator: Iterator[Any]) -> None:
+        self._own_sampler = duplicate
+        self.keys = self._whole = self._read(iterator)
+        if self._saves_position:  # after a resume, only a whole epoch shows which of the keys pad
+            self._whole = max(self.keys, self._read(duplicate), key=len)
+
+    def _read(self, sampler: Iterable[Any]) -> Keys:
+        items = itertools.islice(sampler, len(self.loader)) if self.is_endless else self._bounded(sampler)
+        return Keys(items, batched=self._attribute == "batch_sampler")
+
+    def _bounded(self, sampler: Iterable[Any]) -> Iterator[Any]:
+        items = iter(sampler) if not hasattr(sampler, "__next__") else sampler
+        yield from _take(items, loaders.length_of(self._own_sampler) or 0)
+        room = _MOST_REPEATS * max(100, loaders.length_of(self.loader.dataset) or 10**6)
+        for item in _take(items, room):
+            room -= len(item) or 1 if isinstance(item, list) else 1
+            if room <= 0:
+                raise ValueError(
+                    f"{self._name()} does not end: it has given the data set {_MOST_REPEATS} times over. Use "
+                    "a sampler that ends with the epoch, such as metricsync.ShardSampler."
+                )
+            yield item
+
+    def _make(self, read: Callable[[], None]) -> None:
+        def summarize() -> ShardSummary:
+            read()
+            return self._summarize()
+
+        self.was_compared = True
+        summaries, self.coverage = compare(self._group, summarize, self)
+        resumed = len(self._whole) - len(self.keys)
+        padding = self.coverage.padding.get(own_rank(), NO_PADDING) - resumed
+        padding = padding[padding >= 0]
+        if self.dealing and (self.coverage.unsharded or len(summaries) == 1):
+            self._cut = functools.partial(deal, self.keys, self.dealing)
+        elif self._equal_shapes and len({one.batching for one in summaries.values()}) == 1:
+            cuts = {
+                position - resumed
+                for own in (set(positions.tolist()) for positions in self.coverage.padding.values())
+                for position in own ^ {position + 1 for position in own}
+            }
+            self._cut = functools.partial(split, self.keys, padding, sorted(cuts))
+        else:
+            self._cut = functools.partial(trim, self.keys, padding)
+
+    def _name(self) -> str:
+        return type(loaders.sampler_stack(self._own_sampler)[-1]).__name__
+
+    def _summarize(self) -> ShardSummary:
+        stack, keys, name = loaders.sampler_stack(self._own_sampler), self._whole, self._name()
+        place, source = loaders.place_of(self._own_sampler), None
+        if lightning_names.is_lightning_sampler(stack[-1]):
+            name, given = lightning_names.keys_to_shard(stack[-1])
+            self.source_codes = Keys([given], batched=True).codes
+            source = samples.digest(self.source_codes.data)
+        dealt = self.dealing is not None or self.is_dispatched
+        if self._is_prepared and not dealt:
+            place = place or ShardPlace(0, 1, None)  # Accelerate has found a single data-parallel rank
+        mixed = keys.codes.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(1)
+        return ShardSummary(
+            sampler=name,
+            dataset=self._fingerprint(),
+            length=len(keys),
+            order=samples.digest(keys.codes.data),
+            content=int(((mixed ^ mixed >> np.uint64(29)) * mixed).sum()),
+            batching=samples.digest(keys.ends.data),
+            place=place,
+            with_replacement=any(getattr(level, "replacement", False) is True for level in stack),
+            dealt=dealt,
+            source=source,
+        )
+
+    def _fingerprint(self) -> samples.Fingerprint:
+        keys, size = self._whole, loaders.length_of(self.loader.dataset)
+        if size and keys.are_integers and keys.codes.max(initial=0) < size:
+            codes = sorted({(size - 1) * probe // (_PROBES - 1) for probe in range(_PROBES)})
+            items = [keys.item_for_index(code) for code in codes]
+        else:  # ranks can compare these if they have the same keys, which is when it matters most
+            codes, positions = (part[:_PROBES].tolist() for part in np.unique(keys.codes, return_index=True))
+            items = [keys.item([position]) for position in positions]
+        if not items or channel_for(self._group) is None:
+            return samples.Fingerprint(size)
+        known = _fingerprints.get(self.loader)
+        if known is None or (known.size, known.keys) != (size, tuple(codes)):
+            fields = samples.fingerprint_samples(self.loader, items)
+            known = _fingerprints[self.loader] = samples.Fingerprint(size, tuple(codes), fields)
+        return known
+
+
+def _take(iterator: Any, count: int) -> Iterator[Any]:
+    """Unlike `islice`, this does not call `iter`, which restarts a sampler that is its own iterator."""
+    with contextlib.suppress(StopIteration):
+        for _ in range(count):
+            yield next(iterator)
+
+
+def _advance(iterator: Iterator[Any], count: int) -> None:
+    for _ in _take(iterator, count):
+        pass
+
+
+class _StandIn:
+    """What the loader finds in its sampler's place. It has the sampler's attributes, such as `set_epoch`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.original: Any = plan.sampler
+        self._plan = weakref.ref(plan)
+        if hasattr(self.original, "state_dict"):  # torchdata's test for these does not go through __getattr__
+            self.state_dict, self.load_state_dict = self.original.state_dict, self.original.load_state_dict
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "original"), name)
+
+    def __len__(self) -> int:
+        return len(self.original)
+
+    def __iter__(self) -> Iterator[Any]:
+        plan = self._plan()
+        return plan.hand_out() if plan and plan.is_installed else iter(self.original)
+
+
+class _HandOut:
+    """Gives the planned batches. Its saved state is that of the sampler's own iterator, which keeps pace."""
+
+    def __init__(self, items: Iterator[Any], original: Any, duplicate: Any) -> None:
+        self._items, self._iterators = items, [original, duplicate]
+        if hasattr(original, "state_dict"):
+            self.state_dict, self.load_state_dict = original.state_dict, self._load_state_dict
+
+    def __iter__(self) -> _HandOut:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._items)
+
+    def _load_state_dict(self, state: object) -> None:
+        for iterator in self._iterators:
+            if iterator is not None:
+                iterator.load_state_dict(copy.deepcopy(state))

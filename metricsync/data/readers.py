@@ -1,0 +1,369 @@
+"""Reads this rank's batches without their padding. There is one reader for each kind of loader."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from metricsync.comm import Group, channel_for
+from metricsync.compat import accelerate_names as accelerate
+from metricsync.compat import loader_names
+from metricsync.compat.python_names import replaced
+from metricsync.data import loaders, samples
+from metricsync.data.keys import Piece
+from metricsync.data.plan import Plan, compare, sharded_twice
+from metricsync.errors import MismatchError
+from metricsync.matching import share
+
+_END = object()
+# These workers read a stream without its padding, so a plain loop over the loader must not get them.
+_unpadded_workers: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+_stream_fingerprints: weakref.WeakKeyDictionary[Any, samples.Fingerprint] = weakref.WeakKeyDictionary()
+
+
+class Step(NamedTuple):
+    batch: Any
+    real: bool = True
+    # Where the batch's rows belong among all the rows: one key for each sample, or one for the whole batch.
+    keys: Sequence[Any] = (0,)
+    has_key_for_each_sample: bool = False
+
+
+def make_reader(loader: Any, group: Group, equal_shapes: bool = False, ordered: bool = False) -> Reader:
+    inner = loaders.inner_loader(loader)
+    if accelerate.is_dispatcher(loaders.without_bars(loader)):
+        return _DispatchReader(loader, group, ordered)
+    if isinstance(inner, DataLoader) and loaders.is_stream(loader):
+        prepared = accelerate.is_prepared(loaders.without_bars(loader))
+        return (_PreparedStreamReader if prepared else Reader)(loader, group, ordered)
+    if isinstance(inner, DataLoader) and loader_names.iterates_as_usual(inner):
+        return _KeyedReader(loader, group, ordered, equal_shapes)
+    return _WrapperReader(loader, group, ordered)
+
+
+class Reader:
+    """Reads a stream as it is, and keeps an error until the ranks next meet."""
+
+    def __init__(self, loader: Any, group: Group, ordered: bool) -> None:
+        self.loader, self._group, self._ordered = loader, group, ordered
+        self.held = [loader]  # the loaders that do the reading
+        self.plans: list[Plan] = []
+        self.current: Step | None = None
+        self.error: Exception | None = None
+        self._steps: Iterator[Step] = iter(())
+
+    def start(self, comparisons: int) -> None:
+        """Take part in so many comparisons of keys, and read the first batch. An error is on every rank."""
+        self._preview(comparisons)
+        self._steps = self._read()
+        self.advance()
+
+    def advance(self) -> None:
+        try:
+            self.current = None if self.error else next(self._steps, None)
+        except Exception as error:
+            self.current, self.error = None, error
+
+    def count_steps(self, limit: int | None) -> int | None:
+        """How many steps this rank expects in the first `limit` batches, or None if it cannot tell."""
+        length = None if any(map(loaders.is_stream, self.held)) else loaders.length_of(self.loader)
+        return length if length is None or limit is None else min(length, limit)
+
+    def read_spare_batch(self) -> list[Any]:
+        """One batch for a rank whose shard is empty, or none if its loader cannot make one."""
+        if len(self.plans) != 1 or self.plans[0].loader is not loaders.inner_loader(self.loader):
+            return []
+        keys = self.plans[0].keys
+        with samples.random_states_kept():
+            return loaders.read_one_batch(self.loader, keys.item([0]) if keys else keys.item_for_index(0))
+
+    def _preview(self, comparisons: int) -> None:
+        for plan in self.plans:
+            plan.preview()
+        for _ in range(comparisons - len(self.plans)):
+            compare(self._group)
+
+    def _read(self) -> Iterator[Step]:
+        return map(Step, self._batches())
+
+    def _installed(self) -> contextlib.AbstractContextManager[object]:
+        """What is changed in the loader while it runs."""
+        return contextlib.nullcontext()
+
+    def _batches(self) -> Iterator[Any]:
+        iterator = None
+        while True:
+            with self._installed():
+                iterator = iter(self.loader) if iterator is None else iterator
+                batch = next(iterator, _END)
+            if batch is _END:
+                return
+            yield batch
+
+    def _pair(self, plan: Plan, batches: Iterator[Any], pieces: Iterator[Piece]) -> Iterator[Step]:
+        for batch, piece in itertools.zip_longest(batches, pieces, fillvalue=_END):
+            if batch is _END or not isinstance(piece, Piece):
+                raise MismatchError(
+                    f"{type(self.loader).__name__} gave {'fewer' if batch is _END else 'more'} batches than "
+                    "its sampler did, so they cannot be matched with their samples. Pass the DataLoader "
+                    "itself."
+                )
+            keys = plan.keys.plain(piece.positions) if self._ordered else ()
+            yield Step(batch, piece.real, keys, not plan.keys.is_bare())
+
+    def _require_order(self, plan: Plan) -> None:
+        if self._ordered and plan.loader.num_workers and not getattr(plan.loader, "in_order", True):
+            raise MismatchError(
+                "predict cannot tell which samples a batch holds with in_order=False. Remove it."
+            )
+
+
+class _KeyedReader(Reader):
+    """Reads a DataLoader with a sampler. The plan is made when the loader first asks for keys.
+
+    By then Accelerate or Fabric has set the epoch, and torch has drawn what it draws in a plain loop.
+    """
+
+    def __init__(self, loader: Any, group: Group, ordered: bool, equal_shapes: bool) -> None:
+        super().__init__(loader, group, ordered)
+        in_order = getattr(loaders.inner_loader(loader), "in_order", True)
+        self._plan, self._resumed = Plan(loader, group, equal_shapes and in_order), 0
+        self.plans = [self._plan]
+        self._require_order(self._plan)
+
+    def start(self, comparisons: int) -> None:
+        self._steps = self._read()
+        self.advance()
+        if not self._plan.was_compared:
+            compare(self._group, self._report_no_keys)
+        if self._plan.coverage.refusal or not self._plan.is_made:
+            self._report_no_keys()
+        for _ in range(comparisons - 1):
+            compare(self._group)
+
+    def count_steps(self, limit: int | None) -> int:
+        return sum(limit is None or piece.step < limit for piece in self._pieces())
+
+    def _report_no_keys(self) -> None:
+        raise self.error or MismatchError(
+            f"{type(self._plan.loader).__name__} did not ask its sampler for keys. Use a plain DataLoader."
+        )
+
+    def _installed(self) -> contextlib.AbstractContextManager[object]:
+        return self._plan.installed()
+
+    def _pieces(self) -> Iterator[Piece]:
+        # A stateful loader reads and discards the batches that its sampler does not skip.
+        yield from itertools.islice(
+            self._plan.pieces(), max(0, self._resumed - self._plan.batches_resumed), None
+        )
+
+    def _read(self) -> Iterator[Step]:
+        self._resumed = loader_names.prepare_to_resume(self._plan.loader)
+        yield from self._pair(self._plan, self._batches(), self._pieces())
+
+
+class _WrapperReader(Reader):
+    """Reads any other iterable, which may hold loaders: a prefetcher, a generator, or a loader's subclass.
+
+    It may start them late, on another thread or not at all, so the plans are made before it starts.
+    """
+
+    def __init__(self, loader: Any, group: Group, ordered: bool) -> None:
+        super().__init__(loader, group, ordered)
+        waiting, running = loaders.find_loaders(loader)
+        self.held += [*waiting, *running]
+        self.plans = [Plan(one, group) for one in [*waiting, *running] if not loaders.is_stream(one)]
+        fixed = {id(one) for one in running}
+        self._changeable = [
+            plan
+            for plan in self.plans
+            if not (id(plan.loader) in fixed or plan.is_endless or loader_names.is_stateful(plan.loader))
+        ]
+        for one in self.held:
+            dataset = getattr(loaders.inner_loader(one), "dataset", None) if one is not loader else None
+            if accelerate.is_dispatcher(loaders.without_bars(one)) or accelerate.is_stream_shard(dataset):
+                raise self._out_of_reach()
+        if ordered and self.plans:
+            if len(self.plans) > 1 or not self._changeable:
+                raise self._out_of_reach()
+            self._require_order(self.plans[0])
+
+    def read_spare_batch(self) -> list[Any]:
+        return super().read_spare_batch() if self._changeable else []
+
+    def _out_of_reach(self) -> MismatchError:
+        name = type(loaders.without_bars(self.loader)).__name__
+        refusals = [plan.coverage.refusal for plan in self.plans if plan.coverage.refusal]
+        if refusals:
+            return MismatchError(refusals[0])
+        if self._ordered:
+            return MismatchError(
+                f"predict cannot tell which samples the batches of this {name} hold. Pass a plain "
+                "DataLoader, and change its batches in the function."
+            )
+        return MismatchError(
+            f"This {name} reads a loader that pads the ranks' shards, in a way that lockstep cannot change. "
+            "Pass a plain DataLoader and change its batches in the loop, or give it a "
+            "metricsync.ShardSampler."
+        )
+
+    def _installed(self) -> contextlib.AbstractContextManager[object]:
+        stack = contextlib.ExitStack()
+        for plan in self._changeable:
+            stack.enter_context(plan.installed())
+        return stack
+
+    def _checked_batches(self) -> Iterator[Any]:
+        needed = [plan for plan in self.plans if plan.changes_batches or self._ordered]
+        if any(plan not in self._changeable for plan in needed):
+            raise self._out_of_reach()
+        if not needed:
+            self._changeable = []
+        for batch in self._batches():
+            if needed and not any(plan.was_used for plan in self.plans):
+                raise self._out_of_reach()  # it had started its loader before we came
+            yield batch
+
+    def _read(self) -> Iterator[Step]:
+        if self._ordered and self.plans:
+            return self._pair(self.plans[0], self._checked_batches(), self.plans[0].pieces())
+        return map(Step, self._checked_batches())
+
+
+def _require_whole_stream(loader: DataLoader[Any], stream: Any, group: Group) -> None:
+    """Accelerate shares out a stream on the assumption that every rank has all of it. Collective."""
+
+    def fingerprint() -> samples.Fingerprint:
+        if loader not in _stream_fingerprints:
+            _stream_fingerprints[loader] = samples.fingerprint_stream(stream)
+        return _stream_fingerprints[loader]
+
+    if (channel := channel_for(group)) is not None:
+        known = [one for one in share(channel, "lockstep's streams", fingerprint).values() if one.fields]
+        if loader_names.is_split_by_node(stream) or any(samples.number_datasets(known, expect_one=False)):
+            raise MismatchError(sharded_twice(type(stream).__name__))
+
+
+class _PreparedStreamReader(Reader):
+    """Reads a stream that Accelerate prepared with `dispatch_batches=False`."""
+
+    def __init__(self, loader: Any, group: Group, ordered: bool) -> None:
+        super().__init__(loader, group, ordered)
+        self._inner = loaders.inner_loader(loader)
+        # A stream from `datasets` with enough files is shared out by file instead, with no padding.
+        self._pads = accelerate.is_stream_shard(self._inner.dataset)
+
+    def start(self, comparisons: int) -> None:
+        if self._pads:
+            _require_whole_stream(self._inner, self._inner.dataset.dataset, self._group)
+        elif loader_names.is_split_by_node(self._inner.dataset):
+            raise MismatchError(sharded_twice("split_dataset_by_node"))
+        super().start(comparisons)
+
+    @contextlib.contextmanager
+    def _installed(self) -> Iterator[None]:
+        inner = self._inner
+        changes: dict[str, object] = {"dataset": _UnpaddedStream(inner.dataset)} if self._pads else {}
+        if self._pads and inner.persistent_workers:
+            resumes = loader_names.will_resume(inner)
+            changes[loader_names.WORKERS] = None if resumes else _unpadded_workers.get(inner)
+        with replaced(inner, **changes):
+            yield
+            if loader_names.WORKERS in changes:
+                _unpadded_workers[inner] = getattr(inner, loader_names.WORKERS)
+
+    def _read(self) -> Iterator[Step]:
+        loader_names.prepare_to_resume(self._inner)
+        for number, batch in enumerate(self._batches()):
+            yield Step(batch, keys=[number if self._pads else 0])
+
+
+class _UnpaddedStream(IterableDataset[Any]):
+    """Stands in for the data set through which Accelerate shards a stream, and has its attributes."""
+
+    def __init__(self, shard: Any) -> None:
+        vars(self)["_shard"] = shard
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_shard"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._shard, name, value)
+
+    def __len__(self) -> int:
+        return len(self._shard)
+
+    def __iter__(self) -> Iterator[Any]:
+        return accelerate.own_samples(self._shard)
+
+
+class _DispatchReader(Reader):
+    """Reads a loader whose batches Accelerate broadcasts from rank 0."""
+
+    def __init__(self, loader: Any, group: Group, ordered: bool) -> None:
+        super().__init__(loader, group, ordered)
+        self._dispatcher = loaders.without_bars(loader)
+        self._dispatch = accelerate.Dispatch(self._dispatcher)
+        self.plans = [] if loaders.is_stream(loader) else [Plan(loader, group)]
+        self._keys: list[Any] | None = None  # rank 0's, if the rows' order is asked for
+
+    def start(self, comparisons: int) -> None:
+        inner = loaders.inner_loader(self.loader)
+        if not self.plans:
+            _require_whole_stream(inner, inner.dataset, self._group)
+        self._dispatcher.set_epoch(self._dispatcher.iteration)  # as it will itself, but before the preview
+        self._preview(comparisons)
+        for plan in self.plans:
+            if plan.coverage.refusal:
+                raise MismatchError(plan.coverage.refusal)
+            if self._ordered:
+                self._keys = self._share_keys(plan)
+        self._steps = self._read()
+        self.advance()
+
+    def count_steps(self, limit: int | None) -> None:
+        return None  # so that the ranks meet on each step, and hear of an error on rank 0 at once
+
+    def read_spare_batch(self) -> list[Any]:
+        return []
+
+    def _share_keys(self, plan: Plan) -> list[Any]:
+        def list_keys() -> list[Any]:
+            self._require_order(plan)
+            if loader_names.prepare_to_resume(plan.loader):
+                raise MismatchError(
+                    "predict cannot resume a loader with dispatch_batches=True. Start it afresh."
+                )
+            pieces = plan.pieces() if self._dispatcher.state.process_index == 0 else ()
+            return [key for piece in pieces for key in plan.keys.plain(piece.positions)]
+
+        return max(share(channel_for(self._group), "the dispatcher's keys", list_keys).values(), key=len)
+
+    def _installed(self) -> contextlib.AbstractContextManager[object]:
+        stack = contextlib.ExitStack()
+        stack.enter_context(self._dispatch.installed())
+        for plan in self.plans if self._ordered else ():
+            stack.enter_context(plan.installed())
+        return stack
+
+    def _read(self) -> Iterator[Step]:
+        done = 0
+        with contextlib.suppress(accelerate.NothingToDispatch):
+            for whole in self._batches():
+                batch, own, rows = self._dispatch.cut(whole)
+                keys = [done] if self._keys is None else self._keys[done + own.start : done + own.stop]
+                yield Step(batch, bool(own), keys, self._keys is not None)
+                done += rows
+        if self._dispatch.error:
+            raise self._dispatch.error
+        if self._keys is not None and done != len(self._keys) and not loaders.drops_samples(self.loader):
+            raise MismatchError(
+                f"The dispatcher gave {done} rows for {len(self._keys)} samples, so predict cannot match "
+                "them. Pass dispatch_batches=False to Accelerate."
+            )
