@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 
 def draw(times: dict[str, dict[str, float]], path: Path) -> None:
-    figure = Figure(figsize=(8, 5), layout="tight")
+    figure = Figure(figsize=(8, 1.4 + 0.6 * len(times)), layout="tight")
     axes = figure.subplots()
     contenders = list(dict.fromkeys(name for row in times.values() for name in row))
     height = 0.8 / len(contenders)
@@ -23,7 +23,7 @@ def draw(times: dict[str, dict[str, float]], path: Path) -> None:
     axes.set_yticks([index + 0.4 - height / 2 for index in range(len(times))], list(times))
     axes.set(xscale="log", xlabel="Milliseconds (shorter is better)")
     axes.invert_yaxis()
-    axes.legend()
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(contenders), frameon=False)
     figure.savefig(path)
 
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
 
 from metricsync.tools import bench, check, crowd, overhead
-from metricsync.tools.computes import COMPUTES
 from metricsync.tools.launch import launch
 from metricsync.tools.workloads import WORKLOADS
 
 
-def _ranks(text: str) -> int:
-    if not text.isdigit() or int(text) < 2:
-        raise argparse.ArgumentTypeError(f"{text!r}: give a whole number, at least 2")
+def _ranks(text: str, fewest: int = 2) -> int:
+    if not text.isdigit() or int(text) < fewest:
+        raise argparse.ArgumentTypeError(f"{text!r}: give a whole number, at least {fewest}")
     return int(text)
 
 
@@ -28,18 +28,21 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     checking = commands.add_parser("check", help=check.__doc__)
     timing = commands.add_parser("bench", help=bench.__doc__)
-    for command in (checking, timing):
-        command.add_argument("--ranks", type=_ranks, default=4, help="gloo ranks to spawn without torchrun")
+    for command, ranks in ((checking, _ranks), (timing, functools.partial(_ranks, fewest=1))):
+        command.add_argument("--ranks", type=ranks, default=4, help="gloo ranks to spawn without torchrun")
         command.add_argument("--backend", help="under torchrun; by default the accelerator's, or gloo")
     checking.add_argument("--timeout", type=_positive, default=60, help="seconds to wait for a rank")
+    timing.set_defaults(suite="sync")
     timing.add_argument(
-        "--workload", choices=[*WORKLOADS, *COMPUTES], action="append", help="by default, all syncs"
+        "--workload", choices=WORKLOADS, action="extend", nargs="+", help="by default, the syncs"
     )
-    timing.add_argument("--whole", action="store_true", help="time all the whole computes instead")
-    timing.add_argument("--scale", type=_positive, default=1, help="multiplies each workload's size")
+    timing.add_argument(
+        "--whole", dest="suite", action="store_const", const="whole", help="the whole computes"
+    )
+    timing.add_argument("--scale", type=_positive, nargs="+", default=[1], help="multiples of each size")
     timing.add_argument("--seconds", type=_positive, default=2, help="time spent on each contender")
     timing.add_argument("--against", choices=("nothing", "stock", "peers"), default="stock")
-    timing.add_argument("--memory", action="store_true", help="also measure memory; for computes, on Linux")
+    timing.add_argument("--memory", action="store_true", help="also measure memory; needs Linux")
     timing.add_argument("--json", metavar="FILE", help="also write the times there")
     commands.add_parser("bench-overhead", help=overhead.__doc__)
     commands.add_parser("bench-roll-call", help=crowd.__doc__).add_argument(

@@ -1,93 +1,130 @@
-"""Time one state sync or one whole compute, beside stock torchmetrics or the other libraries."""
+"""Time a state sync, a whole compute or a training loop, beside stock torchmetrics or the other libraries."""
 
 from __future__ import annotations
 
 import argparse
 import ctypes
+import importlib.util
 import json
 import math
 import statistics
 import time
-import tracemalloc
-import warnings
-from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.profiler import ProfilerActivity, profile
 
 from metricsync.compat.torch_names import wait_for_stream
-from metricsync.tools import computes, workloads
-from metricsync.tools.contenders import Sync, contenders
+from metricsync.tools.contenders import Call, Setup
 from metricsync.tools.launch import describe_job, say
+from metricsync.tools.workloads import WORKLOADS
 
 _TURNS = 5  # contenders take turns, so that a slow spell of the machine falls on all of them
-
-
-Row = dict[str, float]  # milliseconds, by contender
-
-
-class WrongValue(Exception):
-    """Raised on every rank."""
+_MOST_CALLS_IN_A_TURN = 200
 
 
 def run(device: torch.device, options: argparse.Namespace) -> int:
     describe_job(device)
-    say("milliseconds: the median, over repeats, of the slowest rank")
-    table: dict[str, Row] = {}
-    for name in options.workload or (computes.COMPUTES if options.whole else workloads.WORKLOADS):
-        if reason := computes.why_unavailable(name):
-            say(f"{name:12}{reason}")
+    say("Times are the median, over repeats, of the slowest rank.")
+    table: dict[str, dict[str, float]] = {}
+    for name in options.workload or [name for name, one in WORKLOADS.items() if one.suite == options.suite]:
+        workload, rows = WORKLOADS[name], []
+        if workload.needs and not importlib.util.find_spec(workload.needs):
+            say(f"{name:20}needs {workload.needs}")
             continue
-        measure = _measure_compute if name in computes.COMPUTES else _measure_sync
-        try:
-            table[name], memory = measure(name, device, options)
-        except WrongValue as contender:
-            say(f"{contender} gave a wrong value for {name}.")
-            return 1
-        columns = "".join(f"{contender} {found:.2f}  " for contender, found in table[name].items())
-        say(f"{name:12}{columns}{memory}")
+        for scale in options.scale:
+            torch.manual_seed(dist.get_rank())
+            timers = {
+                contender: _Timer(call, device, options.memory)
+                for contender, call in workload.contenders(Setup(scale, device, options.against)).items()
+            }
+            if disagreement := _find_disagreement(timers, device):
+                say(f"{disagreement} gave different values for {name}.")
+                return 1
+            for turn in range(1, _TURNS + 1):
+                for timer in timers.values():
+                    timer.repeat(options.seconds * turn / _TURNS)
+            title = name if scale == 1 else f"{name} x{scale:g}"
+            table[title] = {one: timer.milliseconds() / workload.steps for one, timer in timers.items()}
+            rows.append(table[title])
+            cells = [
+                f"{contender} {milliseconds:,.{2 if milliseconds < 100 else 0}f} ms"
+                + (f" ({milliseconds / rows[0][contender]:.1f} times the first)" if len(rows) > 1 else "")
+                + (f", {timers[contender].mebibytes:.0f} MiB" if options.memory else "")
+                for contender, milliseconds in table[title].items()
+            ]
+            say(f"{title:20}{' | '.join(cells)}")
+            timers.clear()  # so that the states are freed before the next are made
     if options.json and dist.get_rank() == 0:
         Path(options.json).write_text(json.dumps(table, indent=2) + "\n")
     return 0
 
 
-def _measure_sync(name: str, device: torch.device, options: argparse.Namespace) -> tuple[Row, str]:
-    workload = workloads.build(name, dist.get_rank(), options.scale, device)
-    syncs = contenders(workload, options.against)
-    own = [{key: state.value for key, state in states.items()} for states in workload]
-    expected = _over_ranks(_checksum(own), dist.ReduceOp.SUM, device)
-    for contender, sync in syncs.items():
-        _require(math.isclose(_checksum(sync()), expected, rel_tol=1e-6), contender, device)
-    times: dict[str, list[float]] = {contender: [] for contender in syncs}
-    for _ in range(_TURNS):
-        for contender, sync in syncs.items():
-            times[contender] += _time(sync, options.seconds / _TURNS, device)
-    memory = (
-        f"| metricsync allocates {_allocated(syncs['metricsync']) / 2**20:.2f} MiB" if options.memory else ""
-    )
-    return {contender: _milliseconds(found) for contender, found in times.items()}, memory
+class _Timer:
+    """Times one contender on all ranks. The first call gives its value and its memory, and warms it up.
 
+    If a call returns a future, the clock stops at the return, and the future is awaited before the next call.
+    """
 
-def _measure_compute(name: str, device: torch.device, options: argparse.Namespace) -> tuple[Row, str]:
-    row, peaks, expected = {}, [], None
-    for contender, compute in computes.contenders(name, options.scale, device, options.against):
-        before = _restart_resident_peak() if options.memory else 0
+    def __init__(self, call: Call, device: torch.device, measures_memory: bool) -> None:
+        self._call, self._device = call, device
+        self._times: list[float] = []
+        self._spent = 0.0
+        before = _restart_resident_peak() if measures_memory else 0
+        values = self._time_one_call()
+        self.mebibytes = _most(_resident_peak() - before, device) if measures_memory else math.nan
+        self.checksums = {key: _checksum(value) for key, value in values.items()}
+
+    def repeat(self, until_spent: float) -> None:
+        for _ in range(_MOST_CALLS_IN_A_TURN):
+            if self._spent >= until_spent:
+                break
+            self._time_one_call()
+
+    def milliseconds(self) -> float:
+        """The first call counts only if it left no time for another."""
+        return 1000 * statistics.median(self._times[1:] or self._times)
+
+    def _time_one_call(self) -> dict[Any, Any]:
+        dist.barrier()
         start = time.perf_counter()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The ``compute`` method")
-            found = _checksum(compute())
-            first = _over_ranks(time.perf_counter() - start, dist.ReduceOp.MAX, device)
-            if options.memory:
-                peaks.append(
-                    f"{contender} {_over_ranks(_resident_peak() - before, dist.ReduceOp.MAX, device):.0f}"
-                )
-            row[contender] = _milliseconds(_time(compute, options.seconds - first, device) or [first])
-        expected = found if expected is None else expected
-        _require(math.isclose(found, expected, abs_tol=1e-3), contender, device)
-    return row, f"| peak MiB: {', '.join(peaks)}" if peaks else ""
+        result = self._call()
+        if self._device.type != "cpu":
+            wait_for_stream(self._device)
+        held_up = time.perf_counter() - start
+        values: dict[Any, Any] = result.result() if isinstance(result, Future) else result
+        self._spent += _most(time.perf_counter() - start, self._device)
+        self._times.append(_most(held_up, self._device))
+        return values
+
+
+def _find_disagreement(timers: dict[str, _Timer], device: torch.device) -> str | None:
+    """The same on every rank. A contender may leave out some of the first one's values."""
+    first, *others = timers
+    expected = timers[first].checksums
+    for other in others:
+        agrees = all(
+            math.isclose(checksum, expected.get(key, math.nan), rel_tol=1e-6, abs_tol=1e-4)
+            for key, checksum in timers[other].checksums.items()
+        )
+        if _most(not agrees, device):
+            return f"{first} and {other}"
+    return None
+
+
+def _checksum(value: Any) -> float:
+    if isinstance(value, torch.Tensor):
+        return value.sum(dtype=torch.float64).item()
+    return sum(map(_checksum, value.values() if isinstance(value, dict) else value))
+
+
+def _most(value: float, device: torch.device) -> float:
+    """The largest on any rank."""
+    shared = torch.tensor(value, dtype=torch.float64, device=device)
+    dist.all_reduce(shared, dist.ReduceOp.MAX)
+    return shared.item()
 
 
 def _restart_resident_peak() -> float:
@@ -100,47 +137,3 @@ def _restart_resident_peak() -> float:
 def _resident_peak() -> float:
     """In MiB."""
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-
-
-def _require(is_right: bool, contender: str, device: torch.device) -> None:
-    if not _over_ranks(is_right, dist.ReduceOp.MIN, device):
-        raise WrongValue(contender)
-
-
-def _milliseconds(times: list[float]) -> float:
-    return round(1000 * statistics.median(times), 2)
-
-
-def _checksum(value: Any) -> float:
-    if isinstance(value, torch.Tensor):
-        return value.sum(dtype=torch.float64).item()
-    return sum(map(_checksum, value.values() if isinstance(value, dict) else value))
-
-
-def _over_ranks(value: float, operation: Any, device: torch.device) -> float:
-    shared = torch.tensor(value, dtype=torch.float64, device=device)
-    dist.all_reduce(shared, operation)
-    return shared.item()
-
-
-def _time(sync: Callable[[], object], seconds: float, device: torch.device) -> list[float]:
-    times: list[float] = []
-    while sum(times) < seconds and len(times) < 200:
-        dist.barrier()
-        start = time.perf_counter()
-        sync()
-        if device.type != "cpu":
-            wait_for_stream(device)
-        times.append(_over_ranks(time.perf_counter() - start, dist.ReduceOp.MAX, device))
-    return times
-
-
-def _allocated(sync: Sync) -> int:
-    """An upper bound on one sync's host memory: all that torch allocates, plus Python's and numpy's peak."""
-    tracemalloc.start()
-    sync()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        sync()
-    return peak + sum(max(0, event.self_cpu_memory_usage) for event in recording.events() or ())

@@ -1,31 +1,79 @@
-"""The ways to sync a workload. Each returns a function that syncs once and gives each metric's states."""
+"""The ways of doing a workload that the benchmark compares. Ours come first."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib.util
-from collections.abc import Callable
-from typing import Any
+import io
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 import metricsync
-from metricsync.tools.workloads import State, Workload
 
-Sync = Callable[[], list[dict[str, Any]]]
+Values = dict[Any, Any]
+Call = Callable[[], "Values | Future[Values]"]
+Contenders = dict[str, Call]
+Build = Callable[..., dict[str, Metric]]  # takes the options that every Metric takes
+
+
+class Setup(NamedTuple):
+    scale: float
+    device: torch.device
+    against: str  # nothing, stock or peers. Some peers unpickle what other ranks send.
+
+    def scaled(self, size: int) -> int:
+        return max(1, round(size * self.scale))
+
+
+class State(NamedTuple):
+    reduction: str | None
+    value: Any
+
+
+States = dict[str, State]  # one metric's
+
+
+def syncs(metrics: list[States], setup: Setup) -> Contenders:
+    """Each call gives every metric's merged states."""
+    found = {"metricsync": _sync_with_torchmetrics(metrics, metricsync.wrap)}
+    if setup.against != "nothing":
+        found["stock"] = _sync_with_torchmetrics(metrics, lambda collection: collection)
+    if setup.against == "peers":
+        found["all_gather_object"] = functools.partial(_sync_as_objects, metrics)
+        if importlib.util.find_spec("torcheval"):
+            from metricsync.compat.torcheval_names import sync_with_torcheval
+
+            sync = sync_with_torcheval(metrics, _ready, _combine)
+            found["torcheval"] = lambda: dict(enumerate(sync()))
+        only_sums = all(state.reduction == "sum" for states in metrics for state in states.values())
+        if only_sums and importlib.util.find_spec("ignite"):
+            from ignite.distributed import all_reduce
+
+            found["ignite"] = lambda: {
+                number: [all_reduce(state.value.clone()) for state in states.values()]
+                for number, states in enumerate(metrics)
+            }
+    return found
 
 
 class _Holder(Metric):
     """Computes nothing, so that only the sync is timed."""
 
-    def __init__(self, states: dict[str, State]) -> None:
+    def __init__(self, states: States) -> None:
         super().__init__(compute_with_cache=False)
         for name, (reduction, value) in states.items():
             self.add_state(name, [] if isinstance(value, list) else torch.zeros_like(value), reduction)
         self.update(states)
 
-    def update(self, states: dict[str, State]) -> None:
+    def update(self, states: States) -> None:
         for name, state in states.items():
             setattr(self, name, state.value)
 
@@ -33,19 +81,28 @@ class _Holder(Metric):
         vars(self)["merged"] = self.metric_state
 
 
-def _torchmetrics(workload: Workload, ours: bool) -> Sync:
-    holders = [_Holder(states) for states in workload]
-    collection = MetricCollection(
-        {f"m{index}": one for index, one in enumerate(holders)}, compute_groups=False
-    )
-    if ours:
-        metricsync.wrap(collection)
+def _sync_with_torchmetrics(metrics: list[States], adopt: Callable[[MetricCollection], Any]) -> Call:
+    holders = dict(enumerate(map(_Holder, metrics)))
+    collection = adopt(MetricCollection({f"m{key}": holders[key] for key in holders}, compute_groups=False))
 
-    def sync() -> list[dict[str, Any]]:
+    def sync() -> Values:
         collection.compute()
-        return [vars(holder)["merged"] for holder in holders]
+        return {number: vars(holder)["merged"] for number, holder in holders.items()}
 
     return sync
+
+
+def _sync_as_objects(metrics: list[States]) -> Values:
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, [{name: _ready(one[name]) for name in one} for one in metrics])
+    return {
+        number: [_combine(states[name].reduction, [one[number][name] for one in everyone]) for name in states]
+        for number, states in enumerate(metrics)
+    }
+
+
+def _ready(state: State) -> Any:
+    return [torch.cat(state.value)] if state.reduction == "cat" else state.value
 
 
 def _combine(reduction: str | None, values: list[Any]) -> Any:
@@ -55,49 +112,96 @@ def _combine(reduction: str | None, values: list[Any]) -> Any:
     return torch.cat(items) if reduction == "cat" else items
 
 
-def _ready(state: State) -> Any:
-    return [torch.cat(state.value)] if state.reduction == "cat" else state.value
+def computes(build: Build, batches: Iterable[tuple[Any, ...]], setup: Setup) -> Contenders:
+    """Each call gives the values of real metrics, which have been fed the batches."""
+    ours, stock = (MetricCollection(dict(build(compute_with_cache=False))).to(setup.device) for _ in range(2))
+    metricsync.wrap(ours)
+    for batch in batches:
+        for collection in (ours,) if setup.against == "nothing" else (ours, stock):
+            collection.update(*batch)
+
+    found: Contenders = {"metricsync": ours.compute}
+    if setup.against == "peers":
+        members = dict(stock.items(copy_state=False))
+        found["rank 0"] = functools.partial(_compute_on_rank_zero, stock, build, setup.device)
+        if "map" in members and importlib.util.find_spec("ultrafast_pycocotools"):
+            found["ultrafast-pycocotools"] = functools.partial(_evaluate_in_rust, members["map"])
+    return found if setup.against == "nothing" else found | {"stock": stock.compute}
 
 
-def _gather_object(workload: Workload) -> Sync:
-    def sync() -> list[dict[str, Any]]:
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(
-            everyone, [{name: _ready(s) for name, s in states.items()} for states in workload]
+def _on_rank_zero(own: object, compute: Callable[[list[Any]], Values]) -> Values:
+    """What users write by hand: gather to rank 0, compute there, and broadcast the values."""
+    everyone: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+    dist.gather_object(own, everyone)
+    values = [compute(everyone) if everyone else {}]
+    dist.broadcast_object_list(values)
+    return values[0]
+
+
+def _compute_on_rank_zero(local: MetricCollection, build: Build, device: torch.device) -> Values:
+    members, groups = dict(local.items(copy_state=False)), list(local.compute_groups.values())
+    own: list[dict[str, Any]] = [members[first].metric_state for first, *_ in groups]
+    if "map" not in members:  # which needs its images apart
+        own = [{name: [torch.cat(batches)] for name, batches in states.items()} for states in own]
+
+    def compute(everyone: list[Any]) -> Values:
+        whole = build(sync_on_compute=False)
+        for group, *parts in zip(groups, *everyone):
+            for name in parts[0]:
+                items = [item for part in parts for item in part[name]]
+                items = [item.to(device) if isinstance(item, Tensor) else item for item in items]
+                for member in group:
+                    setattr(whole[member], name, items)
+        # Each class's own method is used, as the instance's would warn that it has seen no update.
+        results = {key: type(metric).compute(metric) for key, metric in whole.items()}
+        return dict(results["map"]) if "map" in results else results
+
+    return _on_rank_zero(own, compute)
+
+
+def _evaluate_in_rust(metric: Any) -> Values:
+    """The fastest COCO evaluator that we know. It uses every core of rank 0's machine."""
+    coco, (iou_type,) = importlib.import_module("ultrafast_pycocotools"), metric.iou_type
+
+    def columns(side: str) -> dict[str, Any]:
+        labels, boxes, masks = (getattr(metric, f"{side}_{name}") for name in ("labels", "box", "mask"))
+        first_image = dist.get_rank() * len(labels)  # ranks have equally many
+        return {
+            "images": first_image + np.arange(len(labels)).repeat([len(one) for one in labels]),
+            "labels": torch.cat(labels).cpu().numpy(),
+            "scores": torch.cat(metric.detection_scores).cpu().numpy() if side == "detection" else (),
+            "boxes": torch.cat(boxes).cpu().numpy() if boxes else (),
+            "masks": [{"size": size, "counts": code} for image in masks for size, code in image],
+        }
+
+    def evaluate(everyone: list[Any]) -> Values:
+        found, true = (
+            {key: np.concatenate([one[key] for one in side]) for key in side[0]} for side in zip(*everyone)
         )
-        return [
-            {
-                name: _combine(state.reduction, [copy[name] for copy in copies])
-                for name, state in states.items()
-            }
-            for states, copies in zip(workload, zip(*everyone))
-        ]
+        if iou_type == "bbox":  # it takes these fastest as one array
+            results = np.column_stack([found[key] for key in ("images", "boxes", "scores", "labels")])
+            objects = annotations(true, bbox=true["boxes"], area=true["boxes"][:, 2:].prod(1))
+        else:
+            results = annotations(found, segmentation=found["masks"], score=found["scores"])
+            objects = annotations(true, segmentation=true["masks"], area=coco.mask.area(list(true["masks"])))
+        height, width = true["masks"][0]["size"] if iou_type == "segm" else (0, 0)
+        data_set = {
+            "images": [{"id": one, "height": height, "width": width} for one in set(true["images"].tolist())],
+            "categories": [{"id": one} for one in set(true["labels"].tolist())],
+            "annotations": [one | {"id": number, "iscrowd": 0} for number, one in enumerate(objects, 1)],
+        }
+        with contextlib.redirect_stdout(io.StringIO()):
+            truth = coco.COCO(data_set)
+            evaluator = coco.COCOeval(truth, truth.loadRes(results), iou_type)
+            evaluator.params.iouThrs = np.array(metric.iou_thresholds)
+            evaluator.params.recThrs = np.array(metric.rec_thresholds)
+            evaluator.evaluate()
+            evaluator.accumulate()
+            evaluator.summarize()
+        return dict(zip(("map", "map_50", "map_75"), torch.tensor(evaluator.stats[:3])))
 
-    return sync
+    def annotations(side: dict[str, Any], **more: Any) -> Any:
+        fields = {"image_id": side["images"], "category_id": side["labels"], **more}
+        return [dict(zip(fields, row)) for row in zip(*(column.tolist() for column in fields.values()))]
 
-
-def _ignite(workload: Workload) -> Sync:
-    from ignite.distributed import all_reduce
-
-    return lambda: [{name: all_reduce(s.value.clone()) for name, s in states.items()} for states in workload]
-
-
-def _torcheval(workload: Workload) -> Sync:
-    from metricsync.compat.torcheval_names import sync_with_torcheval
-
-    return sync_with_torcheval(workload, _ready, _combine)
-
-
-def contenders(workload: Workload, against: str) -> dict[str, Sync]:
-    """Peers are timed only on request, because some of them unpickle what other ranks send."""
-    found = {"metricsync": _torchmetrics(workload, ours=True)}
-    if against != "nothing":
-        found["stock"] = _torchmetrics(workload, ours=False)
-    if against == "peers":
-        found["all_gather_object"] = _gather_object(workload)
-        if importlib.util.find_spec("torcheval"):
-            found["torcheval"] = _torcheval(workload)
-        only_sums = all(state.reduction == "sum" for states in workload for state in states.values())
-        if only_sums and importlib.util.find_spec("ignite"):
-            found["ignite"] = _ignite(workload)
-    return found
+    return _on_rank_zero((columns("detection"), columns("groundtruth")), evaluate)

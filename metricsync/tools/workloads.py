@@ -1,45 +1,52 @@
-"""The states that the benchmark syncs: one rank's share of some common evaluations."""
+"""What the benchmark times. Sizes are those of one rank's share, and tensors are made on its device."""
 
 from __future__ import annotations
 
+import importlib.util
+import sys
+import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
+from torchmetrics import Metric, classification, regression, retrieval
+
+from metricsync.tools import contenders
+from metricsync.tools.contenders import Contenders, Setup, State, States
 
 
-class State(NamedTuple):
-    reduction: str | None
-    value: Any
+class Workload(NamedTuple):
+    suite: str  # sync, whole or loop
+    contenders: Callable[[Setup], Contenders]
+    needs: str = ""  # an optional package
+    steps: int = 1  # in one call of a contender. Times are for one step.
 
 
-Workload = list[dict[str, State]]  # each metric's states
+# States, for the sync alone.
 
 
-def _scalar(rank: int, scale: float) -> Workload:
-    return [{"total": State("sum", torch.full((max(1, round(scale)),), rank + 1.0).squeeze())}]
+def _one_sum(setup: Setup) -> list[States]:
+    return [{"total": State("sum", torch.full((setup.scaled(1),), dist.get_rank() + 1.0).squeeze())}]
 
 
-def _collection(rank: int, scale: float) -> Workload:
+def _small_sums(setup: Setup) -> list[States]:
+    names = "tp", "fp", "tn", "fn"
     return [
-        {name: State("sum", torch.randint(1000, (10,))) for name in ("tp", "fp", "tn", "fn")}
-        for _ in range(max(1, round(20 * scale)))
+        {name: State("sum", torch.randint(1000, (10,))) for name in names} for _ in range(setup.scaled(20))
     ]
 
 
-def _roc(rank: int, scale: float) -> Workload:
-    samples = max(1, round((970_000 + 20_000 * (rank % 4)) * scale))
+def _scores_and_labels(setup: Setup) -> list[States]:
+    samples = setup.scaled(970_000 + 20_000 * (dist.get_rank() % 4))
     columns = {"preds": torch.rand(samples), "target": torch.randint(2, (samples,))}
-    return [
-        {
-            name: State("cat", [part.clone() for part in column.split(4096)])
-            for name, column in columns.items()
-        }
-    ]
+    return [{name: State("cat", [one.clone() for one in columns[name].split(4096)]) for name in columns}]
 
 
-def _detection(rank: int, scale: float) -> Workload:
-    found = torch.randint(1, 101, (max(1, round(100 * scale)),)).tolist()
+def _detections(setup: Setup) -> list[States]:
+    found = torch.randint(1, 101, (setup.scaled(100),)).tolist()
     return [
         {
             "boxes": State(None, [torch.rand(count, 4) for count in found]),
@@ -49,32 +56,123 @@ def _detection(rank: int, scale: float) -> Workload:
     ]
 
 
-def _matrix(rank: int, scale: float) -> Workload:
-    classes, samples = max(2, round(1000 * scale**0.5)), max(1, round(250_000 * scale))
+def _confusion_matrix(setup: Setup) -> list[States]:
+    classes, samples = max(2, round(1000 * setup.scale**0.5)), setup.scaled(250_000)
     truth, noise = torch.randint(classes, (2, samples))
     cells = truth * classes + torch.where(torch.rand(samples) < 0.8, truth, noise)
     return [{"confmat": State("sum", cells.bincount(minlength=classes**2).view(classes, classes))}]
 
 
-def _dense_floats(rank: int, scale: float) -> Workload:
-    return [{"moments": State("sum", torch.rand(max(1, round(1_000_000 * scale))))}]
+def _dense_floats(setup: Setup) -> list[States]:
+    return [{"moments": State("sum", torch.rand(setup.scaled(1_000_000)))}]
 
 
-WORKLOADS: dict[str, Callable[[int, float], Workload]] = {
-    "scalar": _scalar,
-    "collection": _collection,
-    "roc": _roc,
-    "detection": _detection,
-    "matrix": _matrix,
-    "floats": _dense_floats,
+def _sync(draw_states: Callable[[Setup], list[States]]) -> Workload:
+    def prepare(setup: Setup) -> Contenders:
+        with setup.device:
+            metrics = draw_states(setup)
+        return contenders.syncs(metrics, setup)
+
+    return Workload("sync", prepare)
+
+
+# Batches, for whole computes.
+
+
+def _clicks(_: Setup) -> tuple[Tensor, Tensor]:
+    chance = torch.rand(20_000) ** 12
+    return chance, torch.bernoulli(chance).long()
+
+
+def _hundred_classes(_: Setup) -> tuple[Tensor, Tensor]:
+    probabilities = (2 * torch.randn(1000, 100)).softmax(1)
+    return probabilities, probabilities.multinomial(1).squeeze(1)
+
+
+def _search_results(setup: Setup) -> tuple[Tensor, Tensor, Tensor]:
+    relevance = torch.rand(4000)
+    return relevance, torch.bernoulli(relevance / 4).long(), torch.randint(setup.scaled(6000), (4000,))
+
+
+def _correlated(_: Setup, pairs: int = 10_000) -> tuple[Tensor, Tensor]:
+    signal, noise = torch.randn(2, pairs)
+    return signal + noise, signal.clone()
+
+
+def _images(_: Setup, with_masks: bool = False) -> tuple[list[dict[str, Tensor]], list[dict[str, Tensor]]]:
+    """Ten images of eight objects, each of which is detected five times. A mask is an ellipse in its box."""
+    truths = [{"boxes": 20 + 100 * torch.rand(8, 4), "labels": torch.randint(40, (8,))} for _ in range(10)]
+    found = [
+        {
+            "boxes": truth["boxes"].repeat_interleave(5, 0) * (0.85 + 0.3 * torch.rand(40, 4)),
+            "labels": truth["labels"].repeat_interleave(5),
+            "scores": torch.rand(40),
+        }
+        for truth in truths
+    ]
+    for image in found + truths if with_masks else ():
+        left, top, width, height = image["boxes"][:, :, None].unbind(1)
+        across, down = (
+            (2 * (torch.arange(240) - left) / width - 1),
+            (2 * (torch.arange(240) - top) / height - 1),
+        )
+        image["masks"] = (across[:, :, None] ** 2 < 1 - down[:, None] ** 2).mT  # the encoder reads columns
+    return found, truths
+
+
+def _mean_average_precision(**options: Any) -> Metric:
+    """Boxes given as xywh need no conversion, so the benchmark can do without torchvision."""
+    from torchmetrics.detection import mean_ap
+
+    if not importlib.util.find_spec("torchvision"):
+        sys.modules["torchvision.ops"] = types.ModuleType("torchvision.ops")
+        vars(sys.modules["torchvision.ops"])["box_convert"] = lambda boxes, **_: boxes
+        vars(mean_ap).update({name: True for name in vars(mean_ap) if name.startswith("_TORCHVISION")})
+    return mean_ap.MeanAveragePrecision(box_format="xywh", **options)
+
+
+def _whole(
+    draw_batch: Callable[[Setup], tuple[Any, ...]], batches: int, **members: Callable[..., Metric]
+) -> Workload:
+    def build(**options: Any) -> dict[str, Metric]:
+        return {name: member(**options) for name, member in members.items()}
+
+    def draw(setup: Setup) -> tuple[Any, ...]:
+        with setup.device:
+            return draw_batch(setup)
+
+    def prepare(setup: Setup) -> Contenders:
+        return contenders.computes(build, (draw(setup) for _ in range(setup.scaled(batches))), setup)
+
+    return Workload("whole", prepare, needs="pycocotools" if "map" in members else "")
+
+
+_AREAS = {"auroc": classification.BinaryAUROC, "precision": classification.BinaryAveragePrecision}
+_REPORT: dict[str, Callable[..., Metric]] = {
+    **_AREAS,
+    "recall": partial(classification.BinaryRecallAtFixedPrecision, 0.5),
+    "sensitivity": partial(classification.BinarySensitivityAtSpecificity, 0.9),
+    "specificity": partial(classification.BinarySpecificityAtSensitivity, 0.9),
+    "calibration": classification.BinaryCalibrationError,
 }
 
-
-def build(name: str, rank: int, scale: float, device: torch.device) -> Workload:
-    torch.manual_seed(rank)
-
-    def moved(value: Any) -> Any:
-        return [item.to(device) for item in value] if isinstance(value, list) else value.to(device)
-
-    metrics = WORKLOADS[name](rank, scale)
-    return [{key: State(rule, moved(value)) for key, (rule, value) in states.items()} for states in metrics]
+WORKLOADS = {
+    "scalar": _sync(_one_sum),
+    "collection": _sync(_small_sums),
+    "scores": _sync(_scores_and_labels),
+    "detection": _sync(_detections),
+    "matrix": _sync(_confusion_matrix),
+    "floats": _sync(_dense_floats),
+    "auroc": _whole(_clicks, 100, **_AREAS),
+    "classes": _whole(_hundred_classes, 20, auroc=partial(classification.MulticlassAUROC, 100)),
+    "retrieval": _whole(_search_results, 20, ndcg=partial(retrieval.RetrievalNormalizedDCG, top_k=10)),
+    "spearman": _whole(_correlated, 50, rho=regression.SpearmanCorrCoef),
+    "roc": _whole(_clicks, 50, roc=classification.BinaryROC),
+    "report": _whole(_clicks, 25, **_REPORT),
+    "users": _whole(_search_results, 20, auroc=partial(retrieval.RetrievalAUROC, "skip")),
+    "kendall": _whole(partial(_correlated, pairs=400), 20, tau=regression.KendallRankCorrCoef),
+    "boxes": _whole(_images, 20, map=_mean_average_precision),
+    "masks": _whole(
+        partial(_images, with_masks=True), 6, map=partial(_mean_average_precision, iou_type="segm")
+    ),
+}

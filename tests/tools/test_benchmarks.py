@@ -1,23 +1,48 @@
 """The benchmarks run, and the roll call's traffic grows no faster than its ranks."""
 
-import argparse
 import json
+import runpy
+from unittest import mock
 
 import pytest
 import torch
+from commands import ROOT
+from helpers import on_ranks, rank
 
+from metricsync.__main__ import _parser
 from metricsync.tools import bench, crowd
+from metricsync.tools.workloads import WORKLOADS, Workload
+
+CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize(("whole", "scale", "rows"), [(False, 0.005, 6), (True, 0.004, 5)])
-def test_the_benchmark_times_every_workload(ranks, tmp_path, whole, scale, rows):
-    file, against = tmp_path / "times.json", "peers" if whole else "stock"
-    options = argparse.Namespace(
-        workload=None, whole=whole, scale=scale, seconds=0.01, against=against, memory=whole, json=file
-    )
-    assert ranks.run(bench.run, torch.device("cpu"), options) == [0, 0]
+def options(*arguments):
+    return _parser().parse_args(["bench", "--seconds", "0.01", *map(str, arguments)])
+
+
+@pytest.mark.parametrize(("flags", "rows"), [([], 6), (["--whole", "--against", "peers", "--memory"], 10)])
+def test_the_benchmark_times_every_workload(ranks, tmp_path, flags, rows):
+    file = tmp_path / "times.json"
+    assert ranks.run(bench.run, CPU, options(*flags, "--scale", 0.004, "--json", file)) == [0, 0]
     table = json.loads(file.read_text())
-    assert len(table) == rows and all({"metricsync", "stock"} <= set(row) for row in table.values())
+    assert len(table) == rows and all(len(row) > 1 and min(row.values()) > 0 for row in table.values())
+
+
+def test_the_chart_is_drawn_from_a_run_of_one_process_at_two_scales(ranks, tmp_path):
+    file, picture = tmp_path / "times.json", tmp_path / "times.png"
+    arguments = options("--workload", "scalar", "floats", "--scale", 0.1, 1, "--ranks", 1, "--json", file)
+    assert ranks.run(bench.run, CPU, arguments, world=arguments.ranks) == [0]
+    table = json.loads(file.read_text())
+    assert list(table) == ["scalar x0.1", "scalar", "floats x0.1", "floats"]
+    runpy.run_path(str(ROOT / "docs" / "chart.py"))["draw"](table, picture)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@on_ranks()
+def test_a_value_that_differs_on_one_rank_fails_the_benchmark_on_all():
+    calls = {"ours": lambda: {"value": torch.zeros(1)}, "theirs": lambda: {"value": torch.tensor(rank())}}
+    with mock.patch.dict(WORKLOADS, scalar=Workload("sync", lambda setup: calls)):
+        assert bench.run(CPU, options("--workload", "scalar")) == 1
 
 
 def test_what_a_rank_reads_and_writes_does_not_depend_on_the_number_of_ranks(ranks):
