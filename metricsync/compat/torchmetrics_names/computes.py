@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
-import sys
-import types
 import warnings
 from typing import Any
 
@@ -40,32 +37,3 @@ def score_query(metric: Any, scores: Tensor, targets: Tensor) -> Tensor:
     """A retrieval metric's own value for one query."""
     value: Tensor = metric._metric(scores, targets)
     return value
-
-
-def coco_backend_name(metric: Any) -> str:
-    return str(metric._coco_backend.backend)
-
-
-def coco_classes(metric: Any) -> tuple[Any, Any]:
-    """The `COCO` and `COCOeval` classes of a MeanAveragePrecision's backend."""
-    return metric._coco_backend.coco, metric._coco_backend.cocoeval
-
-
-def name_coco_statistics(metric: Any, statistics: Any) -> dict[str, Tensor]:
-    """COCO's twelve summary numbers, under the keys that `compute` gives them."""
-    limits = metric.max_detection_thresholds
-    return dict(metric._coco_backend._coco_stats_to_tensor_dict(statistics, "", limits))
-
-
-def box_precision(**options: Any) -> torchmetrics.Metric:
-    """MeanAveragePrecision for the benchmark.
-
-    Boxes given as xywh need no conversion, and so no torchvision.
-    """
-    from torchmetrics.detection import mean_ap
-
-    if not importlib.util.find_spec("torchvision"):
-        sys.modules["torchvision.ops"] = types.ModuleType("torchvision.ops")
-        vars(sys.modules["torchvision.ops"])["box_convert"] = lambda boxes, **_: boxes
-        vars(mean_ap).update({name: True for name in vars(mean_ap) if name.startswith("_TORCHVISION")})
-    return mean_ap.MeanAveragePrecision(box_format="xywh", **options)

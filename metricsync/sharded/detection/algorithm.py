@@ -1,0 +1,218 @@
+"""The steps of a MeanAveragePrecision's compute, and its result in torchmetrics' form."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metricsync.compat.torchmetrics_names.detection import coco_backend_name
+from metricsync.sharded.contract import Algorithm, Computed, NeedsWholeState, SharedStates
+from metricsync.sharded.detection.images import STATES, Images, read_images, state_bytes
+from metricsync.sharded.detection.matching import (
+    AREA_RANGES,
+    Matches,
+    counted_objects,
+    in_area_ranges,
+    match,
+    no_matches,
+    order_by,
+)
+from metricsync.sharded.detection.shapes import Floats, Integers
+from metricsync.sharded.detection.summary import list_statistics, summarize
+from metricsync.sharded.peers import Peers, Rounds
+from metricsync.wire import record
+
+_MATCHING_OPTIONS = ("iou_type", "iou_thresholds", "rec_thresholds", "max_detection_thresholds")
+_SAMPLED_MATCHES = 128  # from each rank, to place the cuts between the ranks' stretches
+
+# A category is a label in one of these evaluations, so that all of them share one shuffle.
+_EVALUATIONS = [("bbox", "macro"), ("bbox", "micro"), ("segm", "macro"), ("segm", "micro")]
+
+
+@record
+class _Census(NamedTuple):
+    """What a rank tells the others once it has matched its images."""
+
+    labels: Integers
+    has_detections: bool
+    has_objects: bool
+    categories: Integers
+    objects: Integers  # by category and area range
+    matches: int
+    sample: Floats  # of the matches: category, negated score, rank and row
+
+
+def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
+    first = shared.metrics[0]
+    matches, census = _match_own_images(peers, shared.metrics)
+    everyone = yield from peers.all_gather(census)
+    has_both = any(one.has_detections for one in everyone) and any(one.has_objects for one in everyone)
+    labels = np.unique(np.concatenate([one.labels for one in everyone]))
+    if not len(labels) or not (has_both or "bbox" in first.iou_type):
+        raise NeedsWholeState("there is nothing to match")
+
+    categories, objects = _total_objects([(one.categories, one.objects) for one in everyone])
+    matches = yield from _shuffle(peers, matches, _choose_cuts(everyone))
+    statistics = yield from summarize(peers, first, matches, categories, objects)
+    by_evaluation = {
+        evaluation: statistics[categories % len(_EVALUATIONS) == number]
+        for number, evaluation in enumerate(_EVALUATIONS)
+    }
+    return [Computed(functools.partial(_report, metric, by_evaluation, labels)) for metric in shared.metrics]
+
+
+def _averages(metric: Any) -> dict[str, str]:
+    """The average that torchmetrics takes for each IoU type. Once it has gone by class, it keeps to macro."""
+    return {
+        iou_type: "macro" if number and metric.class_metrics else metric.average
+        for number, iou_type in enumerate(metric.iou_type)
+    }
+
+
+def _match_own_images(peers: Peers, metrics: list[Any]) -> tuple[Matches, _Census]:
+    first = metrics[0]
+    by_class = any(metric.class_metrics for metric in metrics)
+    needed = {evaluation for metric in metrics for evaluation in _averages(metric).items()}
+    needed |= {(iou_type, "macro") for iou_type in first.iou_type if by_class}
+    thresholds, most_detections = first.iou_thresholds, first.max_detection_thresholds[-1]
+
+    parts, labels = [no_matches(len(thresholds))], np.empty(0, np.int64)
+    totals = labels, np.empty((0, len(AREA_RANGES)), np.int64)
+    has_detections = has_objects = False
+    for images in read_images(first):
+        if by_class and len(images.shapes) > 1:
+            _require_ordinary_box_areas(images)
+        labels, first_object = np.union1d(labels, images.labels), len(images.scores)
+        has_detections |= first_object > 0
+        has_objects |= first_object < len(images.labels)
+        for iou_type, average in needed if len(images.labels) else ():
+            number = _EVALUATIONS.index((iou_type, average))
+            categories = images.labels * (len(_EVALUATIONS) if average == "macro" else 0) + number
+            parts.append(match(images, iou_type, categories, thresholds, most_detections))
+            counts = np.zeros((len(categories), len(AREA_RANGES)), np.int64)
+            counts[first_object:] = counted_objects(images)
+            totals = _total_objects([totals, (categories, counts)])
+
+    matches = Matches(*map(np.concatenate, zip(*parts)))
+    count = len(matches.scores)
+    rows = np.random.default_rng(peers.rank).integers(count or 1, size=min(count, _SAMPLED_MATCHES))
+    sample = np.column_stack(
+        [matches.categories[rows], -matches.scores[rows], np.full(len(rows), peers.rank), rows]
+    )
+    return matches, _Census(labels, has_detections, has_objects, *totals, count, sample)
+
+
+def _require_ordinary_box_areas(images: Images) -> None:
+    """Going by class, torchmetrics judges a box by its mask's area. That shows only if one is in no range."""
+    if not in_area_ranges(images.shapes["bbox"].areas)[:, 0].all():
+        raise NeedsWholeState("a box has a negative or huge area")
+
+
+def _total_objects(parts: list[tuple[Integers, Integers]]) -> tuple[Integers, Integers]:
+    """The distinct categories in order, and the sum of each one's rows."""
+    categories, counts = map(np.concatenate, zip(*parts))
+    distinct, numbers = np.unique(categories, return_inverse=True)
+    sums = [np.bincount(numbers, column, len(distinct)) for column in counts.T]
+    return distinct, np.column_stack(sums).astype(np.int64)
+
+
+def _choose_cuts(everyone: list[_Census]) -> list[list[float]]:
+    """The sampled match with which each stretch but the first begins, so that they are about equally long."""
+    sample = np.concatenate([one.sample for one in everyone])
+    if not len(sample):
+        return [[0.0]] * (len(everyone) - 1)
+    weights = np.concatenate(
+        [np.full(len(one.sample), one.matches / _SAMPLED_MATCHES).clip(1) for one in everyone]
+    )
+    order = np.lexsort(sample.T[::-1])
+    so_far = weights[order].cumsum()
+    return list(
+        sample[order[so_far.searchsorted(so_far[-1] * np.arange(1, len(everyone)) / len(everyone))]].tolist()
+    )
+
+
+def _shuffle(peers: Peers, matches: Matches, cuts: list[list[float]]) -> Rounds[Matches]:
+    """This rank's stretch of all the matches. Tied scores go by rank and then by image, as in one process."""
+    order = order_by(matches.categories, matches.scores)
+
+    def key(row: int) -> list[float]:
+        return [matches.categories[row], -matches.scores[row], peers.rank, row]
+
+    counts = np.diff([0, *(bisect.bisect_left(order, cut, key=key) for cut in cuts), len(order)]).tolist()
+    columns = yield from peers.all_to_all([torch.from_numpy(one.take(order, 0)) for one in matches], counts)
+    categories, scores, *_ = received = [column.numpy() for column in columns]
+    order = order_by(categories, scores)
+    return Matches(*(column.take(order, 0) for column in received))
+
+
+def _report(metric: Any, by_evaluation: dict[tuple[str, str], Floats], labels: Integers) -> dict[str, Tensor]:
+    """As in COCO, a statistic is the mean over the categories that have it, or else -1."""
+    report: dict[str, Tensor] = {}
+    names = [statistic.name for statistic in list_statistics(metric)]
+    for iou_type, average in _averages(metric).items():
+        values = {}
+        for name, column in zip(names, by_evaluation[iou_type, average].T):
+            defined = column[~np.isnan(column)]
+            values[name] = [defined.mean() if len(defined) else -1]
+        for name in ("map", f"mar_{metric.max_detection_thresholds[-1]}"):
+            by_class = np.nan_to_num(by_evaluation[iou_type, "macro"][:, names.index(name)], nan=-1)
+            values[f"{name}_per_class"] = by_class.tolist() if metric.class_metrics else [-1]
+        prefix = f"{iou_type}_" if len(metric.iou_type) > 1 else ""
+        report |= {prefix + name: torch.tensor(value, dtype=torch.float32) for name, value in values.items()}
+    return report | {"classes": torch.tensor(labels.tolist(), dtype=torch.int32)}
+
+
+def _why_not(metric: Any) -> str | None:
+    limits = metric.max_detection_thresholds
+    if metric.extended_summary:
+        return "extended_summary returns values for every image"
+    if limits != sorted(limits) or limits[0] < 1:
+        return f"max_detection_thresholds={limits} is not covered"
+    if len(set(metric.iou_type)) < len(metric.iou_type):
+        return f"iou_type={metric.iou_type} is not covered"
+    return None
+
+
+def _shuffle_key(metric: Any) -> str:
+    return repr([coco_backend_name(metric), *(getattr(metric, option) for option in _MATCHING_OPTIONS)])
+
+
+def _samples(probe: Any, generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+    """Objects of every size, a crowd, a given area, tied scores, and an image without objects."""
+    probe.box_format, probe.warn_on_many_detections = "xywh", False
+    boxes = torch.tensor(
+        [[4.0, 4, 24, 28], [10, 20, 60, 50], [0, 0, 110, 105], [8, 16, 64, 60], [60, 60, 40, 40]]
+    )
+    labels, axis = torch.tensor([3, 3, 3, 3, 5]), torch.arange(112.0)
+
+    def shapes(boxes: Tensor) -> dict[str, Tensor]:
+        left, top, width, height = boxes[..., None, None].unbind(1)
+        masks = ((axis - left) / width - 0.5) ** 4 + ((axis[:, None] - top) / height - 0.5) ** 4 < 0.5**4
+        return {"boxes": boxes, "masks": masks}
+
+    detections, truths = [], []
+    for objects in (5, 0, 3):
+        guesses = boxes.repeat(3, 1) + torch.randint(9, (15, 4), generator=generator)
+        scores = torch.randint(5, (15,), generator=generator) / 4
+        detections.append(shapes(guesses) | {"labels": labels.repeat(3), "scores": scores})
+        truths.append(shapes(boxes[:objects]) | {"labels": labels[:objects]})
+    truths[0] |= {"iscrowd": torch.tensor([0, 0, 0, 1, 0]), "area": torch.tensor([0, 0, 0, 0, 500])}
+    yield detections, truths
+
+
+ALGORITHM = Algorithm(
+    options={"MeanAveragePrecision": (*_MATCHING_OPTIONS, "average", "class_metrics")},
+    compute=_compute,
+    samples=_samples,
+    break_even_bytes=0,
+    item_states=STATES,
+    item_bytes=state_bytes,
+    why_not=_why_not,
+    shuffle_key=_shuffle_key,
+)
