@@ -7,13 +7,15 @@ import hashlib
 import inspect
 import itertools
 import os
+import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from metricsync.compat.python_names import main_thread_frame
 
 _MOST_FRAMES = 4  # enough to see past a factory, and few enough to stop short of the launcher
+_MOST_STACKS = 1024
 _LIBRARIES = frozenset({
     "concurrent", "contextlib", "copy", "importlib", "lightning", "lightning_fabric", "lightning_utilities",
     "metricsync", "multiprocessing", "pickle", "pytorch_lightning", "runpy", "threading", "torch",
@@ -26,7 +28,13 @@ class CallSite(NamedTuple):
 
     frames: tuple[str, ...]  # equal on ranks that run the same lines
     place: str  # for messages only, because file names may differ by rank
-    digest: str  # of `frames`
+
+
+class CallStack(NamedTuple):
+    """All the user's frames that led to a call, by their exact positions."""
+
+    digest: bytes  # with the files' names, so it means something on this rank only
+    frames: str  # a short word for each frame, innermost first, which is equal on ranks that run that line
 
 
 def stack(innermost: FrameType | None = None) -> Iterator[FrameType]:
@@ -68,8 +76,40 @@ def _call_site(lines: tuple[tuple[str, str, str, int], ...]) -> CallSite:
         f"{module.replace('__mp_main__', '__main__')}.{name}:{line}" for module, name, _, line in lines
     )
     places = dict.fromkeys(f"{os.path.basename(file)}:{line}" for _, _, file, line in lines)
-    digest = hashlib.blake2b(ascii(frames).encode(), digest_size=6).hexdigest()
-    return CallSite(frames, " from ".join(list(places)[:2]), digest)
+    return CallSite(frames, " from ".join(list(places)[:2]))
+
+
+_call_stacks: dict[tuple[int, ...], tuple[CallStack, list[CodeType]]] = {}
+
+
+def find_call_stack() -> CallStack:
+    key: list[int] = []
+    frame = inspect.currentframe()
+    while frame:
+        key += id(frame.f_code), frame.f_lasti
+        frame = frame.f_back
+    if (known := _call_stacks.get(tuple(key))) is None:
+        if len(_call_stacks) >= _MOST_STACKS:
+            _call_stacks.clear()
+        frames = list(user_frames())
+        words = " ".join(_digest(_position(frame)).hex()[:6] for frame in frames) or "none"
+        digest = _digest((words, [frame.f_code.co_filename for frame in frames]))
+        # The code is kept so that no other takes its ids.
+        known = _call_stacks[tuple(key)] = CallStack(digest, words), [frame.f_code for frame in stack()]
+    return known[0]
+
+
+def _position(frame: FrameType) -> tuple[object, ...]:
+    code, module = frame.f_code, str(frame.f_globals.get("__name__")).replace("__mp_main__", "__main__")
+    if sys.version_info >= (3, 11):  # there `f_lasti` moves when the interpreter specialises a call
+        where: object = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
+    else:
+        where = frame.f_lineno, frame.f_lasti
+    return module, code.co_name, code.co_names, where  # the names tell a notebook's cells apart
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=8).digest()
 
 
 def describe_main_thread() -> str:
@@ -78,3 +118,14 @@ def describe_main_thread() -> str:
     frames = itertools.islice(user_frames(innermost), _MOST_FRAMES - 1) if innermost else ()
     places = [f"{f.f_code.co_name} ({os.path.basename(f.f_code.co_filename)}:{f.f_lineno})" for f in frames]
     return "is in " + ", called from ".join(places) if places else "is in none of the program's own code."
+
+
+def is_in_trainer_without_callback() -> bool:
+    """Found on the stack, so that Lightning need not be imported."""
+    for frame in stack():
+        if str(frame.f_globals.get("__name__")).startswith(("lightning.pytorch.", "pytorch_lightning.")):
+            callbacks = getattr(frame.f_locals.get("trainer"), "callbacks", None)
+            if callbacks is not None:
+                classes = (cls for callback in callbacks for cls in type(callback).__mro__)
+                return all(cls.__name__ != "MetricSyncCallback" for cls in classes)
+    return False

@@ -1,28 +1,62 @@
-"""Finds the metrics that an object holds, whether as submodules or in plain attributes and containers."""
+"""The one walk that finds the metrics in a thing: as submodules, in plain attributes and in containers."""
 
 from __future__ import annotations
 
 import enum
+import functools
+import itertools
+import math
+import numbers
+import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MemberDescriptorType
+from typing import NamedTuple, cast
 
+import numpy as np
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
 
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children
 
 # DDP, torch.compile, FSDP, activation checkpointing and Fabric put the user's module under these names.
 # Paths leave them out, so that a path is the same with the wrapper and without it.
 _WRAPPED_UNDER = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_hparams_initial"}  # Lightning's copy, for loggers
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_hparams_initial"}  # Lightning's copy, for loggers
 # Their objects lead to the whole program, or to data, and not to the holder's own metrics.
 _FRAMEWORKS = {"accelerate", "builtins", "lightning", "lightning_fabric", "logging", "metricsync", "numpy",
                "pytorch_lightning", "torch", "transformers"}  # fmt: skip
+CONTAINERS = (dict, list, tuple, deque)
 _DEEPEST = 4  # plain containers within one another
 _ITEMS_TRIED = 100  # a container with no metric among so many items holds data
+NO_KEY = object()
+_WORD = re.compile(r"(?!None$|True$|False$)[^\W\d][^.]*")
+
+
+class Step(NamedTuple):
+    """From a holder to one thing that it holds."""
+
+    key: object  # an attribute's name, a dict's key, or None in a sequence
+    position: int  # among the holder's items
+    name: str | None  # the key as text, or None if there is no key or it has no text that lasts
+
+    def __str__(self) -> str:
+        return str(self.position) if self.name is None else self.name
+
+
+class Place(NamedTuple):
+    """A module, and how the walk came to it."""
+
+    module: nn.Module
+    steps: tuple[Step, ...] = ()
+    parent: Place | None = None  # the nearest module around it
+
+    @property
+    def path(self) -> str:
+        return ".".join(map(str, self.steps))
 
 
 class Found(NamedTuple):
@@ -31,81 +65,153 @@ class Found(NamedTuple):
     is_inner: bool  # it is part of another that was found
 
 
-def find_metrics(holders: Mapping[str, Any]) -> list[Found]:
-    """Every metric, collection and tracker, parents first, each under the first path that leads to it."""
-    search = _Search()
+Submodules = Callable[[nn.Module], Mapping[str, nn.Module | None]]
+
+
+def walk(holders: Mapping[str, object], submodules: Submodules = children) -> list[Place]:
+    """Every module in the holders once, parents first, at the first path that leads to it.
+
+    A path starts with its holder's name, unless that is empty. The order is the same on every rank.
+    """
+    search = _Walk(submodules)
     for name, holder in holders.items():
-        search.enter(holder, name)
+        search.enter(holder, (Step(name, 0, name),) if name else (), None)
     # Submodules come first, so that a second reference in a plain container does not change a path.
-    while search.unsearched:
-        holder, path = search.unsearched.popleft()
-        search.look_in(_attributes(holder), path, _DEEPEST)
-    return search.found
+    while waiting := search.plain_holders or search.plain_metrics:
+        holder, steps, parent = waiting.popleft()
+        search.look_in(holder, steps, parent, _DEEPEST)
+    return search.places
 
 
-def metrics_in(module: nn.Module) -> Iterator[Metric]:
-    """The module, if it is a Metric, and all those inside it. `modules()` would hash their states."""
-    if isinstance(module, Metric):
-        yield module
-    for child in children(module).values():
-        if child is not None:
-            yield from metrics_in(child)
+def find_metrics(holders: Mapping[str, object]) -> list[Found]:
+    """Every metric, collection and tracker that `walk` finds."""
+    found, inside = [], set()
+    for place in walk(holders):
+        is_inner = place.parent is not None and id(place.parent.module) in inside
+        if isinstance(place.module, (Metric, MetricCollection, MetricTracker)):
+            found.append(Found(place.path, place.module, is_inner))
+        elif not is_inner:
+            continue
+        inside.add(id(place.module))
+    return found
 
 
-class _Search:
-    def __init__(self) -> None:
-        self.found: list[Found] = []
-        self.unsearched: deque[tuple[Any, str]] = deque()  # holders whose plain attributes are still to do
+def metrics_in(module: nn.Module) -> list[Metric]:
+    """The module, if it is a Metric, and all those inside it."""
+    return [place.module for place in walk({"": module}) if isinstance(place.module, Metric)]
+
+
+def key_text(key: object) -> str | None:
+    """Text that is equal for equal keys, in every process. None if the key has none, as a module has not."""
+    if isinstance(key, np.generic):
+        key = key.item()
+    if isinstance(key, str):
+        plain = str.__str__(key)  # an enum that is a string equals its value
+        return plain if _WORD.fullmatch(plain) else repr(plain)
+    if isinstance(key, numbers.Real):
+        return str(math.trunc(key)) if key % 1 == 0 else repr(float(key))
+    if isinstance(key, (tuple, frozenset)):
+        items = list(filter(None, map(key_text, key)))
+        if len(items) < len(key):
+            return None
+        return f"({', '.join(items)})" if isinstance(key, tuple) else f"{{{', '.join(sorted(items))}}}"
+    if isinstance(key, enum.Enum):
+        return f"{type(key).__name__}.{key.name}"
+    if isinstance(key, type):
+        return key.__qualname__
+    return None if isinstance(key, nn.Module) or " at 0x" in (text := repr(key)) else text
+
+
+def items_of(holder: object) -> Iterable[tuple[object, object]]:
+    """What a container or an object holds, each item behind its key. In a sequence, that is `NO_KEY`."""
+    if isinstance(holder, dict):
+        return holder.items()
+    if isinstance(holder, CONTAINERS):
+        return zip(itertools.repeat(NO_KEY), holder)
+    attributes = dict(getattr(holder, "__dict__", {}))
+    for name in _slots_of(cast(type, type(holder))):
+        attributes[name] = getattr(holder, name, None)
+    names = attributes.keys() - MODULE_ATTRIBUTES
+    if isinstance(holder, Metric):
+        names -= {*tm.BOOKKEEPING, *tm.state_names(holder)}
+    return [(name, attributes[name]) for name in sorted(names)]
+
+
+def step_to(key: object, position: int) -> Step:
+    return Step(None, position, None) if key is NO_KEY else Step(key, position, key_text(key))
+
+
+def step_to_submodule(parent: nn.Module, name: str) -> Step:
+    if name.isdecimal() and isinstance(parent, (nn.ModuleList, nn.Sequential)):
+        return Step(None, int(name), None)
+    return Step(name, 0, name)
+
+
+def may_hold_metrics(value: object) -> bool:
+    return isinstance(value, nn.Module) or _is_searched(cast(type, type(value)))
+
+
+def is_built_in(module: nn.Module) -> bool:
+    """Such a class keeps no metric in a plain attribute, and its `compute` makes no collective."""
+    return type(module).__module__.startswith(("torchmetrics.", "metricsync."))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_searched(cls: type) -> bool:
+    if issubclass(cls, CONTAINERS):
+        return not cls.__module__.startswith("metricsync.")
+    packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__[:-1]}
+    return not issubclass(cls, Tensor) and packages.isdisjoint(_FRAMEWORKS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(cls: type) -> list[str]:
+    members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
+    return [name for name, value in itertools.chain(*members) if isinstance(value, MemberDescriptorType)]
+
+
+class _Walk:
+    def __init__(self, submodules: Submodules) -> None:
+        self.places: list[Place] = []
+        # Those whose plain attributes are still to do.
+        self.plain_holders: deque[tuple[object, tuple[Step, ...], Place | None]] = deque()
+        self.plain_metrics: deque[tuple[object, tuple[Step, ...], Place | None]] = deque()
+        self._submodules = submodules
         self._seen: set[int] = set()
 
-    def enter(self, holder: Any, path: str, is_inner: bool = False) -> None:
+    def enter(self, holder: object, steps: tuple[Step, ...], parent: Place | None) -> None:
         if id(holder) in self._seen:
             return
         self._seen.add(id(holder))
-        if isinstance(holder, (Metric, MetricCollection, MetricTracker)):
-            self.found.append(Found(path, holder, is_inner))
-            is_inner = True
-        elif not is_inner:
-            self.unsearched.append((holder, path))
-        if isinstance(holder, nn.Module):
-            for key, child in sorted(children(holder).items(), key=lambda item: item[0]):
-                if child is not None:
-                    is_wrapped = key in _WRAPPED_UNDER or isinstance(holder, _PARALLEL)
-                    self.enter(child, path if is_wrapped else _join(path, key), is_inner)
-
-    def look_in(self, items: Iterable[tuple[str, Any]], path: str, depth: int) -> None:
-        for key, value in items:
-            if isinstance(value, nn.Module):
-                self.enter(value, _join(path, key))
-            elif depth and not isinstance(value, (Tensor, str, int, float)) and id(value) not in self._seen:
-                self._seen.add(id(value))
-                self.look_in(self._contents(value), _join(path, key), depth - 1)
-
-    def _contents(self, value: Any) -> Iterator[tuple[str, Any]]:
-        if not isinstance(value, (dict, list, tuple, deque)):
-            if not _belongs_to_a_framework(value):
-                yield from _attributes(value)
+        if not isinstance(holder, nn.Module):
+            self.plain_holders.append((holder, steps, parent))
             return
-        found_before = len(self.found)
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        for position, (key, item) in enumerate(items):
-            if position == _ITEMS_TRIED and len(self.found) == found_before:
+        self.places.append(place := Place(holder, steps, parent))
+        if not is_built_in(holder):
+            waiting = self.plain_metrics if isinstance(holder, Metric) else self.plain_holders
+            waiting.append((holder, steps, place))
+        inner = self._submodules(holder)
+        for name in sorted(inner):
+            if (child := inner[name]) is not None:
+                is_wrapped = name in _WRAPPED_UNDER or isinstance(holder, _PARALLEL)
+                self.enter(child, steps if is_wrapped else (*steps, step_to_submodule(holder, name)), place)
+
+    def look_in(self, holder: object, steps: tuple[Step, ...], parent: Place | None, depth: int) -> None:
+        found_before = len(self.places)
+        for step, item in self._candidates(holder, lambda: len(self.places) > found_before):
+            if isinstance(item, nn.Module):
+                self.enter(item, (*steps, step), parent)
+            elif depth and id(item) not in self._seen:
+                self._seen.add(id(item))
+                self.look_in(item, (*steps, step), parent, depth - 1)
+
+    @staticmethod
+    def _candidates(holder: object, has_found_any: Callable[[], bool]) -> Iterator[tuple[Step, object]]:
+        """A dict's come by their keys, since ranks may have filled it in different orders."""
+        items = enumerate(items_of(holder))
+        for count in (_ITEMS_TRIED, None):
+            some = itertools.islice(items, count)
+            pairs = [(step_to(key, index), item) for index, (key, item) in some if may_hold_metrics(item)]
+            yield from sorted(pairs, key=lambda pair: pair[0].name or "")
+            if isinstance(holder, CONTAINERS) and not has_found_any():
                 return
-            # The text of any other key may hold an address, which differs between ranks.
-            yield str(key if isinstance(key, (str, int, float, tuple, enum.Enum)) else position), item
-
-
-def _attributes(holder: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(holder, (dict, list, tuple)):
-        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
-        return ((str(key), item) for key, item in items)
-    attributes = getattr(holder, "__dict__", {})
-    return ((name, attributes[name]) for name in sorted(attributes) if name not in _MODULE_ATTRIBUTES)
-
-
-def _belongs_to_a_framework(value: Any) -> bool:
-    return any(str(cls.__module__).partition(".")[0] in _FRAMEWORKS for cls in type(value).__mro__[:-1])
-
-
-def _join(path: str, key: str) -> str:
-    return f"{path}.{key}" if path else key

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import logging
 import sys
@@ -13,6 +14,8 @@ import torch.distributed as dist
 from torchmetrics import Metric
 
 import metricsync
+
+gc.freeze()  # what the imports have made; a search for look-alikes' keys then has little to go through
 
 same = functools.partial(torch.testing.assert_close, equal_nan=True)
 exactly = functools.partial(same, rtol=0, atol=0)
@@ -48,9 +51,11 @@ def group_works():
     assert count.item() == world()
 
 
-def same_error(ranks, function, *args, words, **options):
-    """Every rank must return the same message, and it must hold the words."""
-    messages = [message for message in ranks.run(function, *args, **options) if message is not None]
+def same_error(ranks, function, *args, words, silent=(), **options):
+    """Every rank but the `silent` ones must return the same message, and it must hold the words."""
+    messages = ranks.run(function, *args, **options)
+    assert [index for index, message in enumerate(messages) if message is None] == list(silent), messages
+    messages = [message for message in messages if message is not None]
     assert len(set(messages)) == 1, messages
     for word in words:
         assert word in messages[0]

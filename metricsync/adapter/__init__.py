@@ -1,10 +1,15 @@
-"""Connects torchmetrics to the exchange. It binds Metric instances one by one, and changes no class."""
+"""Connects torchmetrics to the exchange. It alone reads and changes a live Metric during a sync.
 
-from metricsync.adapter.batch import metrics_computed_with, prefetch, tracked_of
+A compute is three steps, in `computing.py`: capture the states, exchange them, and compute on the result.
+"""
+
+from metricsync.adapter.batches import compute, prefetch, synced
+from metricsync.adapter.binding import restore
+from metricsync.adapter.bound import BoundMetric, bound_of, metrics_computed_with
 from metricsync.adapter.computing import compute_collection
-from metricsync.adapter.installing import install
-from metricsync.adapter.metric_adapter import restore
+from metricsync.adapter.fillers import is_uncounted, uncounted
 from metricsync.adapter.stock_copy import without_bindings
 from metricsync.adapter.sync_function import dist_sync_fn
-from metricsync.adapter.together import compute, synced
-from metricsync.adapter.wrapping import wrap
+from metricsync.adapter.wrapping import install, wrap
+
+tracked_of = bound_of

@@ -1,11 +1,14 @@
-"""Finds the metrics to bind: those in a module given to `wrap`, and those given our `dist_sync_fn`."""
+"""Decides which metrics to bind: those in a module given to `wrap`, those given our `dist_sync_fn`, and,
+after `install`, all.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
@@ -14,21 +17,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import Running
 
-from metricsync.adapter.batch import is_plain_wrapper, metrics_computed_with, tracked_of
+from metricsync.adapter.binding import bind, unshare
+from metricsync.adapter.bound import BoundMetric, Nesting, bound_of, is_plain_wrapper, metrics_computed_with
 from metricsync.adapter.computing import compute_collection
-from metricsync.adapter.metric_adapter import bind, unshare
 from metricsync.adapter.sync_function import dist_sync_fn
 from metricsync.comm import Group, as_process_group
 from metricsync.compat import torchmetrics_names as tm
-from metricsync.compat.torch_names import children, decline_child
-from metricsync.matching import Nesting, Origin, find_origin, live_metrics
+from metricsync.compat.torch_names import decline_child
+from metricsync.matching import Identity, Origin, find_origin, live_metrics
+from metricsync.search import Place, Step, is_built_in, metrics_in, step_to_submodule, walk
 
 _Module = TypeVar("_Module", bound=nn.Module)
 Path = tuple[str, ...]
 
 
-class _Place(NamedTuple):
-    """A module, and where it sits."""
+class _Member(NamedTuple):
+    """A module, and where it sits in what is being wrapped."""
 
     module: nn.Module
     path: Path = ()
@@ -68,20 +72,40 @@ def wrap(
     if name is not None and not (isinstance(name, str) and name):
         raise (ValueError if name == "" else TypeError)(f"name={name!r}: give a string that is not empty.")
     options = _Options(as_process_group(group), None if local is None else _checked_names(module, local))
-    _bind_all(_Place(module), find_origin() if name is None else Origin(name), options)
+    _bind_each(_members(_Member(module)), find_origin() if name is None else Origin(name), options)
     return module
 
 
 def bind_new(module: nn.Module) -> None:
     """Bind a metric or collection whose constructor may still be running."""
-    _bind_all(_Place(module), find_origin(module), _Options())
+    _bind_each(_members(_Member(module)), find_origin(module), _Options())
+
+
+def bind_plain_members(bound: BoundMetric) -> None:
+    """Bind the metrics that a metric has put in plain lists and dicts, which no hook of torch's reports.
+
+    Each takes its owner's ordinal, since the ranks may come to their owners in different orders.
+    """
+    if is_built_in(bound.metric):
+        return
+    owner, (_, options) = bound.identity, _wrapped.get(bound.metric, (None, _Options()))
+    members = _members(_Member(bound.metric, owner.path, bound.nesting))
+    _bind_each([member for member in members if _awaits_binding(member.module)], owner.origin, options, owner)
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    function = getattr(vars(module).get("compute"), "func", None)
+    return function is compute_collection or bound_of(module) is not None or module in _wrapped
+
+
+def _awaits_binding(module: nn.Module) -> bool:
+    return not is_wrapped(module) and isinstance(module, (Metric, MetricCollection))
 
 
 def _checked_names(module: nn.Module, local: Iterable[str]) -> tuple[str, ...]:
     if not isinstance(local, Iterable):
         raise TypeError(f"local={local!r}: give a list of state names, such as local=['errors'].")
-    names = (local,) if isinstance(local, str) else tuple(local)
-    metrics = [place.module for place in _walk(_Place(module)) if isinstance(place.module, Metric)]
+    names, metrics = (local,) if isinstance(local, str) else tuple(local), metrics_in(module)
     known = sorted({name for metric in metrics for name in tm.declared(metric)})
     if metrics and (unknown := [name for name in names if name not in known]):
         raise ValueError(
@@ -90,19 +114,23 @@ def _checked_names(module: nn.Module, local: Iterable[str]) -> tuple[str, ...]:
     return names
 
 
-def _walk(root: _Place) -> Iterator[_Place]:
-    """Each module once, at its first path in sorted order."""
-    seen: set[int] = set()
-    stack = [root]
-    while stack:
-        place = stack.pop()
-        if id(place.module) not in seen:
-            seen.add(id(place.module))
-            yield place
-            nesting = _nesting_under(place.module, place.nesting)
-            for key, child in sorted(children(place.module).items(), key=lambda item: item[0], reverse=True):
-                if child is not None and child is not dist_sync_fn:
-                    stack.append(_Place(child, (*place.path, key), nesting, place.module))
+def _members(root: _Member) -> Iterator[_Member]:
+    def member_at(place: Place) -> _Member:
+        if place.parent is None:
+            return root
+        parent = found[id(place.parent)]
+        path = root.path + tuple(map(_path_text, place.steps))
+        return _Member(place.module, path, _nesting_under(parent.module, parent.nesting), parent.module)
+
+    found: dict[int, _Member] = {}
+    for place in walk({"": root.module}):
+        if place.module is not dist_sync_fn:
+            yield found.setdefault(id(place), member_at(place))
+
+
+def _path_text(step: Step) -> str:
+    """A position is marked, because it may differ between ranks that mean the same metric. A key may not."""
+    return f"[{step.position}]" if step.name is None else step.name
 
 
 def _nesting_under(parent: nn.Module, nesting: Nesting) -> Nesting:
@@ -113,17 +141,19 @@ def _nesting_under(parent: nn.Module, nesting: Nesting) -> Nesting:
     return nesting
 
 
-def _bind_all(root: _Place, origin: Origin, options: _Options) -> None:
-    for place in _walk(root):
-        _, earlier = _wrapped.get(place.module, (None, _Options()))
-        given = {name: value for name, value in zip(options._fields, options) if value is not None}
-        _wrapped[place.module] = place.nesting, earlier._replace(**given)
-        if isinstance(place.module, MetricCollection):
-            vars(place.module)["compute"] = functools.partial(compute_collection, place.module)
-        elif isinstance(place.module, Metric):
-            _bind_metric(place.module, place, origin)
-            _apply(options, place.module)
-            _note_parent(place)
+def _bind_each(
+    members: Iterable[_Member], origin: Origin, options: _Options, owner: Identity | None = None
+) -> None:
+    given = {name: value for name, value in zip(options._fields, options) if value is not None}
+    for member in members:
+        module = member.module
+        _wrapped[module] = member.nesting, _wrapped.get(module, (None, _Options()))[1]._replace(**given)
+        if isinstance(module, MetricCollection):
+            vars(module)["compute"] = functools.partial(compute_collection, module)
+        elif isinstance(module, Metric):
+            _bind_metric(module, member, origin, owner)
+            _apply(options, module)
+            _note_parent(member)
 
 
 def _apply(options: _Options, metric: Metric) -> None:
@@ -132,17 +162,19 @@ def _apply(options: _Options, metric: Metric) -> None:
         # Put back last, so that a deep copy meets our adapter first, which tells it not to copy the group.
         own_group = attributes.pop("process_group")
         attributes["process_group"] = own_group if options.group is None else options.group
-    if options.local is not None and (tracked := tracked_of(metric)):
-        tracked.reader.keep_local(options.local)
+    if options.local is not None and (bound := bound_of(metric)):
+        bound.keep_local(options.local)
 
 
-def _bind_metric(metric: Metric, place: _Place, origin: Origin) -> None:
-    if tracked := tracked_of(metric):
-        if origin.name and (tracked.identity.origin, tracked.identity.path) != (origin, place.path):
-            live_metrics.add(tracked, origin, place.path, tracked.identity.cls)
+def _bind_metric(metric: Metric, member: _Member, origin: Origin, owner: Identity | None) -> None:
+    if bound := bound_of(metric):
+        if origin.name and (bound.identity.origin, bound.identity.path) != (origin, member.path):
+            live_metrics.add(bound, origin, member.path, bound.identity.cls)
     elif vars(metric).get("dist_sync_fn") in (None, tm.stock_gather, dist_sync_fn):
-        adapter = bind(metric, place.nesting)
-        live_metrics.add(adapter.tracked, origin, place.path, type(metric).__qualname__)
+        adapter, cls = bind(BoundMetric(metric, member.nesting)), type(metric).__qualname__
+        derived = owner and dataclasses.replace(owner, path=member.path, cls=cls)
+        if not (derived and live_metrics.add_as(adapter.bound, derived)):
+            live_metrics.add(adapter.bound, origin, member.path, cls)
         vars(metric)["dist_sync_fn"] = dist_sync_fn
         if "compute" in vars(metric):  # else `__init__` is still running, and will call the adapter
             vars(metric)["compute"] = adapter.around(metric.compute)
@@ -157,12 +189,12 @@ def _bind_metric(metric: Metric, place: _Place, origin: Origin) -> None:
         unshare(metric)
 
 
-def _note_parent(place: _Place) -> None:
-    if tracked := tracked_of(place.module):
-        if place.nesting is not Nesting.FREE:
-            tracked.nesting = place.nesting
-        if isinstance(place.parent, MetricCollection):
-            tracked.collection = weakref.ref(place.parent)
+def _note_parent(member: _Member) -> None:
+    if bound := bound_of(member.module):
+        if member.nesting is not Nesting.FREE:
+            bound.nesting = member.nesting
+        if isinstance(member.parent, MetricCollection):
+            bound.collection = weakref.ref(member.parent)
 
 
 def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -175,37 +207,68 @@ def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> Non
         return
     if child is None:
         return
-    is_wrapped = parent in _wrapped or _is_copy_of_wrapped(parent)
-    if is_wrapped or (live_metrics and isinstance(child, (Metric, nn.ModuleDict, nn.ModuleList))):
+    binds_children = is_wrapped(parent)
+    if binds_children or (live_metrics and isinstance(child, (Metric, nn.ModuleDict, nn.ModuleList))):
         nesting, options = _wrapped.get(parent, (Nesting.FREE, None))
-        place = _Place(child, (name,), _nesting_under(parent, nesting), parent)
-        _extend_paths(place)
-        if is_wrapped:
-            _bind_all(place, find_origin(parent), options or _options_of_members(parent))
-
-
-def _is_copy_of_wrapped(module: nn.Module) -> bool:
-    function = getattr(vars(module).get("compute"), "func", None)
-    return function is compute_collection or tracked_of(module) is not None
+        path = (_path_text(step_to_submodule(parent, name)),)
+        members = list(_members(_Member(child, path, _nesting_under(parent, nesting), parent)))
+        _extend_paths(members)
+        if binds_children:
+            _bind_each(members, find_origin(parent), options or _options_of_members(parent))
 
 
 def _options_of_members(copy: nn.Module) -> _Options:
     """A copy of a wrapped module has no options of its own, so a new member gets those of the others."""
-    members = metrics_computed_with(copy)
-    shared = {_Options(tracked.metric.process_group, tracked.reader.local) for tracked in members}
+    shared = {_Options(bound.metric.process_group, bound.local) for bound in metrics_computed_with(copy)}
     return shared.pop() if len(shared) == 1 else _Options()
 
 
-def _extend_paths(root: _Place) -> None:
+def _extend_paths(members: list[_Member]) -> None:
     """The key that a new metric is stored under tells it from its siblings better than an ordinal does."""
-    for place in _walk(root):
-        if tracked := tracked_of(place.module):
-            identity = tracked.identity
-            is_first_parent = tracked.has_inherited_path or identity.path == place.path[1:]
-            if is_first_parent and not identity.origin.name and not tracked.was_used:
-                tracked.has_inherited_path = False
-                live_metrics.add(tracked, identity.origin, place.path, identity.cls)
-            _note_parent(place)
+    for member in members:
+        if bound := bound_of(member.module):
+            identity = bound.identity
+            is_first_parent = bound.has_inherited_path or identity.path == member.path[1:]
+            if is_first_parent and not identity.origin.name and not bound.was_used:
+                bound.has_inherited_path = False
+                live_metrics.add(bound, identity.origin, member.path, identity.cls)
+            _note_parent(member)
 
 
 register_module_module_registration_hook(_on_assignment)
+
+_installations: set[Installation] = set()
+_undo: list[Callable[[], None]] = []
+
+
+class Installation:
+    """What `install` returns. `uninstall()`, or the end of a `with` block, undoes that call."""
+
+    def uninstall(self) -> None:
+        """Metrics that have been bound stay so. New ones are bound while any other installation lasts."""
+        _installations.discard(self)
+        while _undo and not _installations:
+            _undo.pop()()
+
+    def __enter__(self) -> Installation:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.uninstall()
+
+
+def install() -> Installation:
+    """Bind every Metric and MetricCollection that is made from now on, in any thread of this process."""
+    tm.verify()
+    if not _undo:
+        _undo.append(tm.after_construction(_bind_unless_lightnings))
+    installation = Installation()
+    _installations.add(installation)
+    return installation
+
+
+def _bind_unless_lightnings(module: nn.Module) -> None:
+    # Lightning keeps each logged value in a Metric of its own, which it reduces in its own way.
+    is_lightnings = type(module).__module__.startswith(("lightning.", "pytorch_lightning."))
+    if not (is_lightnings or bound_of(module)):
+        bind_new(module)

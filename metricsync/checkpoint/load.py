@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
 
-from metricsync.adapter import tracked_of
+from metricsync.adapter import bound_of
 from metricsync.checkpoint import format as stored
 from metricsync.checkpoint import reshard
 from metricsync.checkpoint.format import Entry, Part
@@ -21,6 +21,7 @@ from metricsync.comm import resolve_group
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import MismatchError, SyncError, name_some
 from metricsync.search import find_metrics, metrics_in
+from metricsync.state import quirks_of
 
 _REMEDY = "Build the metrics as they were when it was saved. No state has been changed."
 
@@ -106,8 +107,8 @@ def _load(holders: Mapping[str, Any], live: dict[str, nn.Module], entries: dict[
     shares = [(metric, _own_share(path, metric, entries)) for path, metric in metrics.items()]
     for metric, share in shares:
         tm_state.replace_state(metric, share.states, share.attributes, share.updates)
-        if tracked := tracked_of(metric):
-            tracked.history.note_load()
+        if bound := bound_of(metric):
+            bound.history.note_load()
     loaded = set(map(id, metrics.values()))
     for _, module, _ in find_metrics(holders):
         if isinstance(module, MetricCollection) and not loaded.isdisjoint(map(id, metrics_in(module))):
@@ -156,7 +157,7 @@ def _own_share(path: str, metric: Metric, entries: dict[str, Entry]) -> Part:
     attributes = {
         name: stored.decode(part.attributes[name], metric.device)
         for part in (*filter(None, entry.parts), *own)  # a rank with no part of its own needs them too
-        for name in tm_state.running_attributes(metric)
+        for name in quirks_of(metric).attributes
         if name in part.attributes
     }
     return Part(updates, states, attributes, {})

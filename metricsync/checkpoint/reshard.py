@@ -7,14 +7,11 @@ the metric can go on updating. That is not what a sync makes of them: it may lea
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.wrappers import Running
 
@@ -22,14 +19,9 @@ from metricsync.checkpoint.format import Part
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import StateError
-from metricsync.state import correction_for
+from metricsync.state import layout_of
 
 _Item = TypeVar("_Item")
-_PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "sum": torch.add,
-    "min": torch.minimum,
-    "max": torch.maximum,
-}
 
 
 def deal(parts: Sequence[_Item], ranks: int) -> list[Sequence[_Item]]:
@@ -41,13 +33,11 @@ def deal(parts: Sequence[_Item], ranks: int) -> list[Sequence[_Item]]:
 
 def require_foldable(label: str, metric: Metric, parts: Sequence[Part]) -> None:
     """Refuse states that cannot be folded. It looks at all the parts, so that every rank decides alike."""
-    if isinstance(metric, Running) or _has_own_merge(metric) or correction_for(type(metric)).pool:
+    layout = layout_of(metric)
+    if isinstance(metric, Running) or _has_own_merge(metric) or layout.quirks.pool:
         return
-    for name, reduction in tm.declared(metric).items():
-        values, rule = [part.states[name] for part in parts], tm.rule_of(reduction)
-        if isinstance(rule, str) or not all(isinstance(value, Tensor) for value in values):
-            continue
-        if not _merges_in_stages(rule, values):
+    for name, reduction in layout.reductions.items():
+        if not reduction.can_fold([part.states[name] for part in parts]):
             raise StateError(
                 f"{label} cannot resume on fewer ranks than saved it: its state {name!r} has no reduction "
                 "that can be applied twice. Resume on as many ranks, or give the class a merge_state method."
@@ -63,40 +53,12 @@ def fold(label: str, metric: Metric, parts: Sequence[Part]) -> tuple[int, dict[s
         return _fold_windows(label, metric, parts)
     if _has_own_merge(metric):
         return updates, _fold_with_own_merge(metric, parts)
-    weights = [max(part.updates, 1) for part in parts]
+    layout, counts = layout_of(metric), [max(part.updates, 1) for part in parts]
     states = {
-        name: _fold_state(tm.rule_of(reduction), [part.states[name] for part in parts], weights)
-        for name, reduction in tm.declared(metric).items()
+        name: reduction.fold([layout.quirks.as_sent(name, part.states[name]) for part in parts], counts)
+        for name, reduction in layout.reductions.items()
     }
-    pool = correction_for(type(metric)).pool
-    return updates, states | (pool(states) if pool else {})
-
-
-def _fold_state(rule: Any, values: list[Any], weights: list[int]) -> Any:
-    if not all(isinstance(value, Tensor) for value in values):
-        return [item for value in values for item in ([value] if isinstance(value, Tensor) else value)]
-    if rule == "cat":
-        return torch.cat([torch.atleast_1d(value) for value in values])
-    if isinstance(rule, str) and rule in _PAIRWISE:
-        return functools.reduce(_PAIRWISE[rule], values)
-    if rule == "mean":
-        if all(torch.equal(value, values[0]) for value in values):
-            return values[0]
-        return sum(value * weight for value, weight in zip(values, weights)) / sum(weights)
-    if rule is None:  # older torchmetrics leaves Pearson's means without a dimension after one update
-        return torch.stack([torch.atleast_1d(value) for value in values])
-    return rule(torch.stack(values))
-
-
-def _merges_in_stages(reduction: Any, values: list[Tensor]) -> bool:
-    """Whether reducing the first two values, and then that with the rest, equals reducing them at once."""
-    if reduction is None:
-        return False
-    first = reduction(torch.stack(values[:2]))
-    if not isinstance(first, Tensor) or first.shape != values[0].shape:
-        return False
-    staged, at_once = reduction(torch.stack([first, *values[2:]])), reduction(torch.stack(values))
-    return torch.allclose(staged, at_once, rtol=1e-4, equal_nan=True)
+    return updates, states | (layout.quirks.pool(states) if layout.quirks.pool else {})
 
 
 def _has_own_merge(metric: Metric) -> bool:

@@ -18,7 +18,8 @@ from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import MismatchError, StateError, by_rank
 from metricsync.matching import share
 from metricsync.search import Found, metrics_in
-from metricsync.tensors import CPU, same_numbers
+from metricsync.state import holds_no_data, quirks_of
+from metricsync.tensors import CPU
 from metricsync.wire import copy_value
 
 
@@ -92,11 +93,11 @@ def _own_part(
                 "Keep tensors, arrays, numbers, strings and plain containers of those in a state."
             ) from None
 
-    values = {name: tm_state.local_value(metric, name) for name in tm_state.running_attributes(metric)}
+    values = {name: tm_state.local_value(metric, name) for name in quirks_of(metric).attributes}
     attributes = {name: encode(name, value) for name, value in values.items() if value is not None}
     defaults, updates = tm_state.own_defaults(metric), tm_state.count_updates(metric)
     values = {name: tm_state.local_value(metric, name) for name in defaults}
-    if as_if_reset or not (updates or any(_has_data(values[name], defaults[name]) for name in defaults)):
+    if as_if_reset or (not updates and holds_no_data(values.items(), defaults)):
         return Part(0, {}, attributes, {})
     states = {}
     for name, value in values.items():
@@ -104,15 +105,6 @@ def _own_part(
         holder = first_holders.setdefault(id(value), (path, name))
         states[name] = encode(name, value) if holder == (path, name) else ("same as", *holder)
     return Part(updates, states, attributes, default_shapes(metric))
-
-
-def _has_data(value: Any, default: Any) -> bool:
-    """`load_state_dict` and `merge_state` bring data without counting an update."""
-    if not isinstance(value, Tensor):
-        return bool(value)
-    if not isinstance(default, Tensor) or value.shape != default.shape:
-        return True
-    return not same_numbers(value, default.to(value.device))
 
 
 def _entries_of(told: dict[int, dict[str, tuple[Any, ...]]]) -> dict[str, Entry]:

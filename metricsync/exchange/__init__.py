@@ -1,5 +1,4 @@
-"""One exchange of metric states: stage, agree, move, merge. Start reading at `steps.exchange`."""
+"""Turns each rank's captured states into every metric's result. Start reading at `flow.exchange`."""
 
-from metricsync.exchange.fetching import fetch_results
-from metricsync.exchange.results import merge_alone
-from metricsync.exchange.steps import exchange
+from metricsync.exchange.flow import exchange, fetch_results
+from metricsync.exchange.merging import merge_alone

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsync.exchange.payload import MetricPayload
-from metricsync.state import LARGE, SyncableState
+from metricsync.exchange.payload import Payload
+from metricsync.state import LARGE, Layout
 from metricsync.tensors import CPU, from_bytes
 from metricsync.wire import Leaf, Message
 
 MOST_FUSED_BYTES = 2**24  # of all the ranks together
 _DTYPES = {getattr(torch, name): np.dtype(name) for name in ("int64", "float32", "float64")}
-_REDUCTIONS: dict[object, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
 @dataclass
@@ -47,40 +45,39 @@ class _Totals(NamedTuple):
     on_devices: dict[torch.device, Tensor]
 
 
-def can_fuse(states: Sequence[Sequence[SyncableState]], payloads: Sequence[MetricPayload]) -> bool:
-    if any(one.idle or one.updates is not None or one.attributes or not one.forms for one in payloads):
-        return False
-    reductions: dict[int, str] = {}
+def can_fuse(layouts: Sequence[Layout], payloads: Sequence[Payload]) -> bool:
+    rules: dict[int, str] = {}
     return all(
-        isinstance(state.reduction, str)
-        and state.reduction in _REDUCTIONS
-        and reductions.setdefault(id(form), state.reduction) == state.reduction  # a tensor has one total
+        layout.is_elementwise and not payload.idle and payload.updates is None and payload.forms
+        for layout, payload in zip(layouts, payloads)
+    ) and all(
+        rules.setdefault(id(form), reduction.name) == reduction.name  # a tensor has one total
         and type(form) is Tensor
         and form.dtype in _DTYPES
         and not form.requires_grad
         and 0 < form.numel() < LARGE
-        for state, form in zip(itertools.chain(*states), itertools.chain(*(one.forms for one in payloads)))
+        for layout, payload in zip(layouts, payloads)
+        for reduction, form in zip(layout.reductions.values(), payload.forms)
     )
 
 
 class FusedReducer:
     """Reduces the ranks' bodies to one, with one numpy call for each span, not one for each state."""
 
-    def __init__(
-        self, states: Sequence[Sequence[SyncableState]], payloads: Sequence[MetricPayload], message: Message
-    ) -> None:
+    def __init__(self, layouts: Sequence[Layout], payloads: Sequence[Payload], message: Message) -> None:
         self._size = message.size
         self._accelerators = {tensor.device for tensor in message.tensors} - {CPU}
         placed = {id(tensor): (leaf, tensor.device) for tensor, leaf in zip(message.tensors, message.leaves)}
         self._places: list[list[_Place]] = []  # for each metric
         reductions: dict[Leaf, np.ufunc] = {}
-        for own_states, payload in zip(states, payloads):
+        for layout, payload in zip(layouts, payloads):
             self._places.append([])
-            for state, form in zip(own_states, payload.forms):
+            for (name, rule), form in zip(layout.reductions.items(), payload.forms):
                 leaf, device = placed[id(form)]
                 accelerator = None if device == CPU else device
-                self._places[-1].append(_Place(state.name, leaf, _DTYPES[leaf.dtype], accelerator))
-                reductions[leaf] = _REDUCTIONS[state.reduction]
+                self._places[-1].append(_Place(name, leaf, _DTYPES[leaf.dtype], accelerator))
+                assert rule.elementwise
+                reductions[leaf] = rule.elementwise
         self._spans: list[_Span] = []
         for leaf, reduction in reductions.items():
             dtype, last = _DTYPES[leaf.dtype], self._spans[-1] if self._spans else None

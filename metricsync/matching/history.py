@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from metricsync.callsite import CallStack, find_call_stack
 from metricsync.errors import by_rank, name_ranks
+from metricsync.wire import record
 
 
+@record
 class History(NamedTuple):
     """What a rank tells the others about the time since the metric's last exchange."""
 
@@ -18,8 +21,8 @@ class History(NamedTuple):
     # These two place a rank that has missed an exchange. Running counts would make every manifest a new one.
     exchanges_modulo_3: int = 0
     resets_before_exchange: int = 0  # what `resets` was when the latest exchange set it to zero
-    call_site: str = ""  # of the `compute` that asks now, if its value would be cached
-    # How often `compute` answered from the cache, by call site.
+    call_stack: str = ""  # the frames of the `compute` that asks now, if its value would be cached
+    # How often `compute` answered from the cache, by the frames in which that call differs from this one.
     cached_reads: tuple[tuple[str, int], ...] = ()
 
 
@@ -30,7 +33,7 @@ class SyncHistory:
         self.updates_at_exchange: int | None = None
         self.resets = 0
         self.any_rank_had_data = False  # at the latest exchange, unless the metric has been reset since
-        self.sync_sites: set[str] = set()  # call sites of `compute` at which it has synced
+        self.sync_places: set[CallStack] = set()  # the calls of `compute` in which it has synced
         self._cached_reads: dict[str, int] = {}
         self._exchanges = self._resets_before_exchange = 0
         self._had_data = False
@@ -38,7 +41,7 @@ class SyncHistory:
         self._failed_since_reset = False
         self._failed_at: tuple[int, int] | None = None  # resets and updates
 
-    def summary(self, call_site: str = "") -> History:
+    def summary(self, call: CallStack | None = None) -> History:
         exchanged = self.updates_at_exchange is not None
         return History(
             holds_old_data=self._had_data and not self.resets,
@@ -47,9 +50,19 @@ class SyncHistory:
             resets=self.resets,
             exchanges_modulo_3=self._exchanges % 3,
             resets_before_exchange=self._resets_before_exchange,
-            call_site=call_site,
-            cached_reads=tuple(self._cached_reads.items()),
+            call_stack=call.frames if call else "",
+            cached_reads=self._reads_beside(call or find_call_stack()) if self._cached_reads else (),
         )
+
+    def _reads_beside(self, call: CallStack) -> tuple[tuple[str, int], ...]:
+        """The outer frames that a read shares with the call go, as they may be those of this rank's launcher."""
+        reads = []
+        for frames, count in self._cached_reads.items():
+            inner, outer = frames.split(), call.frames.split()
+            while inner and outer and inner[-1] == outer[-1]:
+                del inner[-1], outer[-1]
+            reads.append((" ".join(inner), count))
+        return tuple(reads)
 
     def has_new_data(self, updates: int) -> bool:
         return updates > 0 and (self.resets > 0 or updates != self.updates_at_exchange)
@@ -67,8 +80,8 @@ class SyncHistory:
         self.resets, self._failed_at = 0, None
         self.forget_cached_reads()
 
-    def note_cached_read(self, call_site: str) -> None:
-        self._cached_reads[call_site] = self._cached_reads.get(call_site, 0) + 1
+    def note_cached_read(self, call: CallStack) -> None:
+        self._cached_reads[call.frames] = self._cached_reads.get(call.frames, 0) + 1
 
     def forget_cached_reads(self) -> None:
         self._cached_reads.clear()
@@ -95,8 +108,11 @@ class SyncHistory:
 
 def find_epoch_conflict(histories: Sequence[tuple[int, History]]) -> str | None:
     """Why ranks with these histories may be in different epochs or calls, if they may."""
-    for site in sorted({history.call_site for _, history in histories} - {""}):
-        reads = [(rank, dict(history.cached_reads).get(site, 0)) for rank, history in histories]
+    for stack in sorted({history.call_stack for _, history in histories} - {""}):
+        reads = [
+            (rank, sum(count for frames, count in history.cached_reads if stack.startswith(frames)))
+            for rank, history in histories
+        ]
         most = max(count for _, count in reads)
         if behind := [rank for rank, count in reads if count < most]:
             return (

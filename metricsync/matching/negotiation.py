@@ -1,7 +1,7 @@
 """The follow-up rounds in which ranks that came for different things agree on what to exchange.
 
 Each rank shares its request, and then whether it can supply what the others ask for. From the same requests
-and answers, `plan.decide` gives every rank the same plan.
+and answers, `plan.decide` gives every rank the same plan. A gather comes here too, since it may meet a metric.
 """
 
 from __future__ import annotations
@@ -17,9 +17,8 @@ from metricsync.matching import plan
 from metricsync.matching.availability import availability_to_lend, find_copy
 from metricsync.matching.loans import report_void_loans
 from metricsync.matching.plan import Availability, MetricRef, Purpose, RankRequest
-from metricsync.matching.registry import live_metrics
-from metricsync.matching.request import Request
-from metricsync.matching.tracked import TrackedMetric
+from metricsync.matching.registry import TrackedMetric, live_metrics
+from metricsync.matching.request import Captured, Request
 from metricsync.wire import Message, pack
 
 _Value = TypeVar("_Value")
@@ -27,9 +26,19 @@ _Value = TypeVar("_Value")
 
 def negotiate(channel: Channel, request: Request) -> tuple[list[TrackedMetric], int | None]:
     """The metrics that this rank is to send, in the agreed order, and the agreed `dst`."""
-    refs = [_reference(metric, dict_key) for metric, dict_key in request.metrics.items()]
-    requests = _share_requests(channel, request.purpose, request.label, request.dst, refs)
+
+    def share_requests() -> list[RankRequest]:
+        refs = [_reference(metric, captured) for metric, captured in request.metrics.items()]
+        return _share_requests(channel, request.purpose, request.label, request.dst, refs)
+
+    requests = share_requests()
     plan.check_purposes(requests)
+    refs = [ref for one in requests for ref in one.metrics]
+    if any(ref.paths for ref in refs) and any(ref.keys is None for ref in refs):
+        for metric in request.metrics:  # a rank with one metric of a kind has had no cause to look
+            if metric.identity.keys is None:
+                metric.find_keys()
+        requests = share_requests()
     try:
         return _agree_on_plan(channel, request, requests)
     except OrderError:
@@ -86,88 +95,75 @@ def _share_outcome(channel: Channel, what: str, failure: str | None, value: obje
 def _share_requests(
     channel: Channel, purpose: Purpose, label: Label, dst: int | None, refs: list[MetricRef], gather: str = ""
 ) -> list[RankRequest]:
-    def describe() -> tuple[object, ...]:
-        this = threading.current_thread()
-        others = {_thread_name(thread) for thread in threading.enumerate()} - {"", _thread_name(this)}
-        return (
-            purpose.value,
-            label(),
-            dst,
-            list(map(tuple, refs)),
-            gather,
-            _thread_name(this),
-            tuple(sorted(others)),
-        )
-
-    shared = share(channel, "requests", describe).values()
-    return [
-        RankRequest(rank, Purpose(why), text, to, [MetricRef(*fields) for fields in wanted], *rest)
-        for rank, (why, text, to, wanted, *rest) in zip(channel.info.ranks, shared)
-    ]
+    this = _thread_name(threading.current_thread())
+    others = tuple(sorted({_thread_name(thread) for thread in threading.enumerate()} - {"", this}))
+    own = RankRequest(
+        channel.info.ranks[channel.info.rank], purpose, label(), dst, refs, gather, this, others
+    )
+    return list(share(channel, "requests", lambda: own).values())
 
 
 def _thread_name(thread: threading.Thread) -> str:
     """Empty for the main thread, for autograd's, which act for it, and for our own."""
-    is_the_users = thread is not threading.main_thread() and not thread.name.startswith(
-        ("Dummy-", "metricsync")
-    )
-    return thread.name if is_the_users else ""
+    is_ours_or_torchs = thread.name.startswith(("Dummy-", "metricsync"))
+    return "" if is_ours_or_torchs or thread is threading.main_thread() else thread.name
 
 
 def _agree_on_plan(
     channel: Channel, request: Request, requests: list[RankRequest]
 ) -> tuple[list[TrackedMetric], int | None]:
     asked_here = list(request.metrics)
-    copies = {_key(metric): metric for metric in asked_here}
+    copies = {ref.key: metric for ref, metric in zip(requests[channel.info.rank].metrics, asked_here)}
+    by_class: dict[str, dict[tuple[str, int], TrackedMetric]] = {}
 
-    def answer_all() -> dict[str, str]:
-        by_class: dict[str, list[TrackedMetric]] = {}
-        for metric in live_metrics:
-            by_class.setdefault(metric.identity.cls, []).append(metric)
+    def answer(ref: MetricRef) -> Availability:
+        copy = find_copy(ref, asked_here, list(by_class.get(ref.cls, {}).values()))
+        if isinstance(copy, Availability):
+            return copy
+        copies[ref.key] = copy
+        if copy in request.metrics or copy in request.cached:
+            return Availability.READY
+        return availability_to_lend(channel, copy, ref, asked_here)
+
+    def answer_all() -> dict[str, Availability]:
+        # A background request holds copies, each of which takes its original's place here.
+        for metric in (*live_metrics, *asked_here):
+            identity = metric.identity
+            by_class.setdefault(identity.cls, {})[identity.family, identity.ordinal] = metric
         answers: dict[str, Availability] = {}
         for ref in plan.contested(requests):
-            if answers.get(ref.key, Availability.READY) is not Availability.READY:
-                continue
-            copy = find_copy(ref, asked_here, by_class.get(ref.cls, []))
-            if isinstance(copy, Availability):
-                answers[ref.key] = copy
-                continue
-            copies[ref.key] = copy
-            if copy in request.metrics or copy in request.cached:
-                answers[ref.key] = Availability.READY
-            else:
-                answers[ref.key] = availability_to_lend(channel, copy, ref, asked_here)
-        return {key: answer.name for key, answer in answers.items()}
+            if answers.get(ref.key, Availability.READY) is Availability.READY:
+                answers[ref.key] = answer(ref)
+        return answers
 
     try:
-        shared = share(channel, "answers", answer_all).values()
-        agreed = plan.decide(requests, [{k: Availability[name] for k, name in one.items()} for one in shared])
+        agreed = plan.decide(requests, list(share(channel, "answers", answer_all).values()))
         return [copies[key] for key in agreed.keys[channel.info.rank]], agreed.dst
-    finally:
-        copies.clear()  # or the traceback would keep discarded metrics alive
+    finally:  # or the traceback would keep discarded metrics alive
+        copies.clear()
+        by_class.clear()
 
 
-def _key(metric: TrackedMetric) -> str:
-    """A name stands for the metric that has it now, however many had it before."""
+def _reference(metric: TrackedMetric, captured: Captured) -> MetricRef:
     identity = metric.identity
-    return identity.family if identity.origin.name and not identity.origin.frames else identity.key
-
-
-def _reference(metric: TrackedMetric, dict_key: str) -> MetricRef:
-    identity = metric.identity
+    if identity.origin.is_a_name:  # it stands for the metric that has it now, however many had it before
+        key = identity.family
+    else:
+        key = identity.text + " ".join(identity.keys.paths if identity.keys else ())
     return MetricRef(
-        key=_key(metric),
+        key=key,
         label=identity.label,
         family=identity.family,
+        keyed_family=identity.keyed_family,
         cls=identity.cls,
-        name=identity.origin.name,
+        origin=identity.origin,
         path=identity.path,
-        frames=identity.origin.frames,
+        keys=identity.keys,
         ordinal=identity.ordinal,
         family_size=live_metrics.created(identity.family),
         run=(identity.run.start, identity.run.length),
-        layout=metric.reader.layout,
+        layout=captured.layout.text,
         updates=metric.updates,
         has_new_data=metric.has_new_data,
-        dict_key=dict_key,
+        dict_key=captured.dict_key,
     )

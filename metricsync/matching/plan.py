@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metricsync.errors import OrderError, by_rank, name_some
+from metricsync.matching.registry import Keys, Origin, without_positions
+from metricsync.wire import record
 
-_NAME_THEM = "Give each metric the same name on every rank, with metricsync.wrap(metric, name=...)."
 
-
+@record
 class Purpose(enum.Enum):
     """Why a rank came to an exchange."""
 
@@ -19,16 +20,18 @@ class Purpose(enum.Enum):
     GATHER = "gather"  # a gather function, or Lightning's logged values
 
 
+@record
 class MetricRef(NamedTuple):
     """One metric that a rank asks for, with what the other ranks need to find their own copy of it."""
 
-    key: str
+    key: str  # by which the plan and the answers know it
     label: str
     family: str
+    keyed_family: str
     cls: str
-    name: str
+    origin: Origin
     path: tuple[str, ...]
-    frames: tuple[str, ...]
+    keys: Keys | None
     ordinal: int
     family_size: int  # how many siblings the rank has ever created
     run: tuple[int, int]  # the start and length of its `CreationRun`
@@ -37,7 +40,17 @@ class MetricRef(NamedTuple):
     has_new_data: bool
     dict_key: str  # its key in the dict given to `metricsync.compute`, if any
 
+    @property
+    def has_a_name(self) -> bool:
+        return self.origin.is_a_name
 
+    @property
+    def paths(self) -> set[str]:
+        """Those of the keys that it is kept under."""
+        return set(self.keys.paths) if self.keys else set()
+
+
+@record
 class RankRequest(NamedTuple):
     """All that one rank asks for."""
 
@@ -51,13 +64,14 @@ class RankRequest(NamedTuple):
     other_threads: tuple[str, ...] = ()  # the names of the rank's other threads
 
 
+@record
 class Availability(enum.Enum):
     """Whether a rank can supply a metric that some rank asks for. The values appear in error messages."""
 
     READY = "can supply it"
     UNKNOWN = "has no such metric"
     AMBIGUOUS = "has look-alikes that cannot be told apart"
-    UNFINISHED = "has not finished updating it"
+    UNFINISHED = "has updated it less often, and may not have finished"
     NO_NEW_DATA = "has not updated it since its last compute, and may have more to add"
     BUSY = "cannot lend it now"
 
@@ -102,7 +116,7 @@ def contested(requests: Sequence[RankRequest]) -> list[MetricRef]:
     agreed = {
         refs[0].key
         for refs in zip(*(request.metrics for request in requests))
-        if len({(ref.key, ref.ordinal) for ref in refs}) == 1
+        if len({(ref.key, ref.has_a_name and ref.ordinal) for ref in refs}) == 1
     }
     return list(
         dict.fromkeys(ref for request in requests for ref in request.metrics if ref.key not in agreed)
@@ -129,7 +143,11 @@ def decide(requests: Sequence[RankRequest], answers: Answers) -> Plan:
         for found in obstacles.values()
         for _, answer in found
     ):
-        remedy = f"{_NAME_THEM} For a metric that only some ranks use, pass sync_on_compute=False."
+        remedy = (
+            "Create each metric on every rank, under the same key, or give it the same name on each with "
+            "metricsync.wrap(metric, name=...). For keys that come with the data, use metricsync.ByKey or "
+            "metricsync.Scalars. For a metric that only some ranks use, pass sync_on_compute=False."
+        )
         raise _refusal(requests, remedy, obstacles)
     if requests[0].purpose == Purpose.STEP:
         raise _refusal(
@@ -139,8 +157,8 @@ def decide(requests: Sequence[RankRequest], answers: Answers) -> Plan:
     served = [request for request in requests if not any(ref.key in obstacles for ref in request.metrics)]
     if not served:
         remedy = (
-            "Update every metric before computing any, or compute them in the same order on every rank. "
-            "If a rank may have no new data, compute them together, with metricsync.compute."
+            "Compute them in the same order on every rank, or together, with metricsync.compute. Any order "
+            "works only if each rank has updated all of them, equally often, before it computes one."
         )
         raise _refusal(requests, remedy, obstacles)
     keys = sorted({ref.key for request in served for ref in request.metrics})
@@ -182,11 +200,12 @@ def _pair_by_call_order(requests: Sequence[RankRequest], answers: Answers) -> li
             return []
     positions: dict[str, int] = {}
     for position, refs in enumerate(zip(*rests)):
-        names = {ref.name for ref in refs if ref.name}
-        paths = {tuple(step for step in ref.path if not step.isdigit()) for ref in refs} - {()}
+        names = {ref.origin.name for ref in refs if ref.origin.name}
+        paths = {without_positions(ref.path) for ref in refs} - {()}
         if len({(ref.cls, ref.layout) for ref in refs}) > 1 or len(names) > 1 or len(paths) > 1:
             return []
-        if len({ref.dict_key for ref in refs} - {""}) > 1:
+        keyed = [ref.paths for ref in refs if ref.paths and not ref.dict_key]
+        if len({ref.dict_key for ref in refs} - {""}) > 1 or (keyed and not set.intersection(*keyed)):
             return []
         if any(positions.setdefault(ref.key, position) != position for ref in refs):
             return []
@@ -205,7 +224,7 @@ def _refusal(requests: Sequence[RankRequest], remedy: str, obstacles: Obstacles 
 
 
 def _describe(request: RankRequest) -> str:
-    dict_keys = [repr(ref.dict_key) for ref in request.metrics if ref.dict_key]
+    dict_keys = [repr(ref.dict_key.strip("'")) for ref in request.metrics if ref.dict_key]
     return (request.label or "no metric at all") + (
         f", under the keys {name_some(dict_keys)}" if dict_keys else ""
     )

@@ -1,53 +1,115 @@
-"""What this rank asks of an exchange."""
+"""What goes into an exchange, which is each metric's states as a value, and what comes out of it."""
 
 from __future__ import annotations
 
-import enum
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from metricsync.callsite import is_in_trainer_without_callback
 from metricsync.comm import Topic, make_topic
-from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import name_some
 from metricsync.matching.history import History
 from metricsync.matching.plan import Purpose
-from metricsync.matching.tracked import TrackedMetric
+from metricsync.matching.registry import Identity, TrackedMetric
+from metricsync.state import Layout, holds_no_data
+from metricsync.tensors import CPU
 
 
-class Need(enum.Enum):
-    """What the caller will do with the metrics that it asks for."""
+class Shardable(NamedTuple):
+    """What it takes to compute a metric in shards."""
 
-    ONE_COMPUTE = enum.auto()  # merged states will do, and so will a value that was computed in shards
-    MANY_COMPUTES = enum.auto()  # the same, but each result may be merged many times, as inside `synced`
-    STATES = enum.auto()  # a value will not do, as for `sync`
-    MEETING = enum.auto()  # no states travel: the ranks only make sure that they all came for these metrics
+    metric: Metric  # an unbound copy, with the captured states
+    description: str  # the class and its options, which must be equal on every rank
+    size: int  # of this rank's states, in bytes
+    limit: float  # this rank's `shard_above`
+
+
+class Captured(NamedTuple):
+    """One metric's states at one moment, held by reference. The defaults make a capture without states."""
+
+    identity: Identity
+    history: History
+    layout: Layout = Layout()
+    values: Sequence[object] = ()  # in the layout's order
+    defaults: Mapping[str, object] = {}
+    updates: int = 0
+    device: torch.device = CPU  # where a merged state goes if this rank's is an empty list
+    attributes: Mapping[str, object] = {}  # those that the layout's quirks name
+    is_windowed: bool = False  # Running has filled it
+    has_cached_value: bool = False  # that will do, unless another rank has news
+    shardable: Shardable | str = "the call needs the states themselves"  # or the reason why it is not
+    dict_key: str = ""  # its key in the dict given to `metricsync.compute`, if any
+
+    def is_idle(self) -> bool:
+        """Whether it has no data. This may wait for an accelerator."""
+        return not self.updates and holds_no_data(zip(self.layout.reductions, self.values), self.defaults)
+
+    def device_of(self, value: object) -> torch.device:
+        """Where the merged form of this value belongs."""
+        first = value[0] if isinstance(value, list) and value else value
+        return first.device if isinstance(first, Tensor) else self.device
 
 
 class Request(NamedTuple):
-    metrics: dict[TrackedMetric, str]  # each with its key in the dict given to `metricsync.compute`, or ""
+    """The metrics that this rank asks for in one call."""
+
+    metrics: Mapping[TrackedMetric, Captured]
     purpose: Purpose = Purpose.TOTAL
-    need: Need = Need.ONE_COMPUTE
     dst: int | None = None  # the one member of the group that needs the result
-    matched_by_dict_key: bool = False  # the ranks have agreed on the dict keys, so identities do not matter
-    withheld: frozenset[str] = frozenset()  # list states of these metrics that are sent as empty
-    call_site: str = ""  # of the `compute` that asks, if cached values are in play
     cached: frozenset[TrackedMetric] = frozenset()  # part of the same call, but needed only if a rank asks
 
-    def sends_states_of(self, metric: TrackedMetric) -> bool:
-        return self.need is not Need.MEETING or metric not in self.metrics
-
-    def history_of(self, metric: TrackedMetric) -> History:
-        history = metric.history_to_send(self.call_site if metric in self.metrics else "")
-        if self.sends_states_of(metric):
-            return history
-        return History(call_site=history.call_site, cached_reads=history.cached_reads)
-
-    def may_keep_cache(self, metric: TrackedMetric) -> bool:
-        return bool(self.call_site) and metric in self.metrics and tm.has_cached_value(metric.metric)
-
     def label(self) -> str:
-        names = name_some([metric.identity.label for metric in self.metrics])
+        names = name_some([captured.identity.label for captured in self.metrics.values()])
         return f"one step of {names}" if self.purpose is Purpose.STEP else names
 
     def topic(self) -> Topic:
-        identities = () if self.matched_by_dict_key else [metric.identity.key for metric in self.metrics]
-        return make_topic((self.purpose.value, self.dst, *identities, *self.metrics.values()), self.label)
+        names = [captured.identity.text + captured.dict_key for captured in self.metrics.values()]
+        return make_topic((self.purpose.value, self.dst, *names), self.label, _causes_of_absence)
+
+
+class Merged(NamedTuple):
+    """All ranks' states. They are built only when needed, so that one metric's are in memory at a time."""
+
+    build: Callable[[], dict[str, object]]
+    sums: Mapping[str, Tensor] = {}  # large float sums, which the exchange has added up already
+    plain_states: tuple[str, ...] = ()  # those that hold Python items, which stock would not gather
+    window_updates: Sequence[int] = ()  # under Running, those of each rank that has data
+
+    def states(self) -> dict[str, object]:
+        return {**self.build(), **self.sums}
+
+    def reusable(self) -> Merged:
+        """A `compute` may write to the states that it is given, so each of many needs copies of the sums."""
+        build, sums = self.build, self.sums
+        return self._replace(build=lambda: build() | {name: sums[name].clone() for name in sums}, sums={})
+
+
+class Value(NamedTuple):
+    """A metric that was computed in shards. `replay` warns, raises or returns as its `compute` would."""
+
+    replay: Callable[[], object]
+
+
+class Unchanged(NamedTuple):
+    """No rank has new data, so the cached value still holds."""
+
+
+Result = Merged | Value | Unchanged
+
+
+def _causes_of_absence() -> str:
+    causes = [
+        "It wants only its own value. Pass sync_on_compute=False.",
+        "It had no new data, and answered from its cache. Pass compute_with_cache=False.",
+        "It goes round a loop less often. Compute once, before the loop.",
+    ]
+    if is_in_trainer_without_callback():
+        causes.append(
+            "Lightning's progress bar reorders its own reductions on rank 0. "
+            "Add metricsync.lightning.MetricSyncCallback() to the Trainer's callbacks."
+        )
+    return "\n".join(causes)

@@ -1,15 +1,9 @@
-"""What a metric's states are, and how several ranks' values of one state merge. No communication."""
+"""What a metric's states are, and how several ranks' values of one state become one. No communication.
 
-from metricsync.state.compact import (
-    LARGE,
-    CompactTensor,
-    Form,
-    JoinedList,
-    describe_only,
-    read,
-    travels_apart,
-)
-from metricsync.state.corrections import correction_for
-from metricsync.state.merging import RankValue, encode, find_conflict, holds_plain_items, merge
-from metricsync.state.reader import StateReader
-from metricsync.state.syncable import Kind, SyncableState, states
+A new kind of state is a subclass of `Reduction`, as in `reductions.py`.
+"""
+
+from metricsync.state.compact import LARGE, CompactTensor, Form, JoinedList, Received, Shape, read
+from metricsync.state.layout import Kind, Layout, SyncableState, holds_no_data, layout_of, start_of, states
+from metricsync.state.quirks import Quirks, quirks_of
+from metricsync.state.reductions import RankValue, Reduction, Sum, holds_plain_items, reduction_for

@@ -1,20 +1,20 @@
 """Lossless forms that make a state smaller or quicker to send, and their sum.
 
-A state travels as a `Form`: a tensor, a list, or a tuple with the fields of one of the classes below.
+A state travels as a `Form`: a tensor, a list, or one of the records below.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from metricsync.tensors import allocate
+from metricsync.wire import record
 
 LARGE = 16_384  # elements; below this, finding a smaller form costs more than it saves
 _SPARSE_SHARE = 8  # an index and a value cost about this many narrowed elements
@@ -25,26 +25,24 @@ _WIDE = (torch.int16, torch.int32, torch.int64)
 _IN_NUMPY = (*_NARROW, torch.int64, torch.bool, torch.float16, torch.float32, torch.float64)
 _NO_DATA = torch.empty(0, device="meta")
 
-Form = Tensor | list[Any] | tuple[object, ...]
 
-
-@dataclass(slots=True)
-class CompactTensor:
+@record
+class CompactTensor(NamedTuple):
     """A tensor of this dtype and shape, stored as `values`, which may have a narrower dtype.
 
-    With `index`, the values are only those at these flat positions, and the rest are zero or, where the
+    With `positions`, the values are only those at these flat places, and the rest are zero or, where the
     bitmap `ones` says so, one. Most cells of a large table of counts hold one or the other.
     """
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     values: Tensor
-    index: Tensor | None = None
+    positions: Tensor | None = None
     ones: Tensor | None = None
 
     def dense(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         """The tensor itself, which may be a view of the message."""
-        if self.index is None:
+        if self.positions is None:
             return self.values.to(device, dtype)
         return add_up([self], dtype, device)
 
@@ -62,10 +60,10 @@ def add_up(parts: list[CompactTensor], dtype: torch.dtype, device: torch.device)
     flat = total.view(-1).copy_(_count_ones(bitmaps, total.numel())) if bitmaps else total.view(-1).zero_()
     for part in parts:
         values = part.values.to(device, running)
-        if part.index is None:
+        if part.positions is None:
             total.add_(values)
         else:
-            flat.scatter_add_(0, part.index.to(device, torch.int64), values)
+            flat.scatter_add_(0, part.positions.to(device, torch.int64), values)
     return total if running is dtype else allocate(shape, dtype, device).copy_(total)
 
 
@@ -77,8 +75,8 @@ def _count_ones(bitmaps: list[Tensor], length: int) -> Tensor:
     return torch.from_numpy(counts)
 
 
-@dataclass(slots=True)
-class JoinedList:
+@record
+class JoinedList(NamedTuple):
     """A list of tensors that differ only in length, joined into one."""
 
     rows: Tensor
@@ -95,17 +93,29 @@ class JoinedList:
         return list(map(torch.from_numpy, map(rows.__getitem__, map(slice, [0, *ends], ends))))
 
 
+@record
+class Shape(NamedTuple):
+    """Stands for a tensor that travels apart from the message."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+Received = CompactTensor | JoinedList | list[Any]
+Form = Tensor | Shape | Received
+
+
 def shrink(tensor: Tensor, may_omit_zeros: bool) -> Form:
     """The smallest form of a large integer tensor; any other tensor as it is."""
     if tensor.dtype not in _WIDE or tensor.numel() < LARGE:
         return tensor
     few = _sparse_form(tensor.reshape(-1)) if may_omit_zeros and tensor.numel() < 2**31 else None
     values, index, ones = few or (tensor, None, None)
-    return "compact", tensor.dtype, tuple(tensor.shape), _narrow(values), index, ones
+    return CompactTensor(tensor.dtype, tuple(tensor.shape), _narrow(values), index, ones)
 
 
 def _sparse_form(flat: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    """A `CompactTensor`'s values, index and ones, if that is the smaller form."""
+    """A `CompactTensor`'s values, positions and ones, if that is the smaller form."""
     allowed = len(flat) // _SPARSE_SHARE
     if not flat.is_cpu:
         if flat.count_nonzero() > allowed:
@@ -159,7 +169,7 @@ def bundle(items: list[Any]) -> Form:
         rows = join(items)
     except RuntimeError:  # widths or devices differ, or the tensors are scalars or sparse
         return items
-    return "joined", rows, torch.tensor([item.shape[0] for item in items], device="cpu")
+    return JoinedList(rows, torch.tensor([item.shape[0] for item in items], device="cpu"))
 
 
 def join(pieces: list[Tensor]) -> Tensor:
@@ -173,21 +183,8 @@ def join(pieces: list[Tensor]) -> Tensor:
     return torch.cat(pieces)
 
 
-def describe_only(tensor: Tensor) -> Form:
-    """A form with no data, for a tensor that travels apart from the message."""
-    return "apart", tensor.dtype, tuple(tensor.shape)
-
-
-def travels_apart(form: Form) -> bool:
-    return isinstance(form, tuple) and form[0] == "apart"
-
-
-def read(form: Any) -> CompactTensor | JoinedList | list[Any]:
+def read(form: Form) -> Received:
     """What a received state holds. Given an outline, the result has shapes and dtypes but no data."""
-    if isinstance(form, list):
+    if isinstance(form, (CompactTensor, JoinedList, list)):
         return form
-    if not isinstance(form, tuple):
-        return CompactTensor(form.dtype, tuple(form.shape), form)
-    if travels_apart(form):
-        return CompactTensor(form[1], form[2], values=_NO_DATA)
-    return CompactTensor(*form[1:]) if form[0] == "compact" else JoinedList(*form[1:])
+    return CompactTensor(form.dtype, tuple(form.shape), _NO_DATA if isinstance(form, Shape) else form)

@@ -135,16 +135,64 @@ def test_a_call_that_one_rank_answered_from_its_cache_pairs_with_no_later_one(ra
 
 
 @on_ranks()
-def test_a_loop_that_only_rereads_needs_no_other_rank_and_says_so_once():
+def test_a_loop_of_one_statement_joins_at_every_step():
     metricsync.configure(timeout=5)
-    total, values = ours(SumMetric), []
-    with warned() as texts:
-        for _ in range(2):
-            total.update(1)
-            for _logger in range(1 if rank() else 3):
-                values.append(total.compute().item())
-    assert values == ([2, 4] if rank() else [2, 2, 2, 4, 4, 4])
-    assert ["compute_with_cache=False" in text for text in texts] == [True] * (rank() == 0)
+    total, seen = ours(SumMetric), []
+
+    def step(number):
+        return total.update(1) if rank() or number % 2 == 0 else None
+
+    for number in range(40):  # long enough for the interpreter to specialise the call
+        seen.append((step(number), total.compute().item())[1])
+    assert seen == [number + 2 + number // 2 for number in range(40)]
+
+
+def through_frames(metric, depth=8):
+    return through_frames(metric, depth - 1) if depth else metric.compute()
+
+
+@on_ranks()
+def test_rank_zero_reads_again_through_shared_frames_on_one_line_and_in_another_cell():
+    metricsync.configure(timeout=5)
+    total = ours(SumMetric)
+    cells = [compile("value = total.compute()", f"<cell {number}>", "exec") for number in range(2)]
+    for step in range(1, 4):
+        total.update(1)
+        assert through_frames(total) == 2 * step
+        assert rank() or through_frames(total) == 2 * step
+    for step in range(4, 7):
+        total.update(1)
+        assert total.compute() == 2 * step and (rank() or total.compute() == 2 * step)
+    total.update(1)
+    for cell in cells[: 1 if rank() else 2]:
+        exec(cell, names := {"total": total, "__name__": "__main__"})
+        assert names["value"] == 14
+    dist.barrier()
+
+
+def test_a_stale_answer_is_found_out_whatever_launched_each_rank(ranks):
+    same_error(ranks, launch_in_two_ways, words=["rank 0 answered from the cache"])
+
+
+def launch_in_two_ways():
+    if rank():
+        return (lambda: read_stale_then_sync(SumMetric))()
+    return read_stale_then_sync(SumMetric)
+
+
+@pytest.mark.parametrize("cls", [SumMetric, OwnSync])
+@on_ranks()
+def test_a_value_that_was_cached_among_other_ranks_is_not_the_answer(cls):
+    metricsync.configure(timeout=5)
+    own_group, available = dist.new_subgroups(1)[0], []
+    total = metricsync.wrap(cls(distributed_available_fn=lambda: bool(available)))
+    total.update(1)
+    assert total.compute() == 1  # as before init_process_group
+    available.append(True)
+    assert total.compute() == 2
+    assert metricsync.wrap(total, group=own_group).compute() == 1
+    assert metricsync.wrap(total, group=dist.group.WORLD).compute() == 2
+    assert rank() or total.clone().compute() == 2
 
 
 @on_ranks()

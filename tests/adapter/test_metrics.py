@@ -10,12 +10,12 @@ from unittest import mock
 import pytest
 import torch
 import torchmetrics
-from helpers import Holder, alone, binary, feed, logged, on_ranks, ours, rank, same
+from helpers import Holder, alone, binary, feed, logged, on_ranks, ours, rank, refusal, same
 from torchmetrics import CatMetric, MetricCollection, SumMetric, wrappers
 from torchmetrics.classification import BinaryAccuracy, BinaryROC, BinaryStatScores, MulticlassStatScores
 
 import metricsync
-from metricsync.state import corrections
+from metricsync.state import quirks
 
 
 def pairs(seed, *shape):
@@ -86,8 +86,26 @@ def test_a_correlation_after_one_update_and_after_two():
         same(metric.compute(), reference.compute())
 
 
-def test_every_correction_has_a_case():
-    assert set(corrections._TABLE) <= {row[0].rpartition(".")[2] for row in CORRECTED} | {"BERTScore"}
+def test_every_quirk_has_a_case():
+    elsewhere = {"BERTScore", "MeanIoU", "MinMaxMetric"}  # below, and in the tests of checkpoints
+    assert set(quirks.TABLE) <= {row[0].rpartition(".")[2] for row in CORRECTED} | elsewhere
+
+
+def test_a_quirk_is_dropped_where_the_class_has_changed():
+    pearson = find("regression.PearsonCorrCoef")
+    assert quirks.quirks_of(pearson()).pool
+
+    def update_with_a_variance(self, *batch):
+        pearson.update(self, *batch)
+        self.var_x = self.var_x / self.n_total
+
+    later = type(
+        "PearsonCorrCoef", (pearson,), {"update": update_with_a_variance, "__module__": "torchmetrics.x"}
+    )
+    assert quirks.quirks_of(later()).pool is None
+    extremes = wrappers.MinMaxMetric(SumMetric())
+    extremes.add_state("min_val", torch.tensor(torch.inf), "min")
+    assert "min_val" not in quirks.quirks_of(extremes).attributes
 
 
 def caught_while(function):
@@ -115,13 +133,12 @@ def tokenize(lines, length):
 
 @pytest.mark.skipif(find("functional.text.bert._preprocess_multiple_references") is None, reason="too old")
 @on_ranks()
-def test_bert_score_with_several_references_warns_once():
+def test_bert_score_with_several_references_is_refused():
     metric = ours(
         find("text.bert.BERTScore"), model=torch.nn.Identity(), user_tokenizer=tokenize, max_length=4
     )
-    metric.update(["a"], [["a", "b"]])
-    (warning,) = caught_while(lambda: (metric.sync(), metric.unsync()))
-    assert "several references" in warning
+    metric.update(["a"], [["a", "b"]] if rank() else ["a"])
+    assert "several references" in refusal(metricsync.StateError, metric.compute)
 
 
 def scene(seed):
@@ -239,7 +256,7 @@ class OwnSync(Holder):
 
 @on_ranks()
 def test_a_users_own_sync_is_honoured_on_uneven_lists_in_any_order():
-    metric, total = ours(OwnSync, [], None), ours(SumMetric)
+    metric, total = metricsync.wrap(OwnSync([], None), local=[]), ours(SumMetric)
     total.update(1)
     for item in ["a", "b"] if rank() else []:
         metric.update(item)

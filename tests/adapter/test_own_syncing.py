@@ -88,15 +88,36 @@ def test_plain_items_count_once_whoever_gathers_them(cls):
     assert metric.errors == ITEMS[rank()] and not [text for text in texts if "local=" in text]
 
 
-@pytest.mark.parametrize("cls", [GathersInCompute, GathersElsewhere])
+class SyncsAndGathersInCompute(GathersNothing, GathersInCompute):
+    pass
+
+
+@pytest.mark.parametrize("cls", [GathersInCompute, GathersElsewhere, SyncsAndGathersInCompute])
 @on_ranks(world=3)
-def test_where_we_cannot_tell_the_warning_names_the_remedy(cls):
-    for local, warnings in ((None, 1), ([], 0), (["errors"], 0)):
-        metric = fed(metricsync.wrap(cls(), local=local))
-        with warned() as texts:
-            value = metric.compute()
-        assert sum("local=['errors']" in text for text in texts) == warnings
+def test_where_we_cannot_tell_the_refusal_names_the_remedy(cls):
+    metric = fed(ours(cls))
+    for _ in range(2):  # the doubled value is not left in the cache
+        assert "local=['errors']" in refusal(metricsync.StateError, metric.compute)
+    assert metric.errors == ITEMS[rank()]
+    value = metricsync.wrap(metric, local=["errors"]).compute()
     assert (metric.gathered if cls is GathersElsewhere else value[0]) == EXPECTED[0]
+
+
+class HasAMember(Errors):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.member = SumMetric()
+
+    def compute(self):
+        return list(self.errors), self.member.compute()
+
+
+@on_ranks(world=3)
+def test_a_members_sync_and_a_gather_that_the_user_has_vouched_for_are_no_doubt():
+    metric = fed(ours(HasAMember))
+    metric.member.update(1)
+    assert tuple(metric.compute()) == EXPECTED
+    assert fed(metricsync.wrap(GathersInCompute(), local=[])).compute()[0] == 3 * EXPECTED[0]
 
 
 @on_ranks(world=3)

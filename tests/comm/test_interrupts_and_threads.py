@@ -17,7 +17,7 @@ from torchmetrics import CatMetric, SumMetric
 import metricsync
 from metricsync import MismatchError, OrderError, SyncTimeoutError, TransportError
 from metricsync.comm import Delivery, channel_for, make_topic
-from metricsync.exchange import steps
+from metricsync.exchange import flow
 
 
 def interrupted(function):
@@ -56,7 +56,7 @@ def test_a_rank_interrupted_after_the_roll_call_pairs_with_no_later_epoch():
         total.update(value)
         if value == 10 and rank():
             with (
-                mock.patch.object(steps, "move", side_effect=KeyboardInterrupt),
+                mock.patch.object(flow, "move_and_merge", side_effect=KeyboardInterrupt),
                 pytest.raises(KeyboardInterrupt),
             ):
                 total.compute()

@@ -10,7 +10,7 @@ from torchmetrics import CatMetric, MetricCollection
 
 import metricsync
 from metricsync.comm import sliced_sum
-from metricsync.exchange import payload
+from metricsync.state import Sum
 
 
 def part(owner, size, dtype):
@@ -36,7 +36,7 @@ def test_every_route_gives_the_same_bits(dtype):
             if rank() != idle:
                 metrics["sum"].update(part(rank(), size, dtype))
             parts = [part(owner, size, dtype).to(wide) for owner in range(world()) if owner != idle]
-            with mock.patch.object(payload, "_SLICED_ELEMENTS", sliced_from):
+            with mock.patch.object(Sum, "SLICED_ELEMENTS", sliced_from):
                 found = metricsync.wrap(metrics).compute()["sum"]
             exactly(found, functools.reduce(torch.add, parts).to(dtype).squeeze())
 

@@ -1,7 +1,6 @@
 """The merge rules, on real ranks."""
 
 import random
-import warnings
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from helpers import (
     on_ranks,
     ours,
     rank,
+    refusal,
     same,
     synced_value,
     world,
@@ -139,7 +139,7 @@ def test_ragged_lists_of_anything_keep_their_entries():
 @on_ranks()
 def test_cat_states():
     metric = ours(Holder, [], "cat")
-    exactly(synced_value(metric), torch.tensor([]))
+    assert synced_value(metric) == []  # as in one process
     for item in [torch.tensor(1), torch.tensor([2, 3])] if rank() else [torch.tensor([]), torch.tensor(0.5)]:
         metric.update(item)
     exactly(synced_value(metric), torch.tensor([0.5, 1, 2, 3]))
@@ -194,18 +194,45 @@ def test_large_sums_mix_sparse_and_dense_ranks():
 
 
 @on_ranks()
-def test_a_mean_state_is_exact_or_warns_once():
+def test_a_mean_of_means_is_refused_if_the_ranks_took_different_numbers_of_steps():
     agreed, uneven = ours(Holder, torch.tensor(7), "mean"), ours(Holder, torch.tensor(0.0), "mean")
     for _ in range(1 + rank()):
         agreed.update(0)
         uneven.update(1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        exactly(
-            [synced_value(agreed), synced_value(uneven), synced_value(uneven)],
-            [torch.tensor(x) for x in (7, 1.5, 1.5)],
-        )
-    assert len(caught) == 1 and "a sum and a count" in str(caught[0].message)
+    exactly(synced_value(agreed), torch.tensor(7))
+    message = refusal(metricsync.MismatchError, uneven.compute)
+    assert (
+        "'value' of Holder" in message and "rank 1: 2 updates" in message and "a sum and a count" in message
+    )
+    assert uneven.value == 1 + rank()
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(1, torch.int64), (3, torch.float32), (20_000, torch.int32), (2**18, torch.float32)]
+)
+@on_ranks(world=3)
+def test_a_sum_counts_its_default_once(size, dtype):
+    default = (torch.arange(size) % 3 + 1).to(dtype)
+    metric, reference = (make(Holder, default.clone(), "sum") for make in (ours, alone))
+    for shards in ([[], [], []], [[(5,)], [], []], [[(5,)], [], [(7,)]], *[[[(1,)]] * 3] * 4):
+        feed(metric, reference, shards)
+        exactly(metric.compute(), reference.compute())
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_with_no_sample_on_any_rank_compute_does_what_it_does_in_one_process(ranks, size):
+    ranks.run(compute_without_samples, world=size)
+
+
+def compute_without_samples():
+    def outcome(metric):
+        try:
+            return repr(metric.compute())
+        except Exception as error:
+            return repr(error)
+
+    for cls, *args in [(BinaryAUROC,), (BinaryROC,), (CatMetric,), (Holder, torch.zeros(2), None)]:
+        assert outcome(ours(cls, *args)) == outcome(alone(cls, *args))
 
 
 @on_ranks()

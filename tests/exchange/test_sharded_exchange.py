@@ -12,7 +12,6 @@ from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision, Bin
 from torchmetrics.regression import SpearmanCorrCoef
 
 import metricsync
-from metricsync.compat.torchmetrics_names import computes as names
 
 needs_checked_release = pytest.mark.skipif(names.release() not in names.CHECKED_RELEASES, reason="gathers")
 

@@ -6,27 +6,34 @@ import pytest
 from torchmetrics import SumMetric
 
 import metricsync
-from metricsync.adapter.batch import tracked_of
-from metricsync.matching import Nesting, availability, loans_on
+from metricsync.adapter import bound, bound_of
+from metricsync.matching import Loans, negotiation
 from metricsync.matching.availability import availability_to_lend, find_copy
-from metricsync.matching.negotiation import _reference
 from metricsync.matching.plan import Availability
 
 
 class Channel:
-    """Only its identity matters here."""
+    def __init__(self):
+        self.loans = Loans()
+
+    def state(self, cls):
+        return self.loans
+
+
+def _reference(metric, dict_key):
+    return negotiation._reference(metric, metric.capture(dict_key=dict_key))
 
 
 def made(updates=1, name=None, **options):
     metric = metricsync.wrap(SumMetric(distributed_available_fn=lambda: True, **options), name=name)
     for _ in range(updates):
         metric.update(1)
-    return tracked_of(metric)
+    return bound_of(metric)
 
 
 OBSTACLES = {
     "nothing": (lambda copy, channel: None, Availability.READY),
-    "lent already": (lambda copy, channel: loans_on(channel).hold(copy, None), Availability.BUSY),
+    "lent already": (lambda copy, channel: channel.state(Loans).hold(copy, None), Availability.BUSY),
     "does not sync": (lambda copy, channel: setattr(copy, "overrides_sync", True), Availability.BUSY),
     "other group": (lambda copy, channel: setattr(copy.metric, "process_group", "other"), Availability.BUSY),
     "just failed": (lambda copy, channel: copy.history.note_failure(2, False), Availability.BUSY),
@@ -36,7 +43,7 @@ OBSTACLES = {
 
 
 def lend(copy, ref, asked_here, channel):
-    with mock.patch.object(availability, "channel_if_open", lambda group: None if group else channel):
+    with mock.patch.object(bound, "channel_if_open", lambda group: None if group else channel):
         return availability_to_lend(channel, copy, ref, asked_here)
 
 
@@ -51,7 +58,7 @@ def test_what_stops_a_loan(name):
 def test_an_empty_metric_is_lent_by_an_idle_rank_unless_its_parent_may_yet_fill_it():
     copy, ref = made(0), _reference(made(1), "")
     assert lend(copy, ref, [made(0)], Channel()) is Availability.READY
-    copy.nesting = Nesting.NESTED
+    copy.nesting = bound.Nesting.NESTED
     assert lend(copy, ref, [made(0)], Channel()) is Availability.UNFINISHED
 
 
@@ -65,7 +72,7 @@ def test_a_copy_is_found_only_if_the_ranks_made_their_siblings_alike():
 
 def test_an_unknown_metric_does_not_pair_by_call_order_if_another_fits_it_better():
     rival, asked = made(), made()
-    asked.identity = mock.Mock(cls="SumMetric", origin=mock.Mock(frames=("elsewhere",)))
+    asked.identity = mock.Mock(cls="SumMetric", keys=None, origin=mock.Mock(frames=("elsewhere",)))
     ref = _reference(rival, "")._replace(key="unknown#0", family="unknown")
     assert find_copy(ref, [asked], [rival, asked]) is Availability.AMBIGUOUS
     rival.metric.reset()
@@ -95,6 +102,6 @@ def test_a_copy_in_use_is_in_doubt_if_the_ranks_made_different_numbers():
 def test_only_the_frames_before_the_first_difference_count_as_shared():
     rival, asked = made(), made()
     for metric, frames in ((rival, ("a", "x", "c")), (asked, ("a", "b"))):
-        metric.identity = mock.Mock(cls="SumMetric", origin=mock.Mock(frames=frames))
-    ref = _reference(made(), "")._replace(frames=("a", "b", "c"))
+        metric.identity = mock.Mock(cls="SumMetric", keys=None, origin=mock.Mock(frames=frames))
+    ref = _reference(made(), "")._replace(origin=mock.Mock(frames=("a", "b", "c"), is_a_name=False))
     assert find_copy(ref, [asked], [rival, asked]) is Availability.UNKNOWN

@@ -4,12 +4,12 @@ from torchmetrics import CatMetric, SumMetric
 
 import metricsync
 from metricsync import OrderError
-from metricsync.adapter.batch import tracked_of
+from metricsync.adapter import bound_of
 from metricsync.matching.loans import Loans
 
 
 def lent(metric):
-    loans, tracked = Loans(), tracked_of(metricsync.wrap(metric))
+    loans, tracked = Loans(), bound_of(metricsync.wrap(metric))
     metric.update(float("nan") if isinstance(metric, SumMetric) else 1.0)
     loans.hold(tracked, "result")
     return loans, tracked

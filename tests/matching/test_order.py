@@ -1,7 +1,5 @@
 """Ranks that ask in different orders: the right value, or one refusal on every rank."""
 
-import collections
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -50,10 +48,11 @@ def test_look_alikes_created_in_different_orders(told_apart_by):
 
 
 def lazy_look_alikes(together):
-    metrics = collections.defaultdict(lambda: ours(SumMetric))
-    for key in my_order(ANIMALS):
-        metrics[key].update(ANIMALS[key])
-    call = metricsync.synced(metrics["cat"], metrics["dog"]).__enter__ if together else metrics["cat"].compute
+    metrics = []
+    for value in my_order(ANIMALS.values()):
+        metrics.append(ours(SumMetric))
+        metrics[-1].update(value)
+    call = metricsync.synced(*my_order(metrics)).__enter__ if together else metrics[rank()].compute
     message = refusal(OrderError, call)
     group_works()
     return message
@@ -148,7 +147,7 @@ def neither_finished():
 
 
 def test_unfinished_state_is_not_lent(ranks):
-    same_error(ranks, neither_finished, words=["has not finished updating", "same order"])
+    same_error(ranks, neither_finished, words=["may not have finished", "same order"])
 
 
 @pytest.mark.parametrize("change", ["update", "reset and update", "in place"])
@@ -240,8 +239,23 @@ def test_a_cached_value_needs_no_other_rank():
         metricsync.wrap(MetricCollection({key: SumMetric() for key in ANIMALS}, compute_groups=False))
     )
     metricsync.configure(timeout=2)
-    for _ in range(3 if rank() == 0 else 1):
+    assert metrics.compute() == {"cat": 2, "dog": 200}
+    for _ in range(2 if rank() == 0 else 0):
         assert metrics.compute() == {"cat": 2, "dog": 200}
+
+
+def crossed_counts():
+    metrics = {key: ours(SumMetric) for key in ANIMALS}
+    for key, count in zip(my_order(ANIMALS), (3, 2)):
+        for _ in range(count):
+            metrics[key].update(1)
+    message = refusal(OrderError, totals, metrics, my_order(ANIMALS))
+    assert metricsync.compute(metrics) == {"cat": 5, "dog": 5}
+    return message
+
+
+def test_crossed_update_counts_are_refused_with_advice_that_works(ranks):
+    same_error(ranks, crossed_counts, words=["updated it less often", "equally often", "metricsync.compute"])
 
 
 @pytest.mark.parametrize("cloned", [False, True])

@@ -3,6 +3,7 @@
 import pytest
 
 from metricsync import OrderError
+from metricsync.matching import Keys, Origin
 from metricsync.matching.plan import (
     Availability,
     MetricRef,
@@ -18,7 +19,7 @@ READY, UNKNOWN, UNFINISHED = Availability.READY, Availability.UNKNOWN, Availabil
 
 
 def ref(key, **changes):
-    plain = MetricRef(key, key, key, "Sum", "", (), (), 0, 1, (0, 1), "total (sum)", 1, True, "")
+    plain = MetricRef(key, key, key, key, "Sum", Origin(), (), None, 0, 1, (0, 1), "total (sum)", 1, True, "")
     return plain._replace(**changes)
 
 
@@ -50,7 +51,7 @@ def test_a_request_that_cannot_be_served_yet_is_left_out():
     answers = [{"a": READY, "b": READY}, {"a": UNFINISHED, "b": READY}]
     assert decide(requests("a", "b"), answers).keys == [["b"], ["b"]]
     answers[0]["b"] = UNFINISHED
-    with pytest.raises(OrderError, match="rank 1: has not finished"):
+    with pytest.raises(OrderError, match="rank 1: has updated it less often"):
         decide(requests("a", "b"), answers)
 
 
@@ -62,7 +63,8 @@ def test_doubt_about_any_metric_refuses_every_request(answer):
 
 def test_only_metrics_at_different_positions_or_ordinals_are_contested():
     assert [one.key for one in contested(requests("ab", "ac"))] == ["b", "c"]
-    assert len(contested(requests([ref("a")], [ref("a", ordinal=1)]))) == 2
+    named = ref("a", origin=Origin("a"))
+    assert len(contested(requests([named], [named._replace(ordinal=1)]))) == 2
 
 
 def test_strangers_pair_by_call_order():
@@ -71,7 +73,14 @@ def test_strangers_pair_by_call_order():
 
 @pytest.mark.parametrize(
     ("field", "values"),
-    [("cls", "xy"), ("layout", "xy"), ("name", "xy"), ("path", [("x",), ("y",)]), ("dict_key", "xy")],
+    [
+        ("cls", "xy"),
+        ("layout", "xy"),
+        ("origin", [Origin("x"), Origin("y")]),
+        ("path", [("3",), ("7",)]),
+        ("keys", [Keys(("x",)), Keys(("y",))]),
+        ("dict_key", "xy"),
+    ],
 )
 def test_strangers_that_differ_do_not_pair(field, values):
     with pytest.raises(OrderError):

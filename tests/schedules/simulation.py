@@ -22,7 +22,7 @@ from torchmetrics import Metric, MetricCollection
 
 import metricsync
 from metricsync import settings
-from metricsync.adapter import together
+from metricsync.adapter import batches
 from metricsync.comm import channel, rollcall
 from metricsync.comm.verdict import parse_verdict
 from metricsync.matching import live_metrics, negotiation
@@ -234,7 +234,7 @@ def run(seeds):
     with contextlib.ExitStack() as stack:
         for patch in (
             mock.patch.object(channel, "resolve_group", lambda group: world.running),
-            mock.patch.object(together, "own_rank", lambda: world.running.rank),
+            mock.patch.object(batches, "own_rank", lambda: world.running.rank),
             mock.patch.object(rollcall, "TICK_SECONDS", 0.5),
             mock.patch.dict(vars(live_metrics)),
             mock.patch.object(negotiation, "gc"),  # no metric is discarded here

@@ -5,12 +5,12 @@ from unittest import mock
 import pytest
 import simulation
 
-from metricsync.adapter import caching
+from metricsync.adapter import computing
 from metricsync.comm import generation, round, verdict
 from metricsync.comm.channel import Channel
 from metricsync.comm.store import JobStore
 from metricsync.matching.history import SyncHistory
-from metricsync.matching.snapshot import Snapshot
+from metricsync.matching.loans import Snapshot
 
 
 def test_seeded_schedules_keep_the_invariants():
@@ -39,7 +39,7 @@ GUARDS = {
     "interruptions": ("interrupt", Channel, "_note_interruption", nothing, "wrong value"),
     "sync sites": (
         "none",
-        caching,
+        computing,
         "_reads_cache",
         lambda m, _: m.metric._computed is not None,
         "wrong value",

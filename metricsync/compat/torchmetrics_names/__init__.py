@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,8 +25,13 @@ WRAP_COMPUTE = "_wrap_compute"  # `__init__` and `__setstate__` call it with the
 SYNC_DIST = "_sync_dist"
 STEP_FORWARD = "_forward_full_state_update"  # the `forward` that dist_sync_on_step selects
 LOAD_STATES = "_load_from_state_dict"
+SHADOWED = (
+    WRAP_COMPUTE, SYNC_DIST, STEP_FORWARD, LOAD_STATES, "add_state", "compute", "forward", "merge_state", "reset",
+    "sync", "sync_context", "unsync", "update",
+)  # fmt: skip
 COMPUTE_MEMBERS = "_compute_and_reduce"  # a collection's `compute` calls it with "compute"
 
+CHILDREN = "_modules"  # the attribute in which a module keeps its submodules
 UPDATED = {"_update_count": 1}  # to assign with the merged states of a rank that had no update itself
 StockSyncReplacement = Callable[[Any, Any], bool]  # takes `dist_sync_fn` and `process_group`
 
@@ -34,6 +39,8 @@ _ATTRIBUTES = (
     "_cache", "_computed", "_defaults", "_is_synced", "_reductions", "_should_unsync", "_to_sync",
     "_update_count",
 )  # fmt: skip
+# What torchmetrics keeps on every metric for its own use, and what we put beside that.
+BOOKKEEPING = frozenset({*_ATTRIBUTES, "_forward_cache", "_persistent", "_update_signature", "dist_sync_fn"})
 _RULES = {getattr(data, f"dim_zero_{rule}"): rule for rule in ("sum", "mean", "min", "max", "cat")}
 # These overrides add nothing to our exchange: one does nothing, and one gathers the masks again.
 _NEEDLESS_OVERRIDES = ("CompositionalMetric._sync_dist", "MeanAveragePrecision._sync_dist")
@@ -65,6 +72,12 @@ def update_count(metric: Metric) -> int:
 def declared(metric: Metric) -> dict[str, Any]:
     """Each state's reduction, as torchmetrics holds it."""
     return metric._reductions
+
+
+def state_names(metric: Metric) -> Iterable[str]:
+    """None while the metric's constructor has yet to declare any."""
+    names: Iterable[str] = vars(metric).get("_defaults", ())
+    return names
 
 
 def rule_of(reduction: Any) -> Any:

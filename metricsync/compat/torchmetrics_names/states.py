@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,31 +15,17 @@ from torchmetrics.wrappers import MetricTracker, Running
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children
 
-# Plain attributes that built-in metrics set as they run, and need beside their declared states.
-_RUNNING_ATTRIBUTES = {
-    "BERTScore": ("ref_group_boundaries",),
-    "FrechetInceptionDistance": ("orig_dtype",),
-    "MeanIoU": ("num_classes",),
-    "MemorizationInformedFrechetInceptionDistance": ("orig_dtype",),
-    "MinMaxMetric": ("min_val", "max_val"),
-    "RootMeanSquaredErrorUsingSlidingWindow": ("rmse_map",),
-}
-
-
-def _built_in_names(metric: Metric) -> list[str]:
-    # By name, because some of these classes can be imported only with optional packages.
-    return [base.__name__ for base in type(metric).__mro__ if base.__module__.startswith("torchmetrics.")]
-
-
-def running_attributes(metric: Metric) -> list[str]:
-    return [name for cls in _built_in_names(metric) for name in _RUNNING_ATTRIBUTES.get(cls, ())]
-
 
 def own_defaults(metric: Metric) -> dict[str, Any]:
     """The default of each state that the metric holds itself. ClasswiseWrapper only shows its child's."""
     defaults = tm.defaults(metric)
     inner = (child for child in children(metric).values() if isinstance(child, Metric))
     return {} if any(tm.defaults(child) is defaults for child in inner) else defaults
+
+
+def persistent_states(metric: Metric) -> list[str]:
+    """The metric's own states that go in a `state_dict`."""
+    return [name for name in own_defaults(metric) if metric._persistent.get(name)]
 
 
 def local_value(metric: Metric, name: str) -> Any:
@@ -53,7 +40,8 @@ def count_updates(metric: Metric) -> int:
 
 def awaits_its_size(metric: Metric) -> bool:
     """MeanIoU may declare its states again in its first update, once it has seen how many classes exist."""
-    return "MeanIoU" in _built_in_names(metric) and not vars(metric).get("_is_initialized", True)
+    is_mean_iou = any(base.__name__ == "MeanIoU" for base in type(metric).__mro__)
+    return is_mean_iou and not vars(metric).get("_is_initialized", True)
 
 
 def replace_state(
@@ -75,25 +63,27 @@ def replace_state(
 
 @contextlib.contextmanager
 def updates_undone(metrics: list[Metric]) -> Iterator[None]:
-    """Let the metrics work on copies of their states, and put the originals back afterwards."""
-    originals = []
+    """Let the metrics work on copies of their states, and afterwards put back all their attributes."""
+    originals = [(metric, dict(vars(metric)), dict(tm.defaults(metric))) for metric in metrics]
     copies: dict[int, Any] = {}  # members of a compute group share their states, and must go on doing so
     for metric in metrics:
-        states = {name: getattr(metric, name) for name in own_defaults(metric)}
-        counters = {name: value for name, value in vars(metric).items() if isinstance(value, (int, float))}
-        others = {name: vars(metric)[name] for name in running_attributes(metric) if name in vars(metric)}
-        attributes = {**counters, **others, **states, "_computed": metric._computed}
-        originals.append((metric, attributes, dict(tm.defaults(metric))))
-        for name, value in states.items():
-            if id(value) not in copies:
-                copies[id(value)] = value.clone() if isinstance(value, Tensor) else list(value)
+        for name in own_defaults(metric):
+            if id(value := getattr(metric, name)) not in copies:
+                copies[id(value)] = value.clone() if isinstance(value, Tensor) else copy.copy(value)
             setattr(metric, name, copies[id(value)])
     try:
         yield
     finally:
         for metric, attributes, defaults in originals:
-            vars(metric).update(attributes)
+            vars(metric).update(attributes, _forward_cache=metric._forward_cache)
             tm.defaults(metric).update(defaults)  # a first update may have declared the states again
+
+
+def postpone_compute_groups(collection: MetricCollection, undo: contextlib.ExitStack) -> None:
+    """A collection's first update groups the members whose states are equal. Stop that for the time being."""
+    if not collection._groups_checked and (setting := collection._enable_compute_groups):
+        collection._enable_compute_groups = False
+        undo.callback(setattr, collection, "_enable_compute_groups", setting)
 
 
 def window_slots(running: Running) -> list[dict[str, str]]:

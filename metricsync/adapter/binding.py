@@ -11,48 +11,52 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
-from metricsync.adapter.batch import is_plain_wrapper
-from metricsync.adapter.caching import following_cache_rule
-from metricsync.adapter.computing import Compute, compute_metric, compute_together, empty_window
-from metricsync.adapter.overrides import GatherFunction, is_ours, run_class_sync, sync_dist
-from metricsync.adapter.syncing import enter_sync, merged_states
-from metricsync.comm import Group, run_eagerly, start_responder
+from metricsync.adapter.bound import BoundMetric, InstanceMethod, Nesting, is_plain_wrapper
+from metricsync.adapter.computing import (
+    Compute,
+    compute_metric,
+    compute_together,
+    empty_window,
+    enter_sync,
+    following_cache_rule,
+    merge_for_sync,
+)
+from metricsync.adapter.fillers import skip_fillers
+from metricsync.adapter.own_sync import GatherFunction, is_ours, run_class_sync, sync_dist
+from metricsync.adapter.recounts import refusing_recounts
+from metricsync.comm import Channel, Group, run_eagerly, start_responder
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import SyncError, VersionError
-from metricsync.matching import (
-    CreationRun,
-    Identity,
-    Nesting,
-    Origin,
-    TrackedMetric,
-    find_origin,
-    live_metrics,
-)
+from metricsync.matching import CreationRun, Identity, Origin, find_origin, live_metrics
+from metricsync.search import is_built_in
 from metricsync.sharded import corrected_compute
 
 _PICKLE_FORMAT = 2
 
 
-def bind(metric: Metric, nesting: Nesting) -> MetricAdapter:
+def bind(bound: BoundMetric) -> MetricAdapter:
     """Put our methods on this one instance, where they shadow its class's."""
-    tm.verify()
-    adapter = MetricAdapter(TrackedMetric(metric, nesting))
+    metric, adapter = bound.metric, MetricAdapter(bound)
     methods = {
-        "sync": _InstanceMethod(adapter.sync),
-        "reset": _InstanceMethod(adapter.reset),
-        tm.SYNC_DIST: _InstanceMethod(sync_dist, adapter.tracked),
-        tm.STEP_FORWARD: _InstanceMethod(adapter.forward_with_step_sync),
+        "add_state": InstanceMethod(adapter.add_state),
+        "sync": InstanceMethod(adapter.sync),
+        "reset": InstanceMethod(adapter.reset),
+        tm.SYNC_DIST: InstanceMethod(sync_dist, bound),
+        tm.STEP_FORWARD: InstanceMethod(adapter.forward_with_step_sync),
     }
     for name in (tm.LOAD_STATES, "merge_state"):
         if hasattr(type(metric), name):
-            methods[name] = _InstanceMethod(adapter.load, getattr(type(metric), name))
+            methods[name] = InstanceMethod(adapter.load, getattr(type(metric), name))
     if type(metric).sync_context is Metric.sync_context:
-        methods["sync_context"] = _InstanceMethod(_sync_context, metric)
+        methods["sync_context"] = InstanceMethod(_sync_context, metric)
     vars(metric).update(methods, **{tm.WRAP_COMPUTE: adapter})
+    for name in tm.state_names(metric):
+        bound.note_state(name)
     start_responder()
     return adapter
 
@@ -72,8 +76,9 @@ class MetricAdapter:
     `__init__` and `__setstate__`. That is how copies and unpickled metrics come to be bound.
     """
 
-    def __init__(self, tracked: TrackedMetric) -> None:
-        self.tracked, self._metric = tracked, tracked.metric
+    def __init__(self, bound: BoundMetric) -> None:
+        self.bound, self._metric = bound, bound.metric
+        self._is_built_in = is_built_in(bound.metric)
         self._step_errors: list[BaseException] | None = None  # a list while `forward` must not be interrupted
 
     def __call__(self, compute: MethodType) -> Compute:
@@ -87,6 +92,7 @@ class MetricAdapter:
 
     def around(self, compute: Compute) -> Compute:
         """What to call in place of `compute`, which torchmetrics has wrapped."""
+        skip_fillers(self.bound)
         if is_plain_wrapper(self._metric):
             return functools.update_wrapper(
                 functools.partial(compute_together, self._metric, compute), compute
@@ -97,23 +103,43 @@ class MetricAdapter:
             or getattr(own, "__self__", None) is not self._metric
             or not tm.has_stock_wrapper(self._metric)
         ):
-            self.tracked.has_patched_compute, own = True, compute
+            self.bound.has_patched_compute, own = True, compute
         elif corrected := corrected_compute(self._metric):
             own = functools.update_wrapper(corrected, own)
             compute = self._in_stock_wrapper(own)
         return functools.update_wrapper(functools.partial(self._compute, own, compute), compute)
 
     def _compute(self, own: Compute, stock: Compute, /, *args: Any, **kwargs: Any) -> Any:
-        attributes = vars(self._metric)
-        is_still_ours = (
-            type(attributes.get("sync")) is type(attributes.get("sync_context")) is _InstanceMethod
+        if not tm.compute_would_sync(self._metric):
+            return stock(*args, **kwargs)
+        own, stock = functools.partial(own, *args, **kwargs), functools.partial(stock, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._compute)(own, stock)
+        if self._is_built_in:
+            return self._compute_by_its_route(own, stock)
+        self.bound.bind_plain_members()
+        with refusing_recounts(self.bound) if self.bound.local is None else contextlib.nullcontext():
+            return self._compute_by_its_route(own, stock)
+
+    def _compute_by_its_route(self, own: Compute, stock: Compute) -> Any:
+        bound, attributes = self.bound, vars(self._metric)
+        has_our_methods = (
+            type(attributes.get("sync")) is type(attributes.get("sync_context")) is InstanceMethod
         )
-        if self.tracked.overrides_sync or not (is_still_ours and is_ours(attributes.get("dist_sync_fn"))):
-            with following_cache_rule(self.tracked):
-                return stock(*args, **kwargs)
-        return compute_metric(
-            self.tracked, functools.partial(own, *args, **kwargs), functools.partial(stock, *args, **kwargs)
-        )
+        is_still_ours = has_our_methods and is_ours(attributes.get("dist_sync_fn"))
+        # One without states of its own may have members, which sync inside its `compute`.
+        if (
+            is_still_ours
+            and not bound.overrides_sync
+            and (bound.layout.reductions or not bound.syncs_in_compute)
+        ):
+            return compute_metric(bound, own, stock)
+        with following_cache_rule(bound):
+            return stock()
+
+    def add_state(self, name: str, *args: Any, **kwargs: Any) -> None:
+        type(self._metric).add_state(self._metric, name, *args, **kwargs)
+        self.bound.note_state(name)
 
     def sync(
         self,
@@ -122,35 +148,35 @@ class MetricAdapter:
         should_sync: bool = True,
         distributed_available: Callable[[], bool] | None = None,
     ) -> None:
-        metric, tracked = self._metric, self.tracked
+        metric, bound = self._metric, self.bound
         if tm.in_forward(metric):  # the reset that `forward` has just made ends no epoch
-            tracked.history.forget_latest_reset()
+            bound.history.forget_latest_reset()
         if tm.is_synced(metric) and should_sync:
             raise TorchMetricsUserError("The Metric has already been synced.")
         try:
-            if tracked.overrides_sync or not is_ours(dist_sync_fn):
+            if bound.overrides_sync or not is_ours(dist_sync_fn):
                 run_eagerly(
-                    run_class_sync, tracked, dist_sync_fn, process_group, should_sync, distributed_available
+                    run_class_sync, bound, dist_sync_fn, process_group, should_sync, distributed_available
                 )
             elif should_sync and (distributed_available or metric.distributed_available_fn or bool)():
-                enter_sync(tracked, run_eagerly(merged_states, tracked, process_group))
+                enter_sync(bound, run_eagerly(merge_for_sync, bound, process_group))
         except (SyncError, KeyboardInterrupt) as error:
             if self._step_errors is not None:
                 self._step_errors.append(error)
                 return
-            empty_window(tracked)
+            empty_window(bound)
             raise
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
-        self.tracked.history.note_reset(self._metric.update_count)
+        self.bound.history.note_reset(self._metric.update_count)
         return type(self._metric).reset(self._metric, *args, **kwargs)
 
     def load(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for the methods that bring data without an update."""
-        before = self.tracked.reader.values()
+        before = self.bound.values()
         result = method(self._metric, *args, **kwargs)
-        if any(map(operator.is_not, before, self.tracked.reader.values())):
-            self.tracked.history.note_load()
+        if any(map(operator.is_not, before, self.bound.values())):
+            self.bound.history.note_load()
         return result
 
     def forward_with_step_sync(self, *args: Any, **kwargs: Any) -> Any:
@@ -168,23 +194,24 @@ class MetricAdapter:
         return value
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Placeholder:
-        tracked = self.tracked
-        collection = memo.get(id(tracked.collection())) if tracked.collection else None
+        bound = self.bound
+        collection = memo.get(id(bound.collection())) if bound.collection else None
         group = self._metric.process_group
         memo[id(group)] = group  # a process group cannot be copied, so the copy shares it
         return _Placeholder(
-            tracked.identity,
-            tracked.nesting,
-            tracked.reader.local,
+            bound.identity,
+            bound.nesting,
+            bound.local,
             keeps_identity=False,
             collection=collection,
+            cached_on=bound.cached_on,
         )
 
     def __reduce__(self) -> tuple[object, ...]:
-        identity = self.tracked.identity
+        identity = self.bound.identity
         position = identity.ordinal, identity.run.start, identity.run.length
-        fields = *identity.origin, identity.path, identity.cls, *position, self.tracked.nesting.value
-        return restore, (_PICKLE_FORMAT, *fields, self.tracked.reader.local)
+        fields = *identity.origin, identity.path, identity.cls, *position, self.bound.nesting.value
+        return restore, (_PICKLE_FORMAT, *fields, self.bound.local)
 
 
 @dataclass
@@ -196,20 +223,23 @@ class _Placeholder:
     local: tuple[str, ...] | None
     keeps_identity: bool
     collection: MetricCollection | None = None
+    cached_on: weakref.ref[Channel] | None = None
 
     def __call__(self, compute: MethodType) -> Compute:
         metric = compute.__self__
         assert isinstance(metric, Metric)
-        if vars(metric).get("unsync") == ():  # format 1 has a placeholder for a method of ours there
-            del vars(metric)["unsync"]
-        adapter, identity = bind(metric, self.nesting), self.identity
-        if not (self.keeps_identity and live_metrics.add_unpickled(adapter.tracked, identity)):
+        for name in tm.SHADOWED:
+            if type(vars(metric).get(name)) is tuple:  # what an `InstanceMethod` has left
+                del vars(metric)[name]
+        adapter, identity = bind(BoundMetric(metric, self.nesting)), self.identity
+        if not (self.keeps_identity and live_metrics.add_as(adapter.bound, identity)):
             origin = find_origin()._replace(name=identity.origin.name)
-            live_metrics.add(adapter.tracked, origin, identity.path, identity.cls)
-            adapter.tracked.has_inherited_path = True
-        adapter.tracked.reader.keep_local(self.local)
+            live_metrics.add(adapter.bound, origin, identity.path, identity.cls)
+            adapter.bound.has_inherited_path = True
+        adapter.bound.keep_local(self.local)
+        adapter.bound.cached_on = self.cached_on
         if self.collection is not None:
-            adapter.tracked.collection = weakref.ref(self.collection)
+            adapter.bound.collection = weakref.ref(self.collection)
         unshare(metric)
         return adapter(compute)
 
@@ -227,13 +257,6 @@ def restore(version: int, *fields: Any) -> _Placeholder:
 
 
 restore.__module__ = "metricsync.binding"  # the path that pickles store
-
-
-class _InstanceMethod(functools.partial[Any]):
-    """A method of one instance. A copy holds an empty tuple in its place until it is bound."""
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return tuple, ()
 
 
 @contextlib.contextmanager

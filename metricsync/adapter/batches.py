@@ -1,0 +1,117 @@
+"""`synced` and `compute`: one exchange for metrics that no collection holds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from torchmetrics import MetricCollection
+
+from metricsync.adapter.bound import BoundMetric, metrics_computed_with
+from metricsync.adapter.computing import Results, by_channel, fetch, holding
+from metricsync.adapter.wrapping import wrap
+from metricsync.comm import Channel, channel_for, member_index, own_rank
+from metricsync.exchange import exchange
+from metricsync.matching import Identity, Loans, Merged, Origin, Request
+from metricsync.search import key_text
+
+
+@contextlib.contextmanager
+def synced(*metrics: nn.Module) -> Iterator[None]:
+    """Exchange the metrics' states at once. Inside the block, `compute()` on them needs no other rank.
+
+    Every rank must enter the block. Metrics that are not yet wrapped become so.
+    """
+    with prefetch({bound: "" for metric in metrics for bound in metrics_computed_with(wrap(metric))}):
+        yield
+
+
+def compute(metrics: Mapping[Any, Any] | nn.Module, dst: int | None = None) -> Any:
+    """Compute a dict of metrics or collections in one exchange, and return a dict with the same keys.
+
+    One metric or collection gives its own value. With `dst`, only that global rank receives the states and
+    computes; the others get None.
+    """
+    named = {key: wrap(module) for key, module in as_dict(metrics).items()}
+    channel = channel_for(None)
+    member_index(channel, dst)
+    values = compute_dict(named, channel, dst, own_rank())
+    return values[ALONE] if values is not None and ALONE in named else values
+
+
+ALONE = "."  # the key of a metric that was given without a dict
+
+
+def as_dict(metrics: Mapping[Any, Any] | nn.Module) -> dict[Any, Any]:
+    if isinstance(metrics, nn.Module) and hasattr(metrics, "compute"):
+        return {ALONE: metrics}
+    if not isinstance(metrics, (Mapping, nn.ModuleDict)):
+        raise TypeError(f"compute() got a {type(metrics).__name__}. Pass a dict, such as {{'roc': roc}}.")
+    for key, module in metrics.items():
+        if isinstance(module, nn.Module) and not hasattr(module, "compute"):
+            raise TypeError(f"{key!r} is a {type(module).__name__}, which has no compute().")
+    return dict(metrics.items())
+
+
+def compute_dict(named: Mapping[Any, Any], default: Channel | None, dst: int | None, rank: int) -> Any:
+    """`default` is the default group's channel, and `rank` this process's global rank."""
+    if default and not named:  # the other ranks may have some, and would wait for this one
+        exchange(default, Request({}))
+    texts = {key: key_text(key) or f"number {position + 1}" for position, key in enumerate(named)}
+    keys = sorted(named, key=texts.__getitem__)  # in one order on all ranks, however each dict is arranged
+    together: dict[BoundMetric, str] = {}
+    needs_everyone = set()
+    for key in keys:
+        members = metrics_computed_with(named[key], texts[key])
+        syncs_itself = any(
+            m.syncs_in_compute and m.layout.reductions and not m.can_prefetch() for m in members
+        )
+        if _may_update_in_compute(named[key]) or (dst is not None and syncs_itself):
+            needs_everyone.add(key)  # it syncs inside its own compute, so every rank has to run that
+        else:
+            together |= {member: own_key for member, own_key in members.items() if member not in together}
+    values = {key: named[key].compute() for key in keys if key in needs_everyone}
+    with prefetch(together, dst):
+        if dst is not None and dst != rank:
+            return None
+        values |= {key: named[key].compute() for key in keys if key not in needs_everyone}
+    return {key: values[key] for key in named}
+
+
+def _may_update_in_compute(module: nn.Module) -> bool:
+    return isinstance(module, MetricCollection) and type(module).compute is not MetricCollection.compute
+
+
+@contextlib.contextmanager
+def prefetch(
+    metrics: Mapping[BoundMetric, str], dst: int | None = None, matched_by_dict_key: bool = False
+) -> Iterator[None]:
+    """Exchange the metrics now, once for each process group, so that the block computes them on its own.
+
+    Each comes with its key in the caller's dict, or "". Their cached values are dropped. Metrics that cannot
+    take part sync in their own `compute`, as ever.
+    """
+    results: Results = {}
+    for channel, members in by_channel(m for m in metrics if m.can_prefetch() and m.held_result() is None):
+        if (
+            dst is None or dst in channel.info.ranks
+        ):  # the ranks of any other group have nothing to give `dst`
+            captures = {bound: bound.capture(dict_key=metrics[bound]) for bound in members}
+            request = Request(captures, dst=member_index(channel, dst))  # type: ignore[arg-type]
+            results |= _fetch_by_key(channel, request) if matched_by_dict_key else fetch(channel, request)
+    with holding({m: one.reusable() if isinstance(one, Merged) else one for m, one in results.items()}):
+        yield
+
+
+def _fetch_by_key(channel: Channel, request: Request) -> Results:
+    """The ranks have agreed on the keys, so those serve as the metrics' names, and all exchange afresh."""
+    named = {
+        bound: captured._replace(identity=Identity(Origin(captured.dict_key), (), captured.identity.cls))
+        for bound, captured in request.metrics.items()
+    }
+    results = fetch(channel, request._replace(metrics=named), exchange)
+    for bound in results:
+        channel.state(Loans).discard(bound)
+    return results

@@ -1,0 +1,243 @@
+"""What metricsync keeps about one Metric instance, and how its states are captured and swapped."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.wrappers import MetricTracker
+
+from metricsync import settings, sharded
+from metricsync.adapter.keys import find_keys
+from metricsync.callsite import CallStack
+from metricsync.comm import Channel, channel_for, channel_if_open
+from metricsync.compat import torchmetrics_names as tm
+from metricsync.compat.torch_names import children
+from metricsync.matching import (
+    Availability,
+    Captured,
+    History,
+    Result,
+    Shardable,
+    Snapshot,
+    SyncHistory,
+    TrackedMetric,
+    live_metrics,
+)
+from metricsync.search import walk
+from metricsync.state import Layout, layout_of, start_of
+from metricsync.tensors import CPU
+
+# Their `compute` computes each child as it stands. Any other parent may change a child first.
+_PLAIN_WRAPPERS = frozenset({
+    "BootStrapper", "ClasswiseWrapper", "CompositionalMetric", "MetricInputTransformer", "MinMaxMetric",
+    "MultioutputWrapper", "MultitaskWrapper",
+})  # fmt: skip
+
+
+class Nesting(enum.Enum):
+    """How a metric sits in its parent. The values are stored in pickles."""
+
+    FREE = ""  # in no other Metric, or in one that computes it as it stands
+    NESTED = "nested"  # in a Metric that may fill it during its own compute
+    WINDOWED = "windowed"  # in Running, which does
+
+
+class BoundMetric(TrackedMetric):
+    """A Metric whose sync metricsync has taken over."""
+
+    __slots__ = ("metric",)  # so that no dict of ours holds the metric under a key
+
+    def __init__(self, metric: Metric, nesting: Nesting) -> None:
+        tm.verify()
+        cls = type(metric)
+        self.metric, self.nesting = metric, nesting
+        self.history = SyncHistory()
+        self.overrides_sync = cls.sync is not Metric.sync or tm.has_own_sync_dist(cls)
+        self.syncs_in_compute = tm.syncs_in_compute(cls)
+        self.has_patched_compute = False  # its `compute` is more than the class's in torchmetrics' wrapper
+        self.has_inherited_path = False  # a copy starts with the path of its original
+        self.collection: weakref.ref[MetricCollection] | None = None  # its parent, if that is a collection
+        self.cached_on: weakref.ref[Channel] | None = None  # where the data of its cached value came from
+        self.running_call: CallStack | None = None  # of a `compute` that syncs inside torchmetrics' wrapper
+        self.local: tuple[str, ...] | None = (
+            None  # states that stay on their rank; None if the user is silent
+        )
+        self._prefetched: tuple[Result, Snapshot] | None = None
+        self._starts: dict[str, Tensor | None] = {}
+        self._layout = Layout()
+        self._declared: dict[str, object] = {}  # what the layout was made from
+        self._warned: set[str] = set()
+
+    @property
+    def updates(self) -> int:
+        return tm.update_count(self.metric)
+
+    @property
+    def layout(self) -> Layout:
+        """It follows any later call of `add_state`."""
+        if tm.declared(self.metric) != self._declared:
+            self._declared = dict(tm.declared(self.metric))
+            self._layout = layout_of(self.metric, self.local or (), self._starts)
+        return self._layout
+
+    def values(self) -> list[object]:
+        """Those of the states that are synced, in the layout's order."""
+        metric = self.metric
+        return [getattr(metric, name) for name in self.layout.reductions]
+
+    def note_state(self, name: str) -> None:
+        """Read a new state's default now, since later it may be on an accelerator, which would stall."""
+        self._starts[name], self._declared = start_of(self.metric, name), {}
+
+    def keep_local(self, names: tuple[str, ...] | None) -> None:
+        self.local, self._declared = names, {}
+
+    def channel(self) -> Channel | None:
+        """None if there is no other rank."""
+        return channel_for(self.metric.process_group)
+
+    def would_sync(self) -> bool:
+        """Whether its next `compute` without a cached value would sync exactly the state that it has now."""
+        metric = self.metric
+        if self.overrides_sync or not (self.syncs_in_compute and tm.compute_would_sync(metric)):
+            return False
+        return bool(self.layout.reductions) and metric.distributed_available_fn()
+
+    def can_prefetch(self) -> bool:
+        return self.nesting is Nesting.FREE and self.would_sync()
+
+    def capture(self, call: CallStack | None = None, dict_key: str = "") -> Captured:
+        """For a `compute`, which a value from shards or, given the `call`, its cached value may satisfy."""
+        return self.capture_states(call)._replace(
+            has_cached_value=call is not None and tm.has_cached_value(self.metric),
+            shardable=self._shardable(),
+            dict_key=dict_key,
+        )
+
+    def capture_states(self, call: CallStack | None = None) -> Captured:
+        """For a `sync`, which needs the merged states themselves. No tensor is copied."""
+        metric, layout = self.metric, self.layout
+        return Captured(
+            self.identity,
+            self._history_to_send(call),
+            layout,
+            self.values(),
+            tm.defaults(metric),
+            self.updates,
+            CPU if metric.compute_on_cpu else metric.device,
+            {name: getattr(metric, name, None) for name in layout.quirks.attributes},
+            is_windowed=self.nesting is Nesting.WINDOWED,
+        )
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.updates, self.history.resets, self.values())
+
+    def obstacle_to_lending(self, channel: Channel) -> Availability | None:
+        if not self.would_sync() or channel_if_open(self.metric.process_group) is not channel:
+            return Availability.BUSY
+        if self.collection and (collection := self.collection()) is not None:
+            tm.follow_leader(self.metric, collection)
+        return Availability.UNFINISHED if self.nesting is not Nesting.FREE and not self.updates else None
+
+    def find_keys(self) -> None:
+        find_keys([one for one in live_bound_metrics() if one.identity.likeness == self.identity.likeness])
+
+    def bind_plain_members(self) -> None:
+        from metricsync.adapter import wrapping  # here, because it binds metrics with this module
+
+        wrapping.bind_plain_members(self)
+
+    def hold(self, result: Result | None) -> None:
+        """Keep a result for the next `compute` or `sync`, which then needs no exchange."""
+        self._prefetched = None if result is None else (result, self.snapshot())
+
+    def held_result(self) -> Result | None:
+        """None if the states have changed since it was fetched."""
+        held = self._prefetched
+        return held[0] if held and held[1].matches(self.snapshot()) else None
+
+    def note_channel(self, channel: Channel | None) -> None:
+        """Drop a value that was cached among other ranks than the channel's. It outlasts the job's end."""
+        if (self.cached_on and self.cached_on()) is not channel and dist.is_initialized():
+            tm.drop_cached_value(self.metric)
+            self.cached_on = weakref.ref(channel) if channel else None
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warnings.warn(f"{self.identity.label} {text}", stacklevel=2)
+
+    def _history_to_send(self, call: CallStack | None) -> History:
+        if tm.in_forward(self.metric):
+            return History()
+        history = self.history.summary(call)
+        if self.nesting is Nesting.FREE:
+            return history
+        # A parent resets its child as often as it likes, so the number of resets means nothing.
+        return history._replace(failed=False, resets=0, resets_before_exchange=0)
+
+    def _shardable(self) -> Shardable | str:
+        metric, limit = self.metric, settings.current.shard_above
+        if reason := sharded.why_not_shardable(metric):
+            return reason
+        if self.overrides_sync or self.has_patched_compute or self.local:
+            return "it has its own sync or compute, or local states"
+        limit = sharded.break_even_bytes(metric) if limit is None else limit
+        return Shardable(
+            unbound_copy(metric), sharded.describe_job(metric), sharded.state_bytes(metric), limit
+        )
+
+
+class InstanceMethod(functools.partial[Any]):
+    """A method of one instance. A copy holds an empty tuple in its place until it is bound."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return tuple, ()
+
+
+def bound_of(module: nn.Module) -> BoundMetric | None:
+    """None unless the module is a bound metric."""
+    return getattr(vars(module).get(tm.WRAP_COMPUTE), "bound", None)
+
+
+def live_bound_metrics() -> list[BoundMetric]:
+    return [metric for metric in live_metrics if isinstance(metric, BoundMetric)]
+
+
+def unbound_copy(metric: Metric) -> Metric:
+    """An instance with the metric's attributes, by reference, and with its class's own methods."""
+    copy = object.__new__(type(metric))
+    vars(copy).update(vars(metric))
+    for name in tm.SHADOWED:
+        vars(copy).pop(name, None)
+    return copy
+
+
+def is_plain_wrapper(metric: Metric) -> bool:
+    compute = type(metric).compute
+    owner = compute.__qualname__.removesuffix(".compute")
+    return compute.__module__.startswith("torchmetrics.") and owner in _PLAIN_WRAPPERS
+
+
+def metrics_computed_with(module: nn.Module, dict_key: str = "") -> dict[BoundMetric, str]:
+    """The bound metrics that computing the module may sync, in an order that all ranks share.
+
+    Given a `dict_key`, each comes with its own key beneath that one.
+    """
+    places = walk({dict_key: module}, _computed_submodules)
+    return {bound: dict_key and place.path for place in places if (bound := bound_of(place.module))}
+
+
+def _computed_submodules(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    inner = children(module)
+    if inner and isinstance(module, MetricCollection):
+        module.items(keep_base=True, copy_state=False)  # brings its compute groups up to date
+    return dict(list(inner.items())[-1:]) if inner and isinstance(module, MetricTracker) else inner

@@ -1,0 +1,74 @@
+"""`uncounted`: a step that a rank takes only to keep up with the others, and that no bound metric counts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from metricsync.adapter.bound import BoundMetric, InstanceMethod, live_bound_metrics
+from metricsync.compat.torchmetrics_names import states as tm_state
+from metricsync.search import metrics_in
+
+
+class _Step(threading.local):
+    undo: contextlib.ExitStack | None = None  # while the thread is in a filler step
+    is_on_copies = False  # a `forward` is running, whose changes will be dropped
+
+
+_step = _Step()
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """On this thread, `update` does nothing, and `forward` only returns the batch's value.
+
+    The methods are replaced for the block alone, so other steps pay nothing.
+    """
+    if is_uncounted():
+        yield
+        return
+    with contextlib.ExitStack() as _step.undo:
+        _step.undo.callback(setattr, _step, "undo", None)
+        for bound in live_bound_metrics():
+            skip_fillers(bound)
+        yield
+
+
+def is_uncounted() -> bool:
+    return _step.undo is not None
+
+
+def skip_fillers(bound: BoundMetric) -> None:
+    """Make the metric leave out the running filler step, if there is one."""
+    if _step.undo is None:
+        return
+    attributes = vars(bound.metric)
+    for name, stand_in in (("update", _update), ("forward", _forward)):
+        if name in attributes:
+            _step.undo.callback(attributes.__setitem__, name, attributes[name])
+        else:
+            _step.undo.callback(attributes.pop, name, None)
+        method = getattr(bound.metric, name)
+        attributes[name] = functools.update_wrapper(InstanceMethod(stand_in, bound, method), method)
+
+
+def _update(bound: BoundMetric, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    # With dist_sync_on_step the other ranks would see the batch, so this rank joins them without data.
+    if _step.undo is None or (_step.is_on_copies and not bound.metric.dist_sync_on_step):
+        update(*args, **kwargs)
+    elif bound.collection and (collection := bound.collection()) is not None:
+        tm_state.postpone_compute_groups(collection, _step.undo)
+
+
+def _forward(bound: BoundMetric, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _step.undo is None or _step.is_on_copies:
+        return forward(*args, **kwargs)
+    _step.is_on_copies = True
+    try:
+        with tm_state.updates_undone(metrics_in(bound.metric)):
+            return forward(*args, **kwargs)
+    finally:
+        _step.is_on_copies = False

@@ -1,0 +1,118 @@
+"""Finds the keys that the user keeps look-alike metrics under, by asking the garbage collector who holds them.
+
+A dict that is built in another order on each rank, and one that is read in another order, make the same
+calls. Only the keys tell the two programs apart. The search climbs from the metrics to their holders, and
+from those to theirs, and each level is one pass over the heap.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from metricsync.callsite import stack
+from metricsync.compat.torchmetrics_names import CHILDREN
+from metricsync.matching import Keys
+from metricsync.search import CONTAINERS, NO_KEY, items_of, key_text, may_hold_metrics
+
+if TYPE_CHECKING:
+    from metricsync.adapter.bound import BoundMetric
+
+_MOST_LEVELS = 8  # a module is three levels above its child
+
+
+@dataclasses.dataclass(slots=True)
+class _Trail:
+    """The way from one holder down to one metric."""
+
+    bound: BoundMetric
+    names: tuple[str, ...] = ()  # of the keys on the way
+    keys: Keys | None = None  # from the highest holder on the way in which look-alikes part
+    is_continued: bool = False  # by a holder above this one
+
+
+@dataclasses.dataclass(slots=True)
+class _Holder:
+    value: object
+    trails: list[_Trail]
+
+
+def find_keys(metrics: Sequence[BoundMetric]) -> None:
+    """Put the keys into the metrics' identities. All the look-alikes of each must be among them."""
+    totals = _count_look_alikes(metrics)
+    found: dict[BoundMetric, list[_Trail]] = {bound: [] for bound in metrics}
+    level = [_Holder(bound.metric, [_Trail(bound)]) for bound in metrics]
+    for _ in range(_MOST_LEVELS):
+        holders, level = list(_holders_of(level)), []
+        for holder in holders:
+            for trail in holder.trails:
+                found[trail.bound].append(trail)
+            # Above a holder that has all the look-alikes, nothing can tell them apart any better.
+            held = _count_look_alikes([trail.bound for trail in holder.trails])
+            complete = {likeness for likeness, count in held.items() if 1 < count == totals[likeness]}
+            if trails := [one for one in holder.trails if one.bound.identity.likeness not in complete]:
+                level.append(_Holder(holder.value, trails))
+    for bound, trails in found.items():
+        bound.identity = dataclasses.replace(bound.identity, keys=_keys_along(trails, bound.identity.ordinal))
+
+
+def _count_look_alikes(metrics: Sequence[BoundMetric]) -> Counter[object]:
+    return Counter(bound.identity.likeness for bound in set(metrics))
+
+
+def _holders_of(level: list[_Holder]) -> Iterator[_Holder]:
+    by_id = {id(holder.value): holder for holder in level}
+    for value in gc.get_referrers(*(holder.value for holder in level)) if level else ():
+        if may_hold_metrics(value) and not _holds_variables(value):
+            # The collector shows an object's attributes either in the object or in its `__dict__`.
+            own_dict = None if isinstance(value, CONTAINERS) else getattr(value, "__dict__", None)
+            items = [(NO_KEY, own_dict)] if id(own_dict) in by_id else list(items_of(value))
+            if trails := _climb([(key, by_id[id(item)]) for key, item in items if id(item) in by_id]):
+                yield _Holder(value, trails)
+
+
+def _holds_variables(value: object) -> bool:
+    """A variable's name is no key: a loop leaves another metric in it on each rank."""
+    if type(value) is not dict:
+        return False
+    frames = (frame for frame in stack() if not value.keys().isdisjoint(frame.f_code.co_varnames))
+    return "__builtins__" in value or any(frame.f_locals is value for frame in frames)
+
+
+def _climb(items: list[tuple[object, _Holder]]) -> list[_Trail]:
+    """The trails from a holder, given those of its items that lead to metrics."""
+    trails, branches = [], Counter[object]()
+    for key, item in items:
+        name = None if key is NO_KEY or (isinstance(key, str) and key == CHILDREN) else key_text(key)
+        branches.update({below.bound.identity.likeness for below in item.trails})
+        for below in item.trails:
+            path, below.is_continued = below.bound.identity.path, True
+            is_in_a_module = isinstance(key, str) and (key in path or f"[{key}]" in path)  # the path has it
+            names = (name, *below.names) if name and not is_in_a_module else below.names
+            trails.append(_Trail(below.bound, names, below.keys))
+
+    held = _count_look_alikes([trail.bound for trail in trails])
+    first_ordinals: dict[str, int] = {}
+    earlier: dict[object, set[int]] = defaultdict(set)
+    for trail in sorted(trails, key=lambda trail: trail.bound.identity.ordinal):
+        identity = trail.bound.identity
+        first = first_ordinals.setdefault(identity.family, identity.ordinal)
+        same_path = earlier[identity.family, trail.names]
+        same_path.add(identity.ordinal)
+        if branches[identity.likeness] > 1 and held[identity.likeness] > 1:
+            paths = (".".join(trail.names),) if trail.names else ()
+            trail.keys = Keys(paths, first, len(same_path) - 1, has_company=True)
+    return trails
+
+
+def _keys_along(trails: list[_Trail], ordinal: int) -> Keys:
+    if not any(trail.keys for trail in trails):  # no holder has a look-alike of it
+        return Keys(tuple(sorted({".".join(trail.names) for trail in trails if trail.names})), ordinal)
+    named = [trail.keys for trail in trails if trail.keys and trail.keys.paths and not trail.is_continued]
+    if not named:  # it is in a list
+        return Keys()
+    paths = {path for keys in named for path in keys.paths}
+    return min(named, key=lambda keys: keys.first_ordinal)._replace(paths=tuple(sorted(paths)))

@@ -1,0 +1,139 @@
+"""The four steps of an exchange, and how a rank gets the results that it asks for out of one or more."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from metricsync.comm import Channel, Delivery, log_exchange, make_topic, post, post_follow_up
+from metricsync.errors import SyncError
+from metricsync.exchange import sharding
+from metricsync.exchange.merging import move_and_merge
+from metricsync.exchange.payload import Announced, announced_payloads, check_payloads
+from metricsync.exchange.staging import Staged, stage
+from metricsync.matching import (
+    Captured,
+    Loans,
+    Purpose,
+    Request,
+    Result,
+    TrackedMetric,
+    Unchanged,
+    live_metrics,
+    negotiate,
+    report_void_loans,
+)
+
+
+def fetch_results(channel: Channel, request: Request) -> dict[TrackedMetric, Result]:
+    """Each requested metric's result, from an earlier loan or from as many exchanges as it takes."""
+    loans = channel.state(Loans)
+    own: dict[TrackedMetric, Result] = {}
+    with channel.exchanging(request.label):
+        while not own:
+            lent = loans if request.purpose is Purpose.TOTAL else ()
+            waiting = {metric: captured for metric, captured in request.metrics.items() if metric not in lent}
+            if not waiting:
+                break
+            results = exchange(channel, request._replace(metrics=waiting))
+            # A part of the request is held like a loan, so that it survives if the rest fails and is retried.
+            if results.keys() >= request.metrics.keys():
+                own = {metric: results.pop(metric) for metric in request.metrics}
+            for metric, result in results.items():
+                loans.hold(metric, result)
+        try:
+            # A member of the call that had a cached value is held too, if another rank asked for it.
+            held = [m for m in (*request.metrics, *request.cached) if m not in own and m in loans]
+            return own | {metric: loans.take(metric) for metric in held}
+        except SyncError:  # a void loan, which the other ranks have yet to hear of
+            for metric in request.metrics:
+                metric.history.note_failure(metric.updates, on_every_rank=False)
+            raise
+
+
+def exchange(channel: Channel, request: Request) -> dict[TrackedMetric, Result]:
+    """One exchange among all the ranks. If they ask for different metrics, it may serve any of those."""
+    commits = channel.roll_call.commits
+    try:
+        with channel.exchanging(request.label):
+            return _take_steps(channel, request)
+    except BaseException as error:
+        is_ours = isinstance(error, SyncError)
+        failed = list(request.metrics) if request.purpose is Purpose.TOTAL else []
+        if not is_ours and channel.roll_call.commits > commits:
+            # The others may finish without this rank, with any metric that it lent.
+            failed = list(live_metrics)
+        for metric in failed:
+            metric.history.note_failure(metric.updates, on_every_rank=is_ours and channel.ranks_agreed)
+        raise
+
+
+def _take_steps(channel: Channel, request: Request) -> dict[TrackedMetric, Result]:
+    start, topic = time.perf_counter(), request.topic()
+    metrics, captures = list(request.metrics), list(request.metrics.values())
+
+    # 1. Stage: describe this rank's states as one message.
+    report_void_loans(channel, topic)
+    with channel.before_opening(topic):
+        staged = stage(channel, captures)
+
+    # 2. Agree: meet the other ranks, settle what travels, and check that the states can be merged.
+    delivery = post(channel, topic, staged.message, request.dst)
+    if delivery is None:  # the ranks came for different metrics
+        metrics, dst = negotiate(channel, request)
+        captures = [request.metrics.get(metric) or metric.capture() for metric in metrics]
+        staged, delivery = _stage_again(channel, request, captures, dst)
+    announced = _read_and_check_payloads(metrics, captures, staged, delivery)
+    results: list[Result] = [Unchanged()] * len(metrics)
+    if not all(payload.has_cached_value for payloads in announced for payload in payloads):
+        in_shards = sharding.choose(announced)
+        if sharding.lacks_states(announced, in_shards):
+            staged, delivery = _stage_again(channel, request, captures, delivery.dst, in_shards)
+            announced = _read_and_check_payloads(metrics, captures, staged, delivery)
+
+        # 3. Move: fetch the other ranks' bytes, unless they were few enough to come in the roll call.
+        # 4. Merge: give each metric a result, from which its `compute` gets the merged states or the value.
+        results = list(move_and_merge(captures, announced, staged, delivery))
+        for index, value in sharding.compute(delivery, captures, in_shards).items():
+            results[index] = value
+
+    if request.purpose is Purpose.TOTAL:
+        for metric, (own, payloads) in dict(zip(metrics, zip(staged.payloads, announced))).items():
+            if own.layout:
+                has_data = any(not payload.idle for payload in payloads)
+                metric.history.note_exchange(metric.updates, idle=own.idle, any_rank_had_data=has_data)
+    log_exchange(
+        lambda: ", ".join(captured.identity.label for captured in captures),
+        sum(delivery.body_sizes),
+        start,
+        lambda: sharding.describe_paths(captures, announced),
+    )
+    return dict(zip(metrics, results))
+
+
+def _stage_again(
+    channel: Channel,
+    request: Request,
+    captures: Sequence[Captured],
+    dst: int | None,
+    in_shards: set[int] | None = None,
+) -> tuple[Staged, Delivery]:
+    with channel.before_follow_up(request.label):
+        staged = stage(channel, captures, in_shards)
+    return staged, post_follow_up(channel, make_topic("states", request.label), staged.message, dst)
+
+
+def _read_and_check_payloads(
+    metrics: Sequence[TrackedMetric], captures: Sequence[Captured], staged: Staged, delivery: Delivery
+) -> Announced:
+    if staged.reducer and delivery.identical:  # this rank's payloads speak for all
+        return [[payload] for payload in staged.payloads]
+    announced = announced_payloads(delivery)
+    if not delivery.identical:  # equal manifests cannot conflict
+        for metric, captured, payloads in zip(metrics, captures, announced):
+            try:
+                check_payloads(delivery.channel, captured, payloads)
+            except SyncError:
+                metric.history.forget_cached_reads()  # every rank has heard of them now
+                raise
+    return announced

@@ -1,0 +1,55 @@
+"""A filler step leaves no trace in any bound metric."""
+
+import threading
+
+import pytest
+import torch
+from helpers import binary, on_ranks, ours, rank, same
+from torchmetrics import CatMetric, MetricCollection, SumMetric, wrappers
+from torchmetrics.classification import BinaryAccuracy
+
+import metricsync
+from metricsync.adapter import uncounted
+
+BUILDS = {
+    "metric": BinaryAccuracy,
+    "collection": lambda: MetricCollection({"low": BinaryAccuracy(0.2), "high": BinaryAccuracy(0.8)}),
+    "window": lambda: wrappers.Running(BinaryAccuracy(), window=2),
+    "extremes": lambda: wrappers.MinMaxMetric(BinaryAccuracy()),
+}
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_updates_and_forwards_are_left_out(name):
+    metric, reference = metricsync.wrap(BUILDS[name]()), BUILDS[name]()
+    for seed in range(2):
+        with uncounted():
+            metric.update(*binary(9, 20))
+            value = metric(*binary(8, 20))
+        same(value, BUILDS[name]()(*binary(8, 20))) if not seed else None
+        metric.update(*binary(seed, 20))
+        reference.update(*binary(seed, 20))
+    same(metric.compute(), reference.compute())
+
+
+def test_metrics_made_in_the_step_and_other_threads():
+    template = ours(CatMetric)
+    with uncounted():
+        made = [ours(CatMetric), template.clone(), metricsync.wrap(CatMetric())]
+        for metric in made:
+            metric.update(7.0)
+        thread = threading.Thread(target=template.update, args=(1.0,))
+        thread.start()
+        thread.join()
+    for metric in made:
+        metric(1.0)
+    assert [metric.compute().tolist() for metric in (*made, template)] == [1.0] * 4
+
+
+@on_ranks()
+def test_a_sync_inside_the_step_sees_no_filler():
+    on_step, total = ours(SumMetric, dist_sync_on_step=True), ours(SumMetric)
+    with uncounted() if rank() else torch.no_grad():
+        total.update(1 + 99 * rank())
+        assert (on_step(1.0 + 99 * rank()), total.compute()) == (1, 1)
+    assert on_step.compute() == 1
