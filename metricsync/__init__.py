@@ -9,7 +9,7 @@ from types import ModuleType
 
 from metricsync.adapter import compute, dist_sync_fn, install, synced, wrap
 from metricsync.checkpoint import Resumable
-from metricsync.data import ShardSampler, lockstep
+from metricsync.data import ShardSampler, lockstep, predict
 from metricsync.errors import (
     MismatchError,
     OrderError,
@@ -43,6 +43,7 @@ __all__ = [
     "dist_sync_fn",
     "install",
     "lockstep",
+    "predict",
     "states",
     "synced",
     "wrap",

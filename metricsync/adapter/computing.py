@@ -116,7 +116,7 @@ def _reads_cache(bound: BoundMetric, call: CallStack | None) -> bool:
 
 @contextlib.contextmanager
 def following_cache_rule(bound: BoundMetric) -> Iterator[None]:
-    """For a `compute` that syncs inside torchmetrics' wrapper: drops the cached value if the call must sync."""
+    """For a `compute` that syncs inside torchmetrics' wrapper. Drops the cached value if it must sync."""
     metric = bound.metric
     if metric.compute_with_cache and tm.compute_would_sync(metric) and metric.distributed_available_fn():
         bound.note_channel(bound.channel())
@@ -176,7 +176,7 @@ def fetch(channel: Channel, request: Request, get: Callable[..., Any] = fetch_re
 def holding(results: Mapping[BoundMetric, Result]) -> Iterator[None]:
     """During the block, each metric's `compute` takes its result and needs no exchange.
 
-    Swapping all the merged states in at once would not do: a collection's compute groups would overwrite them.
+    The merged states are not swapped in at once, since a collection's compute groups would overwrite them.
     """
     for bound, result in results.items():
         bound.hold(result)
@@ -222,7 +222,7 @@ def purpose_of(bound: BoundMetric) -> Purpose:
 
 
 def enter_sync(bound: BoundMetric, merged: Merged) -> None:
-    """Swap the merged states in. A rank that had no update counts as updated meanwhile, if any rank had one."""
+    """Swap the merged states in. An idle rank counts as updated meanwhile, if any rank has data."""
     states = merged.states()
     if len(merged.window_updates) > 1:
         _warn_if_windows_overflow(bound, sum(merged.window_updates))

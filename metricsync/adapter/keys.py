@@ -1,4 +1,4 @@
-"""Finds the keys that the user keeps look-alike metrics under, by asking the garbage collector who holds them.
+"""Finds the keys that look-alike metrics are kept under, by asking the garbage collector who holds them.
 
 A dict that is built in another order on each rank, and one that is read in another order, make the same
 calls. Only the keys tell the two programs apart. The search climbs from the metrics to their holders, and
@@ -96,12 +96,12 @@ def _climb(items: list[tuple[object, _Holder]]) -> list[_Trail]:
 
     held = _count_look_alikes([trail.bound for trail in trails])
     first_ordinals: dict[str, int] = {}
-    earlier: dict[object, set[int]] = defaultdict(set)
-    for trail in sorted(trails, key=lambda trail: trail.bound.identity.ordinal):
+    earlier: dict[object, set[BoundMetric]] = defaultdict(set)
+    for trail in sorted(trails, key=lambda trail: (trail.bound.identity.ordinal, trail.bound.identity.path)):
         identity = trail.bound.identity
-        first = first_ordinals.setdefault(identity.family, identity.ordinal)
-        same_path = earlier[identity.family, trail.names]
-        same_path.add(identity.ordinal)
+        first = first_ordinals.setdefault(identity.keyed_family, identity.ordinal)
+        same_path = earlier[identity.keyed_family, trail.names]
+        same_path.add(trail.bound)
         if branches[identity.likeness] > 1 and held[identity.likeness] > 1:
             paths = (".".join(trail.names),) if trail.names else ()
             trail.keys = Keys(paths, first, len(same_path) - 1, has_company=True)

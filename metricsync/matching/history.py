@@ -55,7 +55,7 @@ class SyncHistory:
         )
 
     def _reads_beside(self, call: CallStack) -> tuple[tuple[str, int], ...]:
-        """The outer frames that a read shares with the call go, as they may be those of this rank's launcher."""
+        """Leaves out the outer frames that a read shares with the call, since launchers differ by rank."""
         reads = []
         for frames, count in self._cached_reads.items():
             inner, outer = frames.split(), call.frames.split()

@@ -1,7 +1,7 @@
 """The follow-up rounds in which ranks that came for different things agree on what to exchange.
 
 Each rank shares its request, and then whether it can supply what the others ask for. From the same requests
-and answers, `plan.decide` gives every rank the same plan. A gather comes here too, since it may meet a metric.
+and answers, `plan.decide` gives every rank the same plan. Gathers come here too, as one may meet a metric.
 """
 
 from __future__ import annotations

@@ -3,17 +3,14 @@
 import functools
 import math
 
-import pytest
 import torch
 import torch.distributed as dist
 from helpers import alone, binary, feed, logged, on_ranks, ours, rank, refusal, same
 from torchmetrics import MetricCollection, SumMetric
-from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision, BinaryROC
+from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision
 from torchmetrics.regression import SpearmanCorrCoef
 
 import metricsync
-
-needs_checked_release = pytest.mark.skipif(names.release() not in names.CHECKED_RELEASES, reason="gathers")
 
 
 def fed(cls=BinaryAUROC, sizes=(40, 0, 9), **options):
@@ -28,7 +25,6 @@ def path_of(compute, expected):
     return lines[-1].partition(" ms. ")[2]
 
 
-@needs_checked_release
 @on_ranks(world=3)
 def test_the_total_size_and_the_most_reluctant_rank_decide():
     total = 49 * 12
@@ -51,7 +47,6 @@ class Overriding(BinaryAUROC):
         return super().compute() + 1
 
 
-@needs_checked_release
 @on_ranks(world=3)
 def test_what_is_not_known_to_be_safe_is_gathered():
     metricsync.configure(shard_above=0)
@@ -69,13 +64,12 @@ def test_what_is_not_known_to_be_safe_is_gathered():
     assert path_of(metric.compute, expected).startswith("Gathered")
 
     def both(**options):
-        return MetricCollection([BinaryAUROC(**options), BinaryROC(**options)])
+        return MetricCollection([BinaryAUROC(**options), Overriding(**options)])
 
     metrics, expected = fed(both, sizes=(40, 5, 9))
     assert "needs them whole: BinaryAUROC" in path_of(metricsync.wrap(metrics).compute, expected)
 
 
-@needs_checked_release
 @on_ranks(world=3)
 def test_every_way_of_asking_works_in_shards():
     metricsync.configure(shard_above=0, timeout=10)
@@ -100,7 +94,6 @@ def test_every_way_of_asking_works_in_shards():
         assert "in shards" in path_of(metric.compute, expected)
 
 
-@needs_checked_release
 @on_ranks(world=3)
 def test_a_loan_of_a_value_cannot_serve_sync():
     metricsync.configure(shard_above=0)

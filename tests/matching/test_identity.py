@@ -69,6 +69,7 @@ HOLDERS = {
         lambda item: item["total"],
     ),
     "module": (in_a_module, lambda item: item.total),
+    "ModuleList": (lambda: torch.nn.ModuleList(ours(SumMetric) for _ in range(2)), lambda item: item[1]),
     "plain member": (lambda: ours(Terms), lambda item: item),
 }
 
@@ -116,7 +117,7 @@ def test_keys_that_come_on_different_lines_or_on_one_rank_first():
 def test_equal_keys_in_two_dicts_and_further_holders_mix_nothing():
     stages = [{key: ours(SumMetric) for key in in_my_order()} for _ in range(2)]
     in_a_list = [ours(SumMetric) for _ in range(2)]
-    _others = {"latest": in_a_list[rank()]}, torch.nn.ModuleList(stages[0].values())
+    _latest = {"latest": in_a_list[rank()]}
     _on_rank_zero = rank() or {f"log/{key}": metric for key, metric in stages[1].items()}
     for scale, totals in zip((1, 1000), stages):
         for key, value in VALUES.items():
@@ -126,6 +127,24 @@ def test_equal_keys_in_two_dicts_and_further_holders_mix_nothing():
     for total, value in zip(in_a_list, VALUES.values()):
         total.update(value)
     assert in_my_order(total.compute() for total in in_my_order(in_a_list)) == [2, 200]
+
+
+@on_ranks()
+def test_a_position_in_a_module_list_does_not_stand_in_for_a_key():
+    totals = {key: ours(SumMetric) for key in in_my_order()}
+    _to_move_them = torch.nn.ModuleList(totals.values())
+    for step, order in enumerate((sorted(VALUES), in_my_order()), 1):
+        for key, value in VALUES.items():
+            totals[key].update(value)
+        assert {key: totals[key].compute() / step for key in order} == TOTALS
+
+
+@on_ranks()
+def test_members_under_one_key_go_by_their_positions():
+    pairs = {key: torch.nn.ModuleList(ours(SumMetric) for _ in range(2)) for key in in_my_order()}
+    for total, value in zip(pairs["big"], VALUES.values()):
+        total.update(value)
+    assert in_my_order(total.compute() for total in in_my_order(pairs["big"])) == [2, 200]
 
 
 def keys_that_differ(holder):

@@ -14,9 +14,9 @@ def test_compact_forms_are_lossless(seed, density, bits_used, signed):
     tensor = (tensor * (torch.rand(shape, generator=generator) < density)).t()
     block = compact.read(compact.shrink(tensor, may_omit_zeros=True))
     assert block.dense(torch.int64, tensor.device).equal(tensor)
-    assert (block.index is not None) == (((tensor < 0) | (tensor > 1)).sum() <= tensor.numel() // 8)
+    assert (block.positions is not None) == (((tensor < 0) | (tensor > 1)).sum() <= tensor.numel() // 8)
     assert (block.ones is not None) == (
-        block.index is not None and (tensor == 1).sum() >= tensor.numel() // 40
+        block.positions is not None and (tensor == 1).sum() >= tensor.numel() // 40
     )
 
 
