@@ -1,15 +1,16 @@
 """Gets messages from every rank to every other. It knows nothing about metrics.
 
 Ranks first meet in a roll call on the job's store. Only then do bytes move, inside the roll call if they are
-few, and otherwise on the process group.
+few, and otherwise in collectives.
 """
 
+from metricsync.comm.background import background_channel_for
 from metricsync.comm.channel import Channel, channel_for, channel_if_open, communication_count, member_index
 from metricsync.comm.collective import all_to_all, run_collective
 from metricsync.comm.delivery import Delivery
-from metricsync.comm.group import Group, GroupInfo, as_process_group, own_rank, resolve_group
+from metricsync.comm.group import Group, GroupTransport, as_process_group, own_rank, resolve_group
 from metricsync.comm.posting import post, post_follow_up
-from metricsync.comm.responder import start_responder
+from metricsync.comm.responder import before_job_ends, start_responder
 from metricsync.comm.sliced_sum import sum_in_slices
 from metricsync.comm.topic import Label, Topic, make_topic
 from metricsync.comm.tracing import log_exchange, run_eagerly

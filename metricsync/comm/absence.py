@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from metricsync import settings
 from metricsync.comm.generation import Generation
-from metricsync.comm.group import GroupInfo
+from metricsync.comm.group import Transport
 from metricsync.comm.responder import farewell_key, question_key
 from metricsync.comm.store import JobStore
 from metricsync.errors import by_rank
@@ -20,7 +20,7 @@ _NO_ANSWER = "did not say where it is. It may be frozen, hold the interpreter lo
 class Absence:
     """All ranks here are global ranks. Silence is never taken as a sign that a rank has gone."""
 
-    def __init__(self, store: JobStore, generation: Generation, info: GroupInfo) -> None:
+    def __init__(self, store: JobStore, generation: Generation, info: Transport) -> None:
         self.ranks = info.ranks
         self._store, self._generation, self._info = store, generation, info
 
@@ -34,7 +34,9 @@ class Absence:
             return [rank for rank in ranks if not self._info.is_connected_to(rank)]
         # A farewell lists the rank's generations, so that one from an earlier life of the job is ignored.
         prefix = self._generation.prefix.encode()
-        return [rank for rank in ranks if prefix in (self._store.read(farewell_key(rank)) or b"")]
+        return [
+            rank for rank in ranks if prefix in (self._store.read(farewell_key(self._store, rank)) or b"")
+        ]
 
     def locate(self, ranks: Sequence[int], round_prefix: str) -> str:
         """Lines to add to a message, with the innermost frames of the user's code on each of these ranks."""
@@ -43,7 +45,7 @@ class Absence:
         store = self._store
         key, deadline = f"{round_prefix}stacks {store.now()}", store.now() + _ANSWER_SECONDS
         for rank in ranks:
-            store.append(question_key(rank), key.encode() + b"\n")
+            store.append(question_key(store, rank), key.encode() + b"\n")
         store.delete_later(key)
         answers: dict[int, str] = {}
         while len(answers) < len(ranks) and store.now() < deadline:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 import threading
 import weakref
@@ -14,10 +15,10 @@ import torch.distributed as dist
 
 from metricsync.comm.absence import Absence
 from metricsync.comm.generation import Generation
-from metricsync.comm.group import Group, GroupInfo, own_rank, resolve_group
-from metricsync.comm.responder import start_responder
+from metricsync.comm.group import Group, GroupTransport, Transport, own_rank, resolve_group
+from metricsync.comm.responder import note_training_thread, start_responder
 from metricsync.comm.rollcall import RollCall
-from metricsync.comm.store import job_store
+from metricsync.comm.store import JobStore, job_store
 from metricsync.comm.topic import Label, Topic, make_topic
 from metricsync.compat import torch_names
 from metricsync.errors import (
@@ -42,11 +43,13 @@ _State = TypeVar("_State")
 class Channel:
     """An exchange is an opening round, and then any number of follow-up rounds among the same ranks."""
 
-    def __init__(self, info: GroupInfo, roll_call: RollCall) -> None:
+    in_background = False
+
+    def __init__(self, info: Transport, roll_call: RollCall) -> None:
         self.info, self.roll_call = info, roll_call
         self.ranks_agreed = False  # whether every rank came to the latest opening round with one topic
         self.open_exchange: Label | None = None  # what the ranks have met for, until that exchange ends
-        self.has_unfinished_collective = False
+        self._has_unfinished_collective = False
         self._lock = threading.RLock()
         self._interruption: str | None = None  # one that the other ranks have not heard of
         self._timeout: float | None = None  # the running exchange's own
@@ -83,22 +86,33 @@ class Channel:
             finally:
                 self.open_exchange, self._timeout = outer
 
+    @contextlib.contextmanager
+    def running_collective(self, label: Label) -> Iterator[float]:
+        """Hold this around a collective. It gives the seconds to allow, beside the backend's own timeout."""
+        self._has_unfinished_collective = True
+        yield math.inf
+        self._has_unfinished_collective = False
+
     def interruption_key(self) -> str:
         """Set by a rank that leaves the exchange after its latest round, for those in a collective."""
         return f"{self.roll_call.generation.prefix}interrupted after {self.roll_call.commits}"
 
     def _note_interruption(self, error: BaseException, label: Label) -> None:
-        self._interruption = (
-            f"was interrupted by {type(error).__name__} halfway through syncing {label()}. The other ranks "
-            "may have finished that call, and be one call ahead. Bring every rank to the same point of the "
-            "program."
-        )
+        if not self.in_background:  # there no call is tried again, so the next one is the same everywhere
+            self._interruption = (
+                f"was interrupted by {type(error).__name__} halfway through syncing {label()}. The other "
+                "ranks may have finished that call, and be one call ahead. Bring every rank to the same "
+                "point of the program."
+            )
+        self._release_peers()
+
+    def _release_peers(self) -> None:
         with contextlib.suppress(RuntimeError):
-            self.roll_call.store.set(self.interruption_key(), str(own_rank()).encode())
+            self.roll_call.store.set(self.interruption_key(), b"%d" % self.info.ranks[self.info.rank])
 
     def open(self, topic: Topic, record: bytes) -> list[bytes] | None:
         """Every rank's record in rank order, or None if the ranks came with different topics."""
-        if self.has_unfinished_collective or self._interruption:
+        if self._has_unfinished_collective or self._interruption:
             with self.before_opening(topic):
                 raise OrderError(self._interruption) if self._interruption else _unfinished_collective()
         records = self._call(_OPENING, topic, _OK + record)
@@ -133,6 +147,9 @@ class Channel:
         if kind == _OPENING:
             self.ranks_agreed = False
         verdict = self.roll_call.call(topic, kind + record, self.timeout)
+        if self.in_background and kind == _OPENING and any(one[:1] != kind for one in verdict.records):
+            # Some ranks were still in the previous call. They fail that one, and then come to this one.
+            return self._call(kind, topic, record)
         records, same_topic = verdict.records, len(verdict.tags) == 1
         if kind == _OPENING:
             self.ranks_agreed, self._interruption = same_topic, None
@@ -198,15 +215,20 @@ def channel_for(group: Group) -> Channel | None:
     resolved = resolve_group(group)
     if resolved is None:
         return None
+    note_training_thread()
     return _channels.get(resolved) or _channels.setdefault(resolved, _make_channel(resolved))
 
 
 def _make_channel(group: dist.ProcessGroup) -> Channel:
-    info, store = GroupInfo(group), job_store(dist.group.WORLD or group)
+    info, store = GroupTransport(group), job_store(dist.group.WORLD or group)
     generation = Generation(store, torch_names.group_store(group), info.rank, info.ranks)
-    host = info.ranks.index(0) if store.is_in_rank_zero and 0 in info.ranks else None
+    return Channel(info, make_roll_call(store, generation, info))
+
+
+def make_roll_call(store: JobStore, generation: Generation, info: Transport) -> RollCall:
     start_responder()
-    return Channel(info, RollCall(store, generation, Absence(store, generation, info), info.rank, host))
+    host = info.ranks.index(0) if store.is_in_rank_zero and 0 in info.ranks else None
+    return RollCall(store, generation, Absence(store, generation, info), info.rank, host)
 
 
 def channel_if_open(group: Group) -> Channel | None:

@@ -11,23 +11,26 @@ first, but not towards the second, which no rank enters before it has seen the f
 from __future__ import annotations
 
 import hashlib
-import secrets
 from collections.abc import Sequence
 
 from torch.distributed import Store
 
-from metricsync.comm.store import JobStore, read_key
+from metricsync.comm.store import JobStore, random_prefix, read_key
 
 _COMMITS_TO_TRUST = 2
 
 
 class Generation:
-    def __init__(self, store: JobStore, group_store: Store, rank: int, ranks: Sequence[int]) -> None:
+    """The well-known key lies in `group_store`. If that has no prefix for this group, give a `name`."""
+
+    def __init__(
+        self, store: JobStore, group_store: Store, rank: int, ranks: Sequence[int], name: str = ""
+    ) -> None:
         self.prefix = ""  # until this rank has a seat
         self._store, self._group_store, self._rank = store, group_store, rank
         # Some torch releases give sibling groups one store prefix, so the key names the members too.
         members = hashlib.blake2b(str(list(ranks)).encode(), digest_size=8).hexdigest()
-        self._pointer = f"metricsync/generation/{members}"
+        self._pointer = f"{name}metricsync/generation/{members}"
         self._commits = 0
 
     @property
@@ -37,8 +40,7 @@ class Generation:
     def take_seat(self) -> None:
         stale = ""
         while True:
-            name = f"metricsync/{secrets.token_hex(8)}/"
-            prefix = self._group_store.compare_set(self._pointer, stale, name).decode()
+            prefix = self._group_store.compare_set(self._pointer, stale, random_prefix()).decode()
             if prefix == stale:  # the pointer has been deleted since
                 stale = ""
             elif self._store.count(f"{prefix}seat {self._rank}") > 1:

@@ -1,21 +1,26 @@
-"""Facts about a process group: its ranks, its devices, its timeout and its connections."""
+"""What a channel needs from the connections between its ranks, and how a process group provides that."""
 
 from __future__ import annotations
 
 import ctypes
+import os
 import weakref
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from metricsync import settings
+from metricsync.comm.connections import ends_within, in_thread
 from metricsync.compat import torch_names
 from metricsync.errors import TransportError
 from metricsync.tensors import CPU
 
 WITHOUT_STORE = {"fake", "mpi", "xla"}
-_PROBE_TAG = 0x6D737963  # of point-to-point messages that no rank ever receives
+PROBE_TAG = 0x6D737963  # of point-to-point messages that no rank ever receives
+_PROBE_SECONDS = 0.5
 
 Group = dist.ProcessGroup | DeviceMesh | None  # what users may pass as a group
 
@@ -63,13 +68,61 @@ def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
     return {device: backend for device, _, backend in pairs}
 
 
-def checks_sequence_numbers() -> bool:
-    """TORCH_DISTRIBUTED_DEBUG=DETAIL refuses ranks that count different operations, even probes."""
-    return bool(dist.get_debug_level() == dist.DebugLevel.DETAIL)
+class Transport(Protocol):
+    """Moves bytes among fixed ranks: on the job's process group, or on a private one in the background.
+
+    Collectives are started through `run_collective`, by every rank in the same order, after a roll call.
+    Their tensors are contiguous, and on the `collective_device`.
+    """
+
+    ranks: list[int]  # global ranks
+    rank: int  # this process's position in `ranks`
+    has_gloo: bool  # whether a timed wait for a collective on the CPU leaves it running
+    can_probe: bool  # whether `is_connected_to` may be called
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        """For collectives beyond the two below. Raises TransportError where it must not be used."""
+
+    def timeout(self) -> float:
+        """The seconds for which a roll call waits, unless its exchange has a timeout of its own."""
+
+    def note_device(self, device: torch.device | None) -> None:
+        """Learn this rank's accelerator from its data, since a thread's current device may never be set."""
+
+    def accelerator(self) -> torch.device:
+        """Where data from other ranks' accelerators arrives. The CPU, if there is no such device."""
+
+    def collective_device(self, any_on_accelerator: bool) -> torch.device:
+        """Where collectives run. Ranks that agree on the argument pick the same backend."""
+
+    def start_all_gather(self, inbox: Tensor, outbox: Tensor) -> dist.Work | None: ...
+
+    def start_all_to_all(
+        self, inbox: Tensor, outbox: Tensor, receives: list[int], sends: list[int]
+    ) -> dist.Work | None: ...
+
+    def is_connected_to(self, rank: int) -> bool:
+        """False only if that global rank has surely gone. It does not wait for the rank."""
+
+    def abandon(self) -> None:
+        """Give up on a collective that may never end, so that it does not hold up the exit."""
 
 
-class GroupInfo:
-    """It holds the group weakly, so that `destroy_process_group` frees it."""
+def never_free(backend: object) -> None:
+    """gloo's destructor would wait for a collective that cannot end."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+
+
+def _probes_do_harm() -> bool:
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL refuses ranks that count different operations. Where gloo connects
+    # lazily, a probe starts a connection that the peer never completes, and that then fails for good.
+    is_lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower() in ("1", "y", "yes", "t", "true")
+    return is_lazy or dist.get_debug_level() == dist.DebugLevel.DETAIL
+
+
+class GroupTransport(Transport):
+    """The job's own process group. It is held weakly, so that `destroy_process_group` frees it."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         try:
@@ -85,9 +138,9 @@ class GroupInfo:
                 f"The {min(unusable)!r} backend has no store that ranks can meet on. Pass a gloo or NCCL "
                 "group as process_group=."
             )
-        self.rank = group.rank()  # this process's position in `ranks`
+        self.rank = group.rank()
         self.has_gloo = self._backends.get("cpu") == "gloo"
-        self.can_probe = self.has_gloo and not checks_sequence_numbers()
+        self.can_probe = self.has_gloo and not _probes_do_harm()
         self._group = weakref.ref(group)
         self._accelerator: torch.device | None = None
 
@@ -99,21 +152,18 @@ class GroupInfo:
         return group
 
     def timeout(self) -> float:
-        if settings.current.timeout:
-            return settings.current.timeout
+        return settings.current.timeout or self.default_timeout()
+
+    def default_timeout(self) -> float:
         shortest = min(torch_names.group_timeout(self.group, device) for device in self._backends)
         return shortest - min(shortest / 10, 30)  # speak before the group's watchdog does
 
     def note_device(self, device: torch.device | None) -> None:
-        """Learn this rank's accelerator from its data, since a thread's current device may never be set.
-
-        The first one stays: NCCL needs every rank to build a communicator on another device.
-        """
+        # The first one stays: NCCL takes no other device, or needs every rank to build a communicator on it.
         if self._accelerator is None and device is not None and device.type not in ("cpu", "meta"):
             self._accelerator = device
 
     def accelerator(self) -> torch.device:
-        """This rank's accelerator, or the CPU if neither its data nor the group has shown one."""
         kinds = [
             device for device, backend in self._backends.items() if device != "cpu" and backend != "gloo"
         ]
@@ -123,20 +173,32 @@ class GroupInfo:
         return known or CPU
 
     def collective_device(self, any_on_accelerator: bool) -> torch.device:
-        """Where the group's collectives run. Ranks that agree on the argument pick the same backend."""
         has_accelerator = any(d != "cpu" and backend != "gloo" for d, backend in self._backends.items())
         if has_accelerator and (any_on_accelerator or "cpu" not in self._backends):
             return self.accelerator()
         return CPU
 
+    def start_all_gather(self, inbox: Tensor, outbox: Tensor) -> dist.Work | None:
+        return torch_names.start_all_gather(inbox, outbox, self.group)
+
+    def start_all_to_all(
+        self, inbox: Tensor, outbox: Tensor, receives: list[int], sends: list[int]
+    ) -> dist.Work | None:
+        work: dist.Work | None = dist.all_to_all_single(inbox, outbox, receives, sends, self.group, True)
+        return work
+
     def is_connected_to(self, rank: int) -> bool:
-        """Needs `can_probe`. On gloo, an empty send to a global rank raises at once if it has gone."""
-        try:
-            dist.isend(torch.empty(0, device=CPU), rank, self.group, _PROBE_TAG)
-        except RuntimeError:
-            return False
+        """On gloo, an empty send raises at once if the rank has gone."""
+        if not self.can_probe:
+            return True
+        probe = in_thread(
+            "probe", lambda: dist.isend(torch.empty(0, device=CPU), rank, self.group, PROBE_TAG)
+        )
+        if ends_within(probe, _PROBE_SECONDS):
+            return not isinstance(probe.exception(), RuntimeError)
+        self.can_probe = False  # it blocks if the group connects lazily after all
+        probe.add_done_callback(lambda _: setattr(self, "can_probe", True))
         return True
 
     def abandon(self) -> None:
-        """Never free the group, because gloo would wait there for a collective that cannot end."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.group))
+        never_free(self.group)

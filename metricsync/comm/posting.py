@@ -9,10 +9,9 @@ from torch import Tensor
 
 from metricsync import settings
 from metricsync.comm.channel import Channel
-from metricsync.comm.collective import run_collective
+from metricsync.comm.collective import all_gather
 from metricsync.comm.delivery import Delivery
 from metricsync.comm.topic import Label, Topic
-from metricsync.compat.torch_names import start_all_gather
 from metricsync.errors import TransportError
 from metricsync.tensors import CPU, SMALL_BYTES, allocate, from_bytes, move_small_ones, to_bytes
 from metricsync.wire import Message, align, manifest
@@ -87,13 +86,13 @@ def _move_sizes(delivery: Delivery) -> tuple[tuple[int, ...], tuple[int, ...]]:
     with torch.inference_mode(False):
         own = torch.tensor([len(message.manifest), message.size], device=device)
         sizes = own.new_empty(2 * len(channel.info.ranks))
-    run_collective(channel, delivery.label, device, lambda group: start_all_gather(sizes, own, group))
+    all_gather(channel, delivery.label, sizes, own)
     numbers = sizes.tolist()
     return tuple(numbers[::2]), tuple(numbers[1::2])
 
 
 def _move_manifests(delivery: Delivery, manifest_sizes: tuple[int, ...]) -> None:
-    """Move the manifests on the process group, and with them the bodies if all fit in one collective."""
+    """Move the manifests in a collective, and with them the bodies if all fit in one collective."""
     message, me = delivery.message, delivery.channel.info.rank
     starts = [align(size) for size in manifest_sizes]
     whole_sizes = [start + size for start, size in zip(starts, delivery.body_sizes)]

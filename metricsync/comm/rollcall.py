@@ -13,7 +13,7 @@ from metricsync.comm.absence import Absence
 from metricsync.comm.generation import Generation
 from metricsync.comm.round import Round
 from metricsync.comm.store import JobStore
-from metricsync.comm.topic import Topic
+from metricsync.comm.topic import Label, Topic
 from metricsync.comm.verdict import ARRIVAL, Verdict
 from metricsync.comm.waiting import TICK_SECONDS, Wait
 from metricsync.errors import SyncTimeoutError, TransportError, VersionError, by_rank
@@ -37,11 +37,7 @@ class RollCall:
 
     def call(self, topic: Topic, record: bytes, timeout: Callable[[], float]) -> Verdict:
         """Post a record, and return the verdict of the round in which every rank did."""
-        if self.store.is_deleted():
-            raise TransportError(
-                f"Cannot sync {topic.label()}, because the job's FileStore has been deleted. Keep the file "
-                "that init_process_group was given until every rank has computed."
-            )
+        check_store_file(self.store, topic.label)
         wait = Wait(self.store, self.absence, topic, timeout)
         while not self.generation.is_trusted:
             self._shake_hands(wait)
@@ -52,7 +48,7 @@ class RollCall:
     def _shake_hands(self, wait: Wait) -> None:
         """One round towards trusting the generation."""
         generation = self.generation
-        with _naming_lost_store(wait.topic):
+        with naming_lost_store(wait.topic.label):
             if not generation.prefix:
                 generation.take_seat()
                 self._next_round = 0
@@ -64,7 +60,7 @@ class RollCall:
                     zip(self.absence.ranks, (r.decode(errors="replace") for r in verdict.records))
                 )
                 raise VersionError(f"{_OTHER_RELEASE}\n{facts}")
-            with _naming_lost_store(wait.topic):
+            with naming_lost_store(wait.topic.label):
                 generation.note_commit()
         elif self._was_replaced(wait, verdict, came_late=round_.position > verdict.arrived):
             generation.prefix = ""
@@ -94,7 +90,7 @@ class RollCall:
             self.store.delete_garbage(keep=_SPARE_KEYS if round_.verdict else 0)
             return self._await_verdict(round_, wait)
         except BaseException as error:  # Ctrl-C too, or the others would take this arrival for a promise
-            with _naming_lost_store(wait.topic):
+            with naming_lost_store(wait.topic.label):
                 if round_.verdict is None:
                     round_.abort(wait.topic.tag, self._reason_for_leaving(wait.topic, error))
             raise
@@ -140,13 +136,21 @@ def _raise_if_involved(verdict: Verdict, topic: Topic) -> None:
         raise SyncTimeoutError(verdict.abort)
 
 
+def check_store_file(store: JobStore, label: Label) -> None:
+    if store.is_deleted():
+        raise TransportError(
+            f"Cannot sync {label()}, because the job's FileStore has been deleted. Keep the file that "
+            "init_process_group was given until every rank has computed."
+        )
+
+
 @contextlib.contextmanager
-def _naming_lost_store(topic: Topic) -> Iterator[None]:
+def naming_lost_store(label: Label) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         raise TransportError(
-            f"Lost the job's store while syncing {topic.label()}. The process that hosts it, usually rank 0, "
+            f"Lost the job's store while syncing {label()}. The process that hosts it, usually rank 0, "
             "has exited or destroyed its process group. Look for an earlier error on that rank, and keep it "
             "alive until every rank has computed."
         ) from error

@@ -1,57 +1,85 @@
-"""The job's key-value store, with a wait that can be interrupted and that blocks no other thread.
-
-torch's own `wait` ignores Ctrl-C, locks the connection that the whole process shares, and prints warnings
-whenever it times out. So a helper thread makes that call, on a connection of its own and with no time limit.
-Only a TCPStore has connections. Any other store is polled, as torch's own `wait` polls a FileStore.
-"""
+"""The job's key-value store, with a wait that can be interrupted and that blocks no other thread."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 import queue
+import secrets
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from datetime import timedelta
+from typing import cast
 
 import torch.distributed as dist
 
+from metricsync.comm.connections import BackgroundConnection, Connections, affordable_connections
 from metricsync.compat import torch_names
 
-FOR_EVER = timedelta(days=20)  # the store counts milliseconds in 32 bits
-_CONNECT_TIMEOUT = timedelta(seconds=10)
 _ABSENT = "?"
+_SHORTEST_PAUSE = 0.001
+
+
+class _Polling(threading.local):
+    """One thread's latest wait, which may span many calls."""
+
+    key = ""
+    start = last_check = 0.0
 
 
 class JobStore:
-    """All of a job's process groups share one. Its keys have no prefix of torch's."""
+    """All of a job's process groups share one. Its keys have no prefix of torch's.
 
-    def __init__(self, root: dist.Store) -> None:
-        self.root = root
-        self.is_file = isinstance(root, dist.FileStore)
+    `store`, `rank` and `world` are those of the default group.
+    """
+
+    def __init__(self, store: dist.Store, rank: int = 0, world: int = 1) -> None:
+        self._prefixed, self._rank, self._world = store, rank, world
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        self.root = store
+        self.is_file = isinstance(store, dist.FileStore)
+        self.address = (store.host, store.port) if isinstance(store, dist.TCPStore) else None
         # Under torchrun the store is in the launcher. Otherwise it lives and dies with rank 0.
         in_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        self.is_in_rank_zero = isinstance(root, dist.TCPStore) and not in_launcher
+        self.is_in_rank_zero = self.address is not None and not in_launcher
+        self.connections = Connections(store)
         self.generations: deque[str] = deque(maxlen=256)  # the latest that this rank has joined
         self._garbage: deque[str] = deque()
-        self._per_thread = threading.local()
+        self._polling = _Polling()
 
-    def connector(self) -> Callable[[], dist.Store] | None:
-        """A function that gives a thread a connection to block on. It does not keep the server alive.
+    @functools.cached_property
+    def prefix(self) -> str:
+        """For keys that belong to the whole job. Jobs that share a store differ only in torch's prefix."""
+        return self._prefixed.compare_set("metricsync/job", "", random_prefix()).decode()
 
-        A thread must not hold the store itself beyond the group's end. If a FileStore is freed while the user
-        deletes its folder, its destructor freezes the process for minutes.
-        """
-        root = self.root
-        if not isinstance(root, dist.TCPStore):
-            return None
-        return functools.partial(
-            dist.TCPStore, root.host, root.port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False
-        )
+    @functools.cached_property
+    def background(self) -> JobStore:
+        """The same store on a connection that the training cannot lock. That is opened on first use."""
+        self.learn_allowance()
+        twin = copy.copy(self)
+        twin.prefix, twin._garbage = self.prefix, deque()
+        if self.address:
+            twin.root = cast(
+                dist.Store, BackgroundConnection(self.connections, self.root, self._affordable())
+            )
+        return twin
+
+    def learn_allowance(self) -> None:
+        """Rank 0 is on the store's machine, so it tells the others how many connections they may open."""
+        if self.connections.allowance is None and self.address:
+            key = self.prefix + "connections"
+            if self._rank == 0:
+                self.connections.allowance = self._affordable()
+                self.set(key, b"%d" % self.connections.allowance)
+            elif told := self.read(key):
+                self.connections.allowance = int(told)
+
+    def _affordable(self) -> int:
+        return affordable_connections(self._world, is_host=self.is_in_rank_zero and self._rank == 0)
 
     def is_deleted(self) -> bool:
         """Whether a FileStore's file has gone. A request would then wait minutes for it to come back."""
@@ -71,19 +99,30 @@ class JobStore:
         return read_key(self.root, key)
 
     def wait(self, key: str, seconds: float) -> bool:
-        """Whether the key appears in that time. Someone must set it in the end, to free the helper thread."""
-        if not hasattr(self._per_thread, "waiter"):
-            connect = self.connector()
-            self._per_thread.waiter = _Waiter(connect) if connect else None
-        waiter: _Waiter | None = self._per_thread.waiter
-        if waiter and waiter.is_connected.is_set():
-            # The helper may be stuck on an earlier key, or have lost the store. In that case `check` raises.
-            return waiter.wait(key, seconds) or (not waiter.is_waiting_for(key) and self.root.check([key]))
-        # A TCPStore is polled too until the helper has connected, since a name lookup can stall for seconds.
-        start = self.now()
-        while not (found := self.root.check([key])) and (waited := self.now() - start) < seconds:
-            self.sleep(max(waited / 2, 0.001))
-        return found
+        """Whether the key appears in that time. Someone must set it in the end, to free the helper thread.
+
+        Without a helper the store is polled, less and less often. With one it is still polled now and then,
+        since a NAT may have dropped the helper's connection without a word.
+        """
+        self.learn_allowance()
+        found, polling, now = self.connections.watch(key), self._polling, self.now()
+        if polling.key != key:
+            polling.key, polling.start, polling.last_check = key, now, now
+        end, slow = now + seconds, probe_seconds(self._world)
+        while True:
+            backoff = min(max((polling.last_check - polling.start) / 2, _SHORTEST_PAUSE), slow / 10)
+            next_check = polling.last_check + (slow if found else backoff)
+            pause = max(min(next_check, end) - self.now(), 0)
+            if found:
+                with contextlib.suppress(queue.Empty):
+                    return found.get(timeout=pause) or self.root.check([key])  # raises if the store has gone
+            else:
+                self.sleep(pause)
+            if next_check > end:
+                return False
+            polling.last_check = self.now()
+            if self.root.check([key]):
+                return True
 
     def delete_later(self, *keys: str) -> None:
         self._garbage.extend(keys)
@@ -97,58 +136,20 @@ class JobStore:
     sleep = staticmethod(time.sleep)
 
 
+def probe_seconds(world: int) -> float:
+    """How often a waiting rank may check on things. A large job takes seconds just to arrive."""
+    return min(max(world / 1000, 1.0), 5.0)
+
+
+def random_prefix() -> str:
+    return f"metricsync/{secrets.token_hex(8)}/"
+
+
 def read_key(store: dist.Store, key: str) -> bytes | None:
     # A compare_set that cannot match reads in one round trip, and does not wait for the key as `get` does.
     # On a missing key it also wakes those who wait for that key, so never poll one that is being waited for.
     data = store.compare_set(key, _ABSENT, _ABSENT)
     return None if data == _ABSENT.encode() else data
-
-
-class _Waiter:
-    """One thread's end of its helper thread, which ends when this is dropped."""
-
-    def __init__(self, connect: Callable[[], dist.Store]) -> None:
-        self._wanted: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._found: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._in_progress: set[str] = set()
-        self._latest = ""
-        self.is_connected = threading.Event()
-        arguments = connect, self.is_connected, self._wanted, self._in_progress, self._found
-        threading.Thread(target=_wait_for_keys, args=arguments, name="metricsync wait", daemon=True).start()
-        weakref.finalize(self, self._wanted.put, None)
-
-    def is_waiting_for(self, key: str) -> bool:
-        return key in self._in_progress
-
-    def wait(self, key: str, seconds: float) -> bool:
-        if key != self._latest:
-            self._latest = key
-            self._wanted.put(key)
-        try:
-            while self._found.get(timeout=seconds) != key:
-                pass  # a key that an earlier call gave up on
-        except queue.Empty:
-            return False
-        return True
-
-
-def _wait_for_keys(
-    connect: Callable[[], dist.Store],
-    is_connected: threading.Event,
-    wanted: queue.SimpleQueue[str | None],
-    in_progress: set[str],
-    found: queue.SimpleQueue[str],
-) -> None:
-    with contextlib.suppress(RuntimeError):  # the store has gone, as the waiting thread will find
-        store = connect()
-        is_connected.set()
-        while key := wanted.get():
-            in_progress.add(key)
-            try:
-                store.wait([key], FOR_EVER)
-            finally:
-                in_progress.clear()
-            found.put(key)
 
 
 _job_stores: weakref.WeakKeyDictionary[dist.ProcessGroup, JobStore] = weakref.WeakKeyDictionary()
@@ -157,8 +158,6 @@ _job_stores: weakref.WeakKeyDictionary[dist.ProcessGroup, JobStore] = weakref.We
 def job_store(default_group: dist.ProcessGroup) -> JobStore:
     """It lasts only as long as the group, or the store would keep its port after the group's end."""
     if default_group not in _job_stores:
-        root = torch_names.group_store(default_group)
-        while isinstance(root, dist.PrefixStore):
-            root = root.underlying_store
-        _job_stores.setdefault(default_group, JobStore(root))
+        store = JobStore(torch_names.group_store(default_group), default_group.rank(), default_group.size())
+        _job_stores.setdefault(default_group, store)
     return _job_stores[default_group]

@@ -1,4 +1,4 @@
-"""Moves bytes on the job's process group, in steps that every rank plans alike from the agreed sizes."""
+"""Moves bytes in collectives, in steps that every rank plans alike from the agreed sizes."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from metricsync.comm.channel import Channel
-from metricsync.comm.collective import all_to_all, run_collective
+from metricsync.comm.collective import all_gather, all_to_all
 from metricsync.comm.topic import Label
-from metricsync.compat.torch_names import start_all_gather
 from metricsync.tensors import allocate
 from metricsync.wire import ALIGNMENT
 
@@ -47,7 +46,7 @@ class Transfer:
         step: int,
         dst: int | None,
     ) -> None:
-        self._channel, self._label, self._device = channel, label, device
+        self._channel, self._label = channel, label
         self._sizes, self._step, self._dst = sizes, step, dst
         self._rank, world = channel.info.rank, len(sizes)
         first = [min(size, step) for size in sizes]
@@ -99,7 +98,5 @@ class Transfer:
         width = max(lengths)
         outbox, inbox = self._outbox[:width], self._inbox[: width * len(lengths)]
         fill(outbox[: lengths[self._rank]], offset)
-        run_collective(
-            self._channel, self._label, self._device, lambda group: start_all_gather(inbox, outbox, group)
-        )
+        all_gather(self._channel, self._label, inbox, outbox)
         return [row[:length] for row, length in zip(inbox.view(-1, width), lengths)]

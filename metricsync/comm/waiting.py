@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from metricsync.comm.absence import Absence
 from metricsync.comm.round import Round
-from metricsync.comm.store import JobStore
+from metricsync.comm.store import JobStore, probe_seconds
 from metricsync.comm.topic import Topic
 from metricsync.comm.verdict import LABEL, Log
 from metricsync.errors import by_rank, name_ranks
@@ -32,8 +32,7 @@ class Wait:
         self.topic = topic
         self._now, self._absence, self._timeout = store.now, absence, timeout
         self._start = store.now()
-        # Each probe reads every arrival from the store, and a large job takes seconds just to arrive.
-        self._probe_seconds = min(max(len(absence.ranks) / 1000, 1.0), 5.0)
+        self._probe_seconds = probe_seconds(len(absence.ranks))  # each probe reads every arrival
         self._next_probe = self._probe_seconds
         self._has_warned = False
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from datetime import timedelta
+from typing import Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,8 @@ from metricsync.compat.python_names import copy_with
 require(torch.autograd, ["_profiler_enabled"], "torch")
 require(torch._utils, ["_flatten_dense_tensors"], "torch")
 require(Tensor, ["_version"], "torch")
+require(dist.distributed_c10d, ["_get_process_group_store", "_world"], "torch")
+require(dist.distributed_c10d._world, ["pg_map", "pg_names", "tags_to_pg"], "torch")
 require(dist.ProcessGroup, ["_device_types", "_get_backend"], "torch")
 require(nn.Module(), ["_modules"], "torch")
 
@@ -25,11 +28,38 @@ flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 is_profiling = torch.autograd._profiler_enabled
 # torch 2.13 renamed it.
 ALL_GATHER_NAME = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+HAS_WORK_RESULTS = hasattr(dist.Work, "get_future_result")  # new in 2.6
 
 
-def group_store(group: dist.ProcessGroup) -> Any:
-    require(dist.distributed_c10d, ["_get_process_group_store"], "torch")
+def group_store(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def clone_store(store: dist.Store) -> dist.Store:
+    """Another connection to a TCPStore. Only `clone`, new in 2.8, knows all of its options, such as TLS."""
+    if hasattr(store, "clone"):
+        return cast(dist.Store, store.clone())
+    assert isinstance(store, dist.TCPStore)
+    return dist.TCPStore(store.host, store.port, timeout=timedelta(seconds=10), wait_for_workers=False)
+
+
+def group_name(group: dist.ProcessGroup) -> str:
+    """The same on all of the group's ranks."""
+    return dist.distributed_c10d._world.pg_names[group]
+
+
+class _Lifetime(list[dist.ProcessGroup]):
+    """Unlike a plain list, it can be referred to weakly."""
+
+
+def default_group_lifetime() -> object | None:
+    """An object that is freed when the default group is destroyed, or None if there is no such group.
+
+    The group itself lives on for as long as anything holds it, such as DDP. So this is an empty entry in a
+    table that `destroy_process_group` clears.
+    """
+    world = dist.distributed_c10d._world
+    return None if dist.group.WORLD is None else world.tags_to_pg.setdefault("metricsync", _Lifetime())
 
 
 def group_timeout(group: dist.ProcessGroup, device_type: str) -> float:
@@ -51,7 +81,6 @@ def collectives_started(group: Any = None) -> int:
 
 def collectives_on_all_groups() -> int:
     """Grows whenever this rank starts a collective on a backend that counts them."""
-    require(dist.distributed_c10d, ["_world"], "torch")
     total = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         # A group reports only its default backend's count, and one that is written in Python has no backends.
@@ -61,8 +90,62 @@ def collectives_on_all_groups() -> int:
     return total
 
 
-def start_all_gather(out: Tensor, piece: Tensor, group: dist.ProcessGroup) -> Any:
-    return getattr(dist, ALL_GATHER_NAME)(out, piece, group=group, async_op=True)
+def start_all_gather(out: Tensor, piece: Tensor, group: dist.ProcessGroup) -> dist.Work | None:
+    return cast("dist.Work | None", getattr(dist, ALL_GATHER_NAME)(out, piece, group=group, async_op=True))
+
+
+def raise_if_aborted(work: dist.Work | None, group: dist.ProcessGroup, device: torch.device) -> None:
+    """Call this once the collective's stream is free, which it also is when NCCL's watchdog has aborted it.
+
+    Where that shows depends on the release. From 2.16 on, a second `wait` raises. Before, the watchdog fails
+    its own copy of the work, which shares only its future result with ours.
+    """
+    if not HAS_WORK_RESULTS:  # but an aborted communicator refuses the next collective
+        work = start_all_gather(
+            torch.empty(group.size(), device=device), torch.empty(1, device=device), group
+        )
+    failure = 0
+    if work is not None:
+        work.is_completed()  # this looks for an error that the watchdog has yet to see
+        work.wait()
+        with contextlib.suppress(AttributeError, RuntimeError):  # other backends have no such result
+            result = work.get_future_result()  # type: ignore[attr-defined]
+            failure = int(result.value()) if result.done() else 0
+    with contextlib.suppress(AttributeError, RuntimeError):  # the abort may be for an earlier collective
+        failure = failure or group._get_backend(device).get_error().value  # type: ignore[attr-defined]
+    if failure:
+        raise RuntimeError("The backend aborted it, after a timeout or a network error")
+
+
+class Gloo(Protocol):
+    """The methods of a bare ProcessGroupGloo, which torch leaves unannotated."""
+
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], /) -> dist.Work: ...
+    def alltoall_base(
+        self, out: Tensor, own: Tensor, receives: list[int], sends: list[int], /
+    ) -> dist.Work: ...
+    def send(self, tensors: list[Tensor], rank: int, tag: int, /) -> dist.Work: ...
+    def recv(self, tensors: list[Tensor], rank: int, tag: int, /) -> dist.Work: ...
+
+
+def gloo_device(address: str, interface: str) -> object:
+    """Where a gloo group listens. It connects at once, so that a failure shows when the group is built."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = {"lazy_init": False} if "lazy_init" in gloo.create_device.__doc__ else {}  # new in 2.8
+    if address or interface:
+        return gloo.create_device(hostname=address, interface=interface, **options)
+    return gloo.create_default_device(**options)
+
+
+def make_gloo(store: dist.Store, rank: int, size: int, device: object, seconds: float) -> Gloo:
+    """A bare ProcessGroupGloo. It gets that long to connect, and its caller limits its collectives."""
+    gloo: Any = dist.ProcessGroupGloo
+    require(gloo, ["_Options", "_set_default_timeout"], "torch")
+    options = gloo._Options()
+    options._devices, options._timeout, options._threads = [device], timedelta(seconds=seconds), 1
+    backend = gloo(store, rank, size, options)
+    backend._set_default_timeout(timedelta(days=20))
+    return cast(Gloo, backend)
 
 
 def accelerator_type() -> str:

@@ -131,8 +131,8 @@ class _Rank:
         self.rank, self.ranks = rank, range(world)
         self.connections = [_CountingStore(dist.TCPStore("127.0.0.1", port)) for _ in range(2)]
         shared, for_waiting = cast(list[dist.Store], self.connections)
-        store = JobStore(shared)
-        store.connector = lambda: lambda: for_waiting  # type: ignore[method-assign]
+        store = JobStore(shared, rank, world)
+        store.connections.allowance, store.connections.connect = 1, lambda: for_waiting
         generation = Generation(store, shared, rank, self.ranks)
         self.roll_call = RollCall(
             store, generation, Absence(store, generation, cast(Any, self)), rank, host=0

@@ -15,7 +15,7 @@ from standin_backend import join
 from standin_device import Runtime, needs_support
 
 from metricsync.__main__ import main
-from metricsync.comm import Delivery, GroupInfo
+from metricsync.comm import Delivery, GroupTransport
 from metricsync.tools.checks import Job, Skipped, accelerator
 
 pytestmark = needs_support
@@ -42,7 +42,7 @@ def test_it_finds_the_accelerator_and_its_backend(ranks):
 
 
 FAULTS = {
-    accelerator.thread_that_never_sets_its_device: mock.patch.object(GroupInfo, "note_device"),
+    accelerator.thread_that_never_sets_its_device: mock.patch.object(GroupTransport, "note_device"),
     accelerator.host_state_stays_on_the_host: mock.patch.object(
         Delivery, "_home", lambda self: self.channel.info.accelerator()
     ),

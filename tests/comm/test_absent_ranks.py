@@ -15,7 +15,7 @@ from torchmetrics import SumMetric
 
 import metricsync
 from metricsync import SyncError, SyncTimeoutError, TransportError
-from metricsync.comm import channel_for, collective, responder
+from metricsync.comm import channel_for, responder
 from metricsync.comm.store import job_store
 
 
@@ -47,10 +47,9 @@ def test_a_dead_rank_is_named_long_before_the_timeout(ranks, warm, late):
 
 @on_ranks(deadline=20)
 def test_without_gloo_a_rank_that_leaves_says_so():
-    with mock.patch.object(responder, "backends_of", lambda _: {"cuda": "nccl"}):
-        total = total_of_one()
+    total, store = total_of_one(), job_store(dist.group.WORLD)
     channel_for(None).info.can_probe = False
-    job_store(dist.group.WORLD).set(responder.farewell_key(1), b"metricsync/an earlier life/")
+    store.set(responder.farewell_key(store, 1), b"metricsync/an earlier life/")
     time.sleep(1.3 * rank())
     assert total.compute() == 2
     total.update(1)
@@ -200,7 +199,7 @@ def miss_a_death():
     metricsync.all_gather(None)
     never = mock.Mock(**{"is_completed.return_value": False, "wait.side_effect": RuntimeError})
     start = (lambda *_, **__: os._exit(1)) if rank() else lambda *_, **__: time.sleep(0.3) or never
-    with mock.patch.object(collective.dist, "all_to_all_single", start):
+    with mock.patch.object(dist, "all_to_all_single", start):
         return refusal(TransportError, metricsync.all_cat, torch.ones(10**5))
 
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torchmetrics import CatMetric, Metric, MetricCollection, SumMetric
 
 import metricsync
-from metricsync.comm import GroupInfo
+from metricsync.comm import GroupTransport
 from metricsync.tensors import CPU, SMALL_BYTES
 from metricsync.tools.checks.job import Job, Skipped, configured, expect
 from metricsync.tools.checks.probes import (
@@ -35,7 +35,7 @@ def _need_accelerator(job: Job) -> None:
 
 def _need_collectives_on_accelerator(job: Job) -> None:
     _need_accelerator(job)
-    if GroupInfo(job.group).collective_device(any_on_accelerator=True) == CPU:
+    if GroupTransport(job.group).collective_device(any_on_accelerator=True) == CPU:
         raise Skipped("this backend's collectives run on the host")
 
 
