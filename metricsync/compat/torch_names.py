@@ -10,10 +10,8 @@ from typing import Any, Protocol, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from metricsync.compat import require
-from metricsync.compat.python_names import copy_with
 
 require(torch.autograd, ["_profiler_enabled"], "torch")
 require(torch._utils, ["_flatten_dense_tensors"], "torch")
@@ -189,9 +187,3 @@ def decline_child(module: nn.Module, name: str) -> None:
     """
     vars(module)["_modules"] = remaining = children(module).copy()
     remaining.pop(name, None)
-
-
-def loader_with(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
-    """A copy that does not share the loader's persistent workers, which would use the old attributes."""
-    require(loader, ["_iterator"], "torch")
-    return copy_with(loader, _iterator=None, **attributes)
