@@ -82,7 +82,8 @@ def collectives_on_all_groups() -> int:
     total = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         # A group reports only its default backend's count, and one that is written in Python has no backends.
-        for counter in [group._get_backend(device) for device in group._device_types] or [group]:
+        backends: list[object] = [group._get_backend(device) for device in group._device_types]
+        for counter in backends or [group]:
             with contextlib.suppress(RuntimeError):
                 total += collectives_started(counter)
     return total
