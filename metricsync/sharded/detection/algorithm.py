@@ -58,8 +58,10 @@ def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
         raise NeedsWholeState("there is nothing to match")
 
     categories, objects = _total_objects([(one.categories, one.objects) for one in everyone])
-    matches = yield from _shuffle(peers, matches, _choose_cuts(everyone))
-    statistics = yield from summarize(peers, first, matches, categories, objects)
+    cuts = _choose_cuts(everyone)
+    matches = yield from _shuffle(peers, matches, cuts)
+    splits_a_category = any(len(cut) > 1 for cut in cuts)
+    statistics = yield from summarize(peers, first, matches, categories, objects, splits_a_category)
     by_evaluation = {
         evaluation: statistics[categories % len(_EVALUATIONS) == number]
         for number, evaluation in enumerate(_EVALUATIONS)
@@ -123,18 +125,19 @@ def _total_objects(parts: list[tuple[Integers, Integers]]) -> tuple[Integers, In
 
 
 def _choose_cuts(everyone: list[_Census]) -> list[list[float]]:
-    """The sampled match with which each stretch but the first begins, so that they are about equally long."""
-    sample = np.concatenate([one.sample for one in everyone])
+    """Where each stretch but the first begins, so that they are about equally long.
+
+    A cut is a sampled match or, if that match's category is small enough to stay whole, only the category.
+    """
+    world, sample = len(everyone), np.concatenate([one.sample for one in everyone])
     if not len(sample):
-        return [[0.0]] * (len(everyone) - 1)
+        return [[0.0]] * (world - 1)
     weights = np.concatenate(
-        [np.full(len(one.sample), one.matches / _SAMPLED_MATCHES).clip(1) for one in everyone]
+        [[one.matches / len(one.sample)] * len(one.sample) for one in everyone if one.matches]
     )
-    order = np.lexsort(sample.T[::-1])
-    so_far = weights[order].cumsum()
-    return list(
-        sample[order[so_far.searchsorted(so_far[-1] * np.arange(1, len(everyone)) / len(everyone))]].tolist()
-    )
+    order, stretch = np.lexsort(sample.T[::-1]), weights.sum() / world
+    cuts = sample[order[weights[order].cumsum().searchsorted(stretch * np.arange(1, world))]].tolist()
+    return [cut if weights[sample[:, 0] == cut[0]].sum() > stretch / 2 else cut[:1] for cut in cuts]
 
 
 def _shuffle(peers: Peers, matches: Matches, cuts: list[list[float]]) -> Rounds[Matches]:

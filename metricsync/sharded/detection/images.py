@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -57,8 +58,8 @@ def read_images(metric: Any) -> Iterator[Images]:
     states = {name: getattr(metric, name) for name in STATES}
     count = len(metric.detection_labels)
     _require(all(len(items) == count * (name in in_use) for name, items in states.items()), "lists of images")
-    tensors = (states[name] for name in in_use if name not in _MASK_STATES)
-    _require(all(isinstance(item, Tensor) for items in tensors for item in items), "items")
+    types = {cls for name in in_use if name not in _MASK_STATES for cls in set(map(type, states[name]))}
+    _require(all(issubclass(cls, Tensor) for cls in types), "items")
 
     sizes = _BYTES_OF_A_BOX * (_lengths(metric.detection_labels) + _lengths(metric.groundtruth_labels))
     for name in _MASK_STATES if "segm" in metric.iou_type else ():
@@ -107,7 +108,7 @@ def _join(
     row_shape: tuple[int, ...] = (),
 ) -> Floats:
     """The images' rows end to end. An image without any may have a tensor of any shape and dtype."""
-    items = [item for item, count in zip(items, counts.tolist()) if count]
+    items = list(itertools.compress(items, counts.tolist()))
     _require([item.shape for item in items] == [(n, *row_shape) for n in counts.tolist() if n], what)
     kinds = {(item.dtype, item.device) for item in items}
     _require(dtypes is None or all(dtype in dtypes for dtype, _ in kinds), what)

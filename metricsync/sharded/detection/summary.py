@@ -53,7 +53,12 @@ def list_statistics(metric: Any) -> list[Statistic]:
 
 
 def summarize(
-    peers: Peers, metric: Any, matches: Matches, categories: Integers, objects: Integers
+    peers: Peers,
+    metric: Any,
+    matches: Matches,
+    categories: Integers,
+    objects: Integers,
+    splits_a_category: bool,
 ) -> Rounds[Floats]:
     """Each category's statistics, with nan for those that it lacks.
 
@@ -61,13 +66,15 @@ def summarize(
         matches: This rank's stretch.
         categories: Those of all ranks, in order.
         objects: How many count on all ranks, by category and area range.
+        splits_a_category: Whether any category goes on from one rank's stretch into the next.
     """
     statistics = list_statistics(metric)
     selections = list(dict.fromkeys(statistic.selection for statistic in statistics))
     mine, starts = np.unique(categories.searchsorted(matches.categories), return_index=True)
     counts, seen = _count(matches, starts, selections, len(metric.iou_thresholds))
     wanted = objects[mine].T[[selection.area_range for selection in selections], None].clip(1)
-    precision = yield from _average_precisions(peers, metric, mine, counts, seen, wanted)
+    neighbours = peers if splits_a_category else Peers(None)
+    precision = yield from _average_precisions(neighbours, metric, mine, counts, seen, wanted)
     recall = counts[0] / wanted
 
     shares = np.full((len(mine), len(statistics)), np.nan)
