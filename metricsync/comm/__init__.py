@@ -5,7 +5,14 @@ few, and otherwise in collectives.
 """
 
 from metricsync.comm.background import background_channel_for
-from metricsync.comm.channel import Channel, channel_for, channel_if_open, communication_count, member_index
+from metricsync.comm.channel import (
+    BACKGROUND_THREAD,
+    Channel,
+    channel_for,
+    channel_if_open,
+    communication_count,
+    member_index,
+)
 from metricsync.comm.collective import all_to_all, run_collective
 from metricsync.comm.delivery import Delivery
 from metricsync.comm.group import Group, GroupTransport, as_process_group, own_rank, resolve_group

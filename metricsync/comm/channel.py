@@ -31,6 +31,8 @@ from metricsync.errors import (
     name_ranks,
 )
 
+BACKGROUND_THREAD = "metricsync compute"  # the name of the thread that uses the background channels
+
 # A record starts with two marks: which kind of round it is meant for, and whether its rank has failed.
 _OPENING, _FOLLOW_UP = b"1", b"2"
 _OK, _FAILED = b"+", b"!"
@@ -215,6 +217,11 @@ def channel_for(group: Group) -> Channel | None:
     resolved = resolve_group(group)
     if resolved is None:
         return None
+    if threading.current_thread().name == BACKGROUND_THREAD:
+        raise StateError(
+            "A blocking compute or gather was called on the thread of async_compute, where its order among "
+            "the training's collectives is unknown. Make the call on the training's thread."
+        )
     note_training_thread()
     return _channels.get(resolved) or _channels.setdefault(resolved, _make_channel(resolved))
 

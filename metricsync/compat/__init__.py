@@ -7,6 +7,8 @@ from importlib import metadata
 
 from metricsync.errors import VersionError
 
+TESTED_WITH = "torch 2.4 to 2.16, torchmetrics 1.4 to 1.9 and Lightning 2.4 to 2.6"
+
 
 def require(owner: object, names: Iterable[str], distribution: str) -> None:
     """Fail at once, and by name, if a release has dropped something that we rely on."""
@@ -15,6 +17,6 @@ def require(owner: object, names: Iterable[str], distribution: str) -> None:
         versions = ", ".join(f"{name} {metadata.version(name)}" for name in sorted({distribution, "torch"}))
         raise VersionError(
             f"metricsync needs {', '.join(f'{where}.{name}' for name in missing)}, which is missing with "
-            f"{versions}. It is tested with torch 2.4 to 2.14, torchmetrics 1.4 to 1.9 and Lightning 2.4 "
-            "to 2.6. Upgrade metricsync, or install versions in those ranges."
+            f"{versions}. It is tested with {TESTED_WITH}. Upgrade metricsync, or install versions in those "
+            "ranges."
         )

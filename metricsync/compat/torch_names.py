@@ -99,10 +99,11 @@ def raise_if_aborted(work: dist.Work | None, group: dist.ProcessGroup, device: t
     Where that shows depends on the release. From 2.16 on, a second `wait` raises. Before, the watchdog fails
     its own copy of the work, which shares only its future result with ours.
     """
-    if not HAS_WORK_RESULTS:  # but an aborted communicator refuses the next collective
-        work = start_all_gather(
-            torch.empty(group.size(), device=device), torch.empty(1, device=device), group
-        )
+    if not HAS_WORK_RESULTS:  # before 2.6 nothing shows, but an aborted communicator refuses to go on
+        inbox, outbox = torch.empty(group.size(), device=device), torch.empty(1, device=device)
+        if probe := start_all_gather(inbox, outbox, group):
+            probe.wait()
+        wait_for_stream(device)
     failure = 0
     if work is not None:
         work.is_completed()  # this looks for an error that the watchdog has yet to see
@@ -111,7 +112,7 @@ def raise_if_aborted(work: dist.Work | None, group: dist.ProcessGroup, device: t
             result = work.get_future_result()  # type: ignore[attr-defined]
             failure = int(result.value()) if result.done() else 0
     with contextlib.suppress(AttributeError, RuntimeError):  # the abort may be for an earlier collective
-        failure = failure or group._get_backend(device).get_error().value  # type: ignore[attr-defined]
+        failure = failure or group._get_backend(device).get_error().value
     if failure:
         raise RuntimeError("The backend aborted it, after a timeout or a network error")
 
@@ -155,10 +156,19 @@ def accelerator_type() -> str:
     return next((kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available()), "cpu")
 
 
+def _current_stream(device: torch.device) -> torch.Stream:
+    module = getattr(torch, "accelerator", None) or getattr(torch, device.type)  # new in 2.6
+    return cast(torch.Stream, module.current_stream(device))
+
+
 def wait_for_stream(device: torch.device) -> None:
     """Block until the accelerator has run all that this thread has queued on it."""
-    module = getattr(torch, "accelerator", None) or getattr(torch, device.type)  # new in 2.6
-    module.current_stream(device).synchronize()
+    _current_stream(device).synchronize()
+
+
+def record_event(device: torch.device) -> torch.Event:
+    """An event that is done once the accelerator has run all that this thread has queued on it so far."""
+    return _current_stream(device).record_event()
 
 
 def finished(tensor: Tensor) -> Tensor:

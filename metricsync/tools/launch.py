@@ -43,9 +43,9 @@ def launch(command: Callable[[torch.device, Any], int], options: argparse.Namesp
             return _fail(
                 f"--backend {backend} needs an accelerator, and torch sees none. Pass --backend gloo."
             )
-        # A scheduler may show each rank its own device only.
-        module = getattr(torch, kind)
-        device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)) % module.device_count())
+        # From torch 2.16 on, NCCL binds itself to this device. A scheduler may show each rank only its own.
+        module, local_rank = getattr(torch, kind), int(os.environ.get("LOCAL_RANK", os.environ["RANK"]))
+        device = torch.device(kind, local_rank % module.device_count())
         module.set_device(device)
     dist.init_process_group(backend)
     try:

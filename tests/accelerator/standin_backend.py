@@ -1,9 +1,12 @@
 """A process group for the stand-in accelerator. gloo moves its bytes, under NCCL's rules.
 
-It takes contiguous tensors on the rank's own device only, and `wait` does not wait.
+It takes contiguous tensors on the rank's own device only, and `wait` does not wait. Its watchdog can abort a
+collective, which frees the stream with nothing received. Under `BOUND_NAME` it binds its group to a device,
+as NCCL does from torch 2.16 on.
 """
 
 import functools
+import types
 
 import standin_device
 import torch
@@ -12,17 +15,27 @@ from standin_device import on_host, runtime
 
 import metricsync
 
-NAME = "standin_ccl"
+NAME, BOUND_NAME = "standin_ccl", "standin_bound_ccl"
+# Where an abort shows: up to torch 2.5, from 2.6 on, if it was for an earlier collective, and from 2.16 on.
+ABORT_SIGNS = "next collective", "future result", "backend error", "second wait"
 
 
 class Work(dist.Work):
-    def __init__(self, stream):
+    def __init__(self, stream, abort_sign):
         super().__init__()
-        self._stream = stream
+        self._stream, self._abort_sign = stream, abort_sign
         stream.running.append(self)
 
     def wait(self, timeout=None):
+        if self._abort_sign == "second wait" and self.is_completed():
+            raise dist.DistBackendError("Watchdog caught collective operation timeout")
         return True
+
+    def get_future_result(self):
+        result = torch.futures.Future()
+        if self._abort_sign == "future result" and self.is_completed():
+            result.set_result(1)  # WorkResult.TIMEOUT
+        return result
 
     def is_completed(self):
         return self not in self._stream.running
@@ -34,9 +47,15 @@ class Group(dist.ProcessGroup):
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
         self.started = []  # the name of each collective
         self.overlaps = 0  # collectives that started while an earlier one was running
+        self.abort_sign = None  # if set, the watchdog aborts the next collective
+        self._is_aborted = False
 
     def getBackendName(self):
         return NAME
+
+    def _get_backend(self, device):
+        error = types.SimpleNamespace(value=int(self._is_aborted and self.abort_sign == "backend error"))
+        return types.SimpleNamespace(get_error=lambda: error)
 
     def close(self):
         self._gloo = None
@@ -59,7 +78,9 @@ class Group(dist.ProcessGroup):
     _allgather_base, alltoall_base = all_gather_single, all_to_all_single  # their names before torch 2.13
 
     def _run(self, name, tensors, start):
-        device = own_device()
+        if self._is_aborted:
+            raise dist.DistBackendError("The communicator was aborted")
+        device = self.bound_device_id or own_device()
         for tensor in tensors:
             if tensor.device != device:
                 raise RuntimeError(f"{name} got a tensor on {tensor.device}, and this rank owns {device}.")
@@ -68,9 +89,17 @@ class Group(dist.ProcessGroup):
         stream = runtime.current_stream(device)
         self.started.append(name)
         self.overlaps += bool(stream.running)
-        with torch.inference_mode(False):
-            start(*map(on_host, tensors)).wait()
-        return Work(stream)
+        self._is_aborted = bool(self.abort_sign)
+        if not self._is_aborted:
+            with torch.inference_mode(False):
+                start(*map(on_host, tensors)).wait()
+        return Work(stream, self.abort_sign)
+
+
+def bound_group(*arguments):
+    group = Group(*arguments)
+    group.bound_device_id = torch.device(standin_device.NAME, 4 + group.rank())
+    return group
 
 
 def own_device():
@@ -81,6 +110,7 @@ def own_device():
 def install():
     standin_device.install()
     dist.Backend.register_backend(NAME, Group, devices=[standin_device.NAME])
+    dist.Backend.register_backend(BOUND_NAME, bound_group, devices=[standin_device.NAME])
 
 
 def join(backend=NAME, current=None):

@@ -7,7 +7,9 @@ that starts at 0, and memory can run out. `install` changes the process for good
 
 import collections
 import ctypes
+import itertools
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -39,6 +41,11 @@ class Stream:
 
     def synchronize(self):
         self.running.clear()
+
+    def record_event(self):
+        """It counts as done from its second query on, so a caller that does not wait for it shows."""
+        answers = itertools.chain([False], itertools.repeat(True))
+        return types.SimpleNamespace(query=lambda: next(answers))
 
 
 class Runtime:

@@ -25,9 +25,8 @@ def check_as_under_torchrun(port):
     standin_backend.install()
     rank, world = str(dist.get_rank()), str(dist.get_world_size())
     dist.destroy_process_group()
-    os.environ.update(
-        RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=world, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
-    )
+    # Without LOCAL_RANK, as under srun, the rank picks the device.
+    os.environ.update(RANK=rank, WORLD_SIZE=world, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     with (
         mock.patch.object(sys, "argv", ["metricsync", "check"]),
         contextlib.redirect_stdout(io.StringIO()) as output,

@@ -2,11 +2,25 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
-from helpers import Holder, alone, binary, exactly, feed, on_ranks, ours, rank, same, synced_value, world
-from standin_backend import join
+from helpers import (
+    Holder,
+    alone,
+    binary,
+    exactly,
+    feed,
+    on_ranks,
+    ours,
+    rank,
+    refusal,
+    same,
+    synced_value,
+    world,
+)
+from standin_backend import ABORT_SIGNS, BOUND_NAME, join
 from standin_device import map_tensors, needs_support, runtime
 from torchmetrics import CatMetric, MetricCollection, SumMetric
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryROC, MulticlassConfusionMatrix
@@ -14,6 +28,7 @@ from torchmetrics.regression import SpearmanCorrCoef
 from torchmetrics.retrieval import RetrievalMAP
 
 import metricsync
+from metricsync.compat import torch_names
 
 pytestmark = needs_support
 
@@ -195,6 +210,29 @@ def test_a_rank_waits_for_its_stream_after_each_collective():
     metricsync.configure(chunk_bytes=256 * KIB)
     metricsync.all_cat(torch.ones(100_000, device=device), group, dst=0)
     assert len(group.started) > 1 and not group.overlaps and not runtime.current_stream(device).running
+
+
+@pytest.mark.parametrize("sign", ABORT_SIGNS)
+@on_ranks()
+def test_an_aborted_collective_is_an_error_and_loses_no_state(sign):
+    device, group = join()
+    metric = ours(CatMetric, process_group=group).to(device)
+    with mock.patch.object(torch_names, "HAS_WORK_RESULTS", sign != "next collective"):
+        metric.update(rows := torch.ones(100_000, device=device))
+        assert len(metric.compute()) == 200_000
+        metric.update(rows)
+        group.abort_sign = sign
+        assert "A collective failed" in refusal(metricsync.TransportError, metric.compute)
+    assert_equal(torch.cat(metric.value), rows.repeat(2))
+
+
+@on_ranks()
+def test_a_group_that_is_bound_to_a_device_runs_its_collectives_there():
+    """The states are on another device, or on the host, and the thread's current device is a third."""
+    device, group = join(BOUND_NAME, current=7)
+    for home in (device, "cpu"):
+        compare_epochs(home, group, *CASES["many rows"])
+    assert group.started
 
 
 @contextlib.contextmanager

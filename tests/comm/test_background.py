@@ -15,8 +15,9 @@ from comm_helpers import LARGE, SMALL, TOPIC, check_gather, eventually, start_ag
 from helpers import on_ranks, rank, refusal
 
 import metricsync
-from metricsync import OrderError, SyncTimeoutError, TransportError
+from metricsync import OrderError, StateError, SyncTimeoutError, TransportError
 from metricsync.comm import (
+    BACKGROUND_THREAD,
     background,
     background_channel_for,
     before_job_ends,
@@ -66,6 +67,12 @@ def test_it_goes_on_while_the_training_waits_on_the_store():
             store.set("has the value", "1")
         store.wait(["has the value"])
         gathering.result()
+
+
+@on_ranks()
+def test_a_blocking_call_is_refused_on_the_background_thread():
+    with mock.patch.object(threading.current_thread(), "_name", BACKGROUND_THREAD):
+        assert "on the training's thread" in refusal(StateError, metricsync.all_gather, None)
 
 
 def fail_to_listen():
