@@ -16,8 +16,8 @@ from metricsync.compat.python_names import copy_with, replaced
 _MODULE = "accelerate.data_loader"
 
 
-def _is(value: object, name: str) -> bool:
-    cls = getattr(sys.modules.get(_MODULE), name, None)
+def _is(value: object, name: str, module: str = _MODULE) -> bool:
+    cls = getattr(sys.modules.get(module), name, None)
     # Not isinstance: a prepared loader gives the class of the loader inside it as its `__class__`.
     return cls is not None and issubclass(type(value), cls)
 
@@ -32,7 +32,10 @@ def is_dispatcher(loader: object) -> bool:
 
 
 def is_stream_shard(dataset: object) -> bool:
-    return _is(dataset, "IterableDatasetShard")
+    """Whether it deals out a stream, and pads it. transformers has the class from which Accelerate's came."""
+    return any(
+        _is(dataset, "IterableDatasetShard", one) for one in (_MODULE, "transformers.trainer_pt_utils")
+    )
 
 
 def inner_loader(prepared: Any) -> Any:
@@ -73,7 +76,7 @@ def take_apart(sampler: Any) -> tuple[Any, Dealing | None, int]:
 def own_samples(stream_shard: Any) -> Iterator[Any]:
     """This rank's samples of a stream, dealt as Accelerate deals them, but with no padding at the end."""
     ranks = stream_shard.num_processes
-    run = stream_shard.batch_size // ranks if stream_shard.split_batches else stream_shard.batch_size
+    run = stream_shard.batch_size // (ranks if getattr(stream_shard, "split_batches", False) else 1)
     whole = copy_with(stream_shard, num_processes=1, process_index=0, batch_size=1)
     for position, sample in enumerate(whole):
         if position // run % ranks == stream_shard.process_index:

@@ -13,5 +13,4 @@ from metricsync.data.predictions import predict
 from metricsync.data.readers import Step
 from metricsync.data.sampler import ShardSampler
 
-
 count_batches = length_of

@@ -12,14 +12,15 @@ Nothing here communicates or knows a sampler's class.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from metricsync.data.keys import Integers
-from metricsync.data.samples import Fingerprint, number_datasets
+from metricsync.data.keys import Integers, Keys
+from metricsync.data.samples import Fingerprint, digest, number_datasets
 from metricsync.errors import by_rank, name_ranks
 from metricsync.wire import record
 
@@ -47,8 +48,14 @@ class ShardSummary(NamedTuple):
     batching: bytes  # a digest of the batches' sizes
     place: ShardPlace | None = None
     with_replacement: bool = False
-    dealt: bool = False  # Accelerate expects these keys on every rank, and shares them out
+    turn: int | None = None  # which share this rank gets, if Accelerate shares out these keys
     source: bytes | None = None  # a digest of the user's keys, if Lightning's sampler shards those
+
+    @classmethod
+    def of(cls, sampler: str, dataset: Fingerprint, keys: Keys) -> ShardSummary:
+        mixed = keys.codes.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(1)
+        content = int(((mixed ^ mixed >> np.uint64(29)) * mixed).sum())
+        return cls(sampler, dataset, len(keys), digest(keys.codes.data), content, digest(keys.ends.data))
 
 
 @record
@@ -68,38 +75,41 @@ class Coverage(NamedTuple):
     datasets: dict[int, int]  # by rank, the number of its data set
     copies: Sequence[int] = ()  # the ranks that read the same shard as an earlier rank, on purpose
     complete: bool = False  # every sample is read, and as often as any other
-    unsharded: bool = False  # every rank has all the keys, for Accelerate to share out
+    unsharded: bool = False  # every rank has the same keys, which Accelerate or a wrapper may share out
     refusal: str | None = None
 
 
-def datasets_of(summaries: Mapping[int, ShardSummary]) -> dict[int, int]:
-    # Keys that differ, or that Accelerate is to share out, already suggest that there is one data set.
-    expect_one = len({one.content for one in summaries.values()}) > 1 or any(
-        one.dealt for one in summaries.values()
-    )
-    return dict(zip(summaries, number_datasets([one.dataset for one in summaries.values()], expect_one)))
+def judge_prepared(summaries: Mapping[int, ShardSummary], dispatched: bool) -> Coverage | None:
+    """The verdict on samplers that Accelerate shares out. None if their keys must show what they are.
 
-
-def is_unsharded(summaries: Mapping[int, ShardSummary], in_one_order: bool) -> bool:
-    """Whether every rank has the same samples, as Accelerate needs before it shares them out."""
-    first = next(iter(summaries.values()))
-    keys = {one.order if in_one_order else one.content for one in summaries.values()}
+    A dispatcher reads rank 0's sampler alone, so the others' order does not matter.
+    """
+    first, datasets = next(iter(summaries.values())), _number_datasets(summaries)
+    keys = {one.content if dispatched else one.order for one in summaries.values()}
     is_a_shard = first.place and first.place.ranks > 1 and first.length < (first.place.size or 0)
-    return len(keys) == len(set(datasets_of(summaries).values())) == 1 and not is_a_shard
+    if any(datasets.values()):
+        return Coverage({}, datasets, refusal=sharded_twice("data set"))
+    if len(keys) == 1 and not is_a_shard:
+        firsts: dict[int | None, int] = {}
+        copies = [rank for rank, one in summaries.items() if firsts.setdefault(one.turn, rank) != rank]
+        return Coverage({}, datasets, copies, unsharded=True)
+    return Coverage({}, datasets, refusal=sharded_twice(first.sampler)) if dispatched else None
 
 
 def judge(
     summaries: Mapping[int, ShardSummary], keys: Mapping[int, ShardKeys], source: Integers | None = None
 ) -> Coverage:
     """Both mappings are by rank. `source` holds the codes that Lightning's sampler was given to shard."""
-    datasets = datasets_of(summaries)
+    datasets = _number_datasets(summaries)
     readers = _first_readers(summaries, datasets)
     ranks = sorted(set(readers.values()))
     count = _Count(
         [summaries[r] for r in ranks], [keys[r] for r in ranks], [datasets[r] for r in ranks], source
     )
     if refusal := _find_refusal(summaries, datasets, readers, count):
-        return Coverage({}, datasets, refusal=refusal)
+        alike = {(datasets[rank], one.order, one.place) for rank, one in summaries.items()}
+        unsharded = len(alike) == 1 and not any(one.place for one in summaries.values())
+        return Coverage({}, datasets, unsharded=unsharded, refusal=refusal)
     padding = dict(zip(ranks, count.surplus)) if count.is_padding else {}
     return Coverage(
         {rank: padding[first] for rank, first in readers.items() if len(padding.get(first, ()))},
@@ -107,6 +117,13 @@ def judge(
         [rank for rank, first in readers.items() if first != rank],
         count.is_complete and (count.is_padding or not count.has_surplus),
     )
+
+
+def _number_datasets(summaries: Mapping[int, ShardSummary]) -> dict[int, int]:
+    every = summaries.values()
+    # Keys that differ, or that Accelerate is to share out, already suggest that there is one data set.
+    expect_one = len({one.content for one in every}) > 1 or any(one.turn is not None for one in every)
+    return dict(zip(summaries, number_datasets([one.dataset for one in every], expect_one)))
 
 
 def _first_readers(summaries: Mapping[int, ShardSummary], datasets: dict[int, int]) -> dict[int, int]:
@@ -141,31 +158,34 @@ class _Count:
         self._keys = keys
         sizes = {number: _size_of(one) for number, one in zip(datasets, summaries)}
         self._size = None if None in sizes.values() else sum(filter(None, sizes.values()))
+        self._built_to_shard = all(one.place for one in summaries)
         self._size_is_declared = all(one.place and one.place.size for one in summaries)
         codes = [*self._choose_codes(), NO_PADDING if source is None else source]
         *self._samples, asked = _renumber(codes, [*datasets, datasets[0]])
-        total = 1 + max(int(samples.max(initial=0)) for samples in [*self._samples, asked])
-        counts, holders = np.zeros(total, np.int32), np.zeros(total, np.int32)
-        for samples in self._samples:
-            own = np.bincount(samples, minlength=total)
-            counts += own
-            holders += own > 0
-        self.total, self.distinct = int(counts.sum()), int(np.count_nonzero(counts))
+        counts = np.bincount(np.concatenate(self._samples), minlength=asked.max(initial=0) + 1)
+        self.total, self.distinct = sum(map(len, self._samples)), int(np.count_nonzero(counts))
         self.is_complete = self._size is not None and self.distinct >= self._size
-        self.overlaps, self.repeats = bool(holders.max() > 1), self.total > int(holders.sum())
 
-        wanted = np.bincount(asked, minlength=total)
-        self.follows_source = len(asked) > 0 and bool(wanted[counts > 0].all())
-        if self.follows_source:
-            excess = counts - wanted
-        elif self.overlaps and all(len(one.ends) < 2 for one in keys):
-            excess = counts - 1  # a data set that is smaller than one step may be repeated whole
-        else:
-            excess = counts - counts.min(where=counts > 0, initial=self.total)
-        self.surplus = self._latest_occurrences(excess)
+        # From here on, only the samples that occur more than once matter. They are usually few.
+        is_repeated = counts > 1
+        repeated = [np.flatnonzero(is_repeated[samples]) for samples in self._samples]
+        held = [np.unique(samples[positions]) for samples, positions in zip(self._samples, repeated)]
+        self.overlaps = sum(map(len, held)) > np.count_nonzero(is_repeated)
+        self.repeats_in_a_shard = sum(map(len, held)) < sum(map(len, repeated))
+
+        wanted: int | Integers = np.bincount(asked, minlength=len(counts)) if len(asked) else 0
+        self.follows_source = not isinstance(wanted, int) and bool(wanted[counts > 0].all())
+        if not self.follows_source:
+            # A data set that is smaller than one step may be repeated whole.
+            is_tiny = self.overlaps and all(len(one.ends) < 2 for one in keys)
+            wanted = 1 if is_tiny else int(counts.min(where=counts > 0, initial=self.total))
+        counts -= wanted
+        self.surplus = self._latest_occurrences(repeated, excess=counts)
         self.has_surplus = any(map(len, self.surplus))
         self.equal_lengths = len(set(map(len, self._samples))) == 1
-        self.is_padding = len(keys) > 1 and self.has_surplus and (self.follows_source or self._evens_out())
+        may_pad = len(keys) > 1 and self.has_surplus
+        at_random = any(one.with_replacement for one in summaries)
+        self.is_padding = may_pad and (self.follows_source or (not at_random and self._evens_out()))
 
     def _choose_codes(self) -> list[Integers]:
         """Padding may travel with another option than its original, as in `(resolution, index)`."""
@@ -176,10 +196,9 @@ class _Count:
                 return indices
         return [one.codes for one in self._keys]
 
-    def _latest_occurrences(self, excess: Integers) -> list[Integers]:
+    def _latest_occurrences(self, found: list[Integers], excess: Integers) -> list[Integers]:
         """For each shard, the positions to give up so that each sample loses its excess, from the end."""
-        in_excess = excess > 0
-        found = [np.flatnonzero(in_excess[samples]) for samples in self._samples]
+        found = [own[excess[samples[own]] > 0] for samples, own in zip(self._samples, found)]
         sample = np.concatenate([samples[own] for samples, own in zip(self._samples, found)])
         position, shard = np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
         order = np.lexsort((-shard, -position, sample))
@@ -192,9 +211,12 @@ class _Count:
     def _evens_out(self) -> bool:
         """Whether the surplus is where, and no more than, a sampler would add to even out the ranks."""
         lengths, spare = list(map(len, self._samples)), list(map(len, self.surplus))
-        if self._size_is_declared and self.distinct < (self._size or 0) <= self.total:
-            return False  # there were keys enough for every sample, and yet some are missing
-        if self.equal_lengths and self.is_complete and self.overlaps and sum(spare) < len(lengths):
+        # There were keys enough for every sample, and yet some are missing. A large subset looks the same.
+        misses = self.distinct < (self._size or 0) <= self.total
+        if misses and self.overlaps and self._size_is_declared:
+            return False
+        is_least = self.equal_lengths and sum(spare) < len(lengths)
+        if is_least and not misses and (self.overlaps or self._built_to_shard):
             return True  # a batch sampler may have moved it anywhere
         starts = [length - count for length, count in zip(lengths, spare)]
         if any(len(own) and own[0] != start for own, start in zip(self.surplus, starts)):
@@ -218,8 +240,10 @@ def _size_of(summary: ShardSummary) -> int | None:
 def _renumber(codes: list[Integers], datasets: list[int]) -> list[Integers]:
     """Small numbers in place of the codes, so that they can be counted. No two data sets share one."""
     numbers, offset = list(codes), 0
-    for dataset in set(datasets):
-        members = [shard for shard, own in enumerate(datasets) if own == dataset]
+    for _, group in itertools.groupby(
+        sorted(range(len(codes)), key=datasets.__getitem__), datasets.__getitem__
+    ):
+        members = list(group)
         lengths = [len(codes[shard]) for shard in members]
         highest = max(int(codes[shard].max(initial=0)) for shard in members)
         if highest > 2 * sum(lengths) or any(codes[shard].min(initial=0) < 0 for shard in members):
@@ -238,7 +262,7 @@ def _renumber(codes: list[Integers], datasets: list[int]) -> list[Integers]:
 def _find_refusal(
     summaries: Mapping[int, ShardSummary], datasets: dict[int, int], readers: dict[int, int], count: _Count
 ) -> str | None:
-    dealt = any(one.dealt for one in summaries.values())
+    dealt = any(one.turn is not None for one in summaries.values())
     by_dataset: dict[int, dict[int, ShardSummary]] = {}
     for rank, summary in summaries.items():
         by_dataset.setdefault(datasets[rank], {})[rank] = summary
@@ -254,13 +278,15 @@ def _find_refusal(
         if first.place and len(shards) < first.place.ranks and not count.is_complete:
             return _describe_missing_shards(first.sampler, first.place, holders, len(by_dataset) > 1)
         alike = len({readers[rank] for rank in holders}) > 1 == len({one.content for one in holders.values()})
-        if alike and first.length > 1 and not count.follows_source:
+        is_tiny = count.is_padding and len(shards) > 1  # the padding is the whole data set
+        if alike and first.length > 1 and not (count.follows_source or is_tiny):
             return _describe_unsharded(first, list(holders))
     if count.is_padding or not (count.has_surplus and count.overlaps):
         return None
     # Uneven repeats are on purpose if the sampler says so, or if it repeats within a rank and pads none.
     if not dealt and (
-        all(one.with_replacement for one in summaries.values()) or (count.repeats and not count.equal_lengths)
+        all(one.with_replacement for one in summaries.values())
+        or (count.repeats_in_a_shard and not count.equal_lengths)
     ):
         return None
     return (
@@ -268,6 +294,14 @@ def _find_refusal(
         f"which {count.distinct} are distinct, and the repeats are not padding at the shards' ends. Give the "
         "sampler the same seed and epoch on every rank, or use metricsync.ShardSampler. To repeat samples on "
         "purpose, keep all the repeats of a sample on one rank."
+    )
+
+
+def sharded_twice(culprit: str) -> str:
+    return (
+        f"This loader is sharded twice: its {culprit} gives each rank other samples, and Accelerate's "
+        "prepare shares them out again, so samples would be lost. Prepare a loader of the whole data, with "
+        "the same seed on every rank, or do not prepare this one."
     )
 
 
@@ -289,7 +323,7 @@ def _describe_missing_shards(
 
 
 def _describe_unsharded(summary: ShardSummary, ranks: list[int]) -> str:
-    if summary.dealt:
+    if summary.turn is not None:
         return (
             f"Accelerate shares out the batches of {summary.sampler}, but its order differs from rank to "
             "rank, so samples would be repeated and lost. Give it the same seed on every rank, or do not "

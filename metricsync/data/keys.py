@@ -40,14 +40,14 @@ class Keys:
         self.are_integers = True
         codes = array("q")
         for number, item in enumerate(items):
-            self._bare |= number == 0 and not batched and _is_code(item)
-            if self._bare and _is_code(item):
+            self._bare |= number == 0 and not batched and is_code(item)
+            if self._bare and is_code(item):
                 codes.append(item)
             elif self._bare or not _extend(codes, item):
                 # A copy, because a sampler may fill one list again and again.
                 self._given[number] = list(item) if isinstance(item, (list, Iterator)) else item
                 keys = list(map(plain_key, self._keys_in(self._given[number])))
-                self.are_integers &= all(map(_is_code, keys))
+                self.are_integers &= all(map(is_code, keys))
                 codes.extend(map(_code_of, keys))
             self._ends.append(len(codes))
         self.codes: Integers = np.frombuffer(codes, np.int64)
@@ -74,10 +74,6 @@ class Keys:
         keys = self._keys_in(given)
         return [keys[place] for place in within]
 
-    def item_for_index(self, index: int) -> Any:
-        """What a sampler of integers would give for a batch of this one sample."""
-        return index if self.is_bare() else [index]
-
     def is_bare(self) -> bool:
         """Whether each item is a single key, behind which the data set may have any number of rows."""
         return self._bare or (0 in self._given and not self._is_batch(self._given[0]))
@@ -100,7 +96,7 @@ class Keys:
         return list(item) if self._is_batch(item) else [item]
 
 
-def _is_code(key: object) -> bool:
+def is_code(key: object) -> bool:
     return type(key) is int and -(2**63) <= key < 2**63
 
 
@@ -116,7 +112,7 @@ def _extend(codes: array[int], item: object) -> bool:
 
 
 def _code_of(key: Any) -> int:
-    if _is_code(key):
+    if is_code(key):
         return int(key)
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "big", signed=True)
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from metricsync.compat import accelerate_names as accelerate
 from metricsync.compat import lightning_names, loader_names
@@ -49,6 +49,16 @@ def length_of(value: Any) -> int | None:
         return None
 
 
+def expected_length(loader: Any) -> int | None:
+    """The loader's own length, unless that counts on Accelerate to shard what is sharded already."""
+    inner = inner_loader(loader)
+    if isinstance(inner, DataLoader):
+        sampler, dealing, skipped = accelerate.take_apart(getattr(inner, sampler_attribute(inner)))
+        if dealing and (place := place_of(sampler)) and place.ranks > 1 and (length := length_of(sampler)):
+            return length - skipped
+    return length_of(loader)
+
+
 def without_bars(loader: Any) -> Any:
     """What `tqdm` was given, or else the loader itself."""
     bars = sys.modules.get("tqdm.std")
@@ -74,12 +84,12 @@ def is_stream(loader: Any) -> bool:
 
 
 def find_loaders(wrapper: object) -> tuple[list[Any], list[DataLoader[Any]]]:
-    """The loaders nearest to a wrapper's surface, and those of which it holds only a running iterator."""
+    """The loaders nearest to a wrapper's surface, and those of which it has only an iterator or sampler."""
     level, seen = [wrapper], {id(wrapper): wrapper}
     for _ in range(_SEARCH_DEPTH):
         loaders = [value for value in level if isinstance(inner_loader(value), DataLoader)]
         datasets = {id(inner_loader(loader).dataset) for loader in loaders}
-        running = [loader for value in level if (loader := loader_names.loader_behind(value)) is not None]
+        running = [loader for value in level if (loader := _loader_behind(value)) is not None]
         if loaders or running:
             distinct = {id(inner_loader(loader)): loader for loader in loaders}
             return list(distinct.values()), [one for one in running if id(one.dataset) not in datasets]
@@ -92,6 +102,12 @@ def find_loaders(wrapper: object) -> tuple[list[Any], list[DataLoader[Any]]]:
             if id(part) not in seen
         ]
     return [], []
+
+
+def _loader_behind(value: object) -> DataLoader[Any] | None:
+    if isinstance(value, DistributedSampler) and hasattr(value, "dataset"):
+        return DataLoader(value.dataset, sampler=value)
+    return loader_names.loader_behind(value)
 
 
 def _parts_of(value: object) -> Iterator[object]:

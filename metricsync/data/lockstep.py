@@ -11,13 +11,13 @@ promises none, so its ranks meet on each step. An epoch ends when no rank has a 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from metricsync.comm import Group, channel_for, own_rank
-from metricsync.compat import accelerate_names as accelerate
 from metricsync.compat import loader_names
 from metricsync.data import loaders, samples
 from metricsync.data.plan import Plan, compare
@@ -42,7 +42,7 @@ def lockstep(loader: Iterable[_Batch], group: Group = None) -> Lockstep[_Batch]:
         group: A process group, or one dimension of a DeviceMesh. By default, all ranks.
     """
     require_loader("lockstep", loader)
-    lengths = share(channel_for(group), "lockstep's length", lambda: loaders.length_of(loader))
+    lengths = share(channel_for(group), "lockstep's length", lambda: loaders.expected_length(loader))
     return Lockstep(loader, group, _longest(lengths.values()))
 
 
@@ -126,9 +126,6 @@ class Epoch:
         self._group, self._channel, self._limit, self._ordered = group, channel_for(group), limit, ordered
         inner = loaders.inner_loader(loader)
         self.dataset = getattr(inner, "dataset", None)
-        # Nothing is known of a stream's keys. All that shows is whether every rank gets the same batches.
-        prepared = accelerate.is_prepared(loaders.without_bars(loader))
-        self._may_be_unsharded = self._channel is not None and loaders.is_stream(loader) and not prepared
         self._digests: set[bytes] = set()
 
         def open_loader() -> _Opening:
@@ -139,6 +136,7 @@ class Epoch:
         if openings[own_rank()].saved_at_end and not all(one.saved_at_end for one in openings.values()):
             loader_names.stay_at_end(inner)  # it had only run out before the others
         self._reader.start(max(one.comparisons for one in openings.values()))
+        self._may_be_unsharded = self._channel is not None and self._reader.may_be_unsharded
         self._spare: list[Any] = []
         firsts = share(self._channel, "lockstep's first batch", self._describe_first_step)
         self._has_steps = self._goes_on([first.progress for first in firsts.values()])
@@ -157,6 +155,10 @@ class Epoch:
         self._reader.error = error
 
     def __iter__(self) -> Iterator[Step]:
+        with contextlib.closing(self._reader):
+            yield from self._take_steps()
+
+    def _take_steps(self) -> Iterator[Step]:
         reader = self._reader
         last_promised = 0 if self._ordered else (self.length or 0) - 1
         # Under a limit, only the split steps make the length greater.
@@ -204,9 +206,10 @@ class Epoch:
             self._digests.add(digest)
             if len(self._digests) > 1 or samples.has_unequal_numbers(step.batch):
                 raise MismatchError(
-                    "Nothing shards the stream: every rank reads the same batches, so each sample would be "
-                    f"counted {len(progress)} times. Give each rank its own part, as split_dataset_by_node "
-                    "does. Under tensor parallelism, pass the data-parallel group as group=."
+                    "Nothing shards the data: every rank reads the same batches, so each sample would be "
+                    f"counted {len(progress)} times. Give each rank its own part, as metricsync.ShardSampler "
+                    "or split_dataset_by_node does. Under tensor parallelism, pass the data-parallel group "
+                    "as group=."
                 )
         return any(one.has_batch for one in progress)
 
@@ -239,7 +242,11 @@ def count_padding(loader: Any, group: Group = None, limit: int | None = None) ->
             continue
         try:
             plans[number].preview()
-        except (TypeError, ValueError, StateError):  # some rank's sampler cannot be copied, or does not end
+        except (
+            TypeError,
+            MismatchError,
+            StateError,
+        ):  # some rank's sampler cannot be copied, or does not end
             return 0
         ends = plans[number].keys.ends[:limit]
         count += sum(

@@ -29,10 +29,7 @@ from metricsync.errors import MismatchError
 from metricsync.gather import all_gather
 from metricsync.matching import share
 
-_PROBES = 4  # samples in a data set's fingerprint
-_MOST_REPEATS = (
-    100  # of the data set, after which a sampler that has passed its length is taken to be endless
-)
+_MOST_REPEATS = 32  # of the data set, after which a sampler without a length is taken to be endless
 _fingerprints: weakref.WeakKeyDictionary[Any, samples.Fingerprint] = weakref.WeakKeyDictionary()
 
 
@@ -45,12 +42,10 @@ def compare(
     summaries = {rank: summary for rank, summary in told.items() if summary is not None}
     if channel is None or not summaries:
         return summaries, Coverage({}, dict.fromkeys(summaries, 0))
-    if all(one.dealt for one in summaries.values()):
+    if all(one.turn is not None for one in summaries.values()):
         dispatched = plan is not None and plan.is_dispatched
-        if coverage.is_unsharded(summaries, in_one_order=not dispatched):
-            return summaries, Coverage({}, dict.fromkeys(summaries, 0), unsharded=True)
-        if dispatched:
-            return summaries, Coverage({}, {}, refusal=sharded_twice(next(iter(summaries.values())).sampler))
+        if verdict := coverage.judge_prepared(summaries, dispatched):
+            return summaries, verdict
     judge = min(summaries)  # the one rank that holds all the keys
     gathered = all_gather(plan and plan.shard_keys(), group, dst=judge)
 
@@ -59,17 +54,9 @@ def compare(
             return None
         return coverage.judge(summaries, dict(zip(told, gathered)), plan.source_codes)
 
-    verdict = share(channel, "the comparison of lockstep's keys", decide)[judge]
-    assert verdict is not None
-    return summaries, verdict
-
-
-def sharded_twice(culprit: str) -> str:
-    return (
-        f"This loader is sharded twice: its {culprit} gives each rank other samples, and Accelerate's "
-        "prepare shares them out again, so samples would be lost. Prepare a loader of the whole data, with "
-        "the same seed on every rank, or do not prepare this one."
-    )
+    decided = share(channel, "the comparison of lockstep's keys", decide)[judge]
+    assert decided is not None
+    return summaries, decided
 
 
 class Plan:
@@ -118,7 +105,7 @@ class Plan:
     def pieces(self) -> Iterator[Piece]:
         skipped = self._skipped_steps
         every = self._cut() if self._cut else ()
-        return (Piece(step - skipped, *rest) for step, *rest in every if step >= skipped)  # type: ignore[arg-type]
+        return (Piece(one.step - skipped, one.positions, one.real) for one in every if one.step >= skipped)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -166,11 +153,16 @@ class Plan:
 
         return _HandOut(items(), original, duplicate[1] if duplicate else None)
 
+    def any_item(self) -> Any:
+        """What the sampler might give for a batch of one sample, even if it gives this rank none."""
+        if self._whole:
+            return self._whole.item([0])
+        return [0] if self._attribute == "batch_sampler" or hasattr(self.sampler, "batch_size") else 0
+
     def shard_keys(self) -> ShardKeys:
         keys, size = self._whole, loaders.length_of(self.loader.dataset)
-        return ShardKeys(
-            keys.codes, keys.ends, None if keys.are_integers else indices_in(keys.all_plain(), size)
-        )
+        are_compound = bool(keys) and isinstance(keys.plain([0])[0], tuple)
+        return ShardKeys(keys.codes, keys.ends, indices_in(keys.all_plain(), size) if are_compound else None)
 
     def _start_copy(self) -> tuple[Any, Iterator[Any]]:
         duplicate = loaders.copy_sampler(self._own_sampler, self.loader.dataset)
@@ -186,16 +178,19 @@ class Plan:
         items = itertools.islice(sampler, len(self.loader)) if self.is_endless else self._bounded(sampler)
         return Keys(items, batched=self._attribute == "batch_sampler")
 
-    def _bounded(self, sampler: Iterable[Any]) -> Iterator[Any]:
-        items = iter(sampler) if not hasattr(sampler, "__next__") else sampler
-        yield from _take(items, loaders.length_of(self._own_sampler) or 0)
-        room = _MOST_REPEATS * max(100, loaders.length_of(self.loader.dataset) or 10**6)
+    def _bounded(self, sampler: Any) -> Iterator[Any]:
+        items = sampler if hasattr(sampler, "__next__") else iter(sampler)
+        length = loaders.length_of(self._own_sampler) or 0
+        length = length if length < 2**31 else 0  # a greater one stands for infinity
+        yield from _take(items, length)
+        # A length may be an estimate, so there is room for more keys.
+        room = 10_000 + (2 if length else _MOST_REPEATS) * (loaders.length_of(self.loader.dataset) or 10**6)
         for item in _take(items, room):
-            room -= len(item) or 1 if isinstance(item, list) else 1
+            room -= max(1, loaders.length_of(item) or 0) if self._attribute == "batch_sampler" else 1
             if room <= 0:
-                raise ValueError(
-                    f"{self._name()} does not end: it has given the data set {_MOST_REPEATS} times over. Use "
-                    "a sampler that ends with the epoch, such as metricsync.ShardSampler."
+                raise MismatchError(
+                    f"{self._name()} does not end, but goes through the data again and again. Use a sampler "
+                    "that ends with the epoch, such as metricsync.ShardSampler, or give it its true length."
                 )
             yield item
 
@@ -220,6 +215,12 @@ class Plan:
             self._cut = functools.partial(split, self.keys, padding, sorted(cuts))
         else:
             self._cut = functools.partial(trim, self.keys, padding)
+        is_trailing = not len(padding) or padding[0] + len(padding) == len(self.keys)
+        if not (is_trailing or np.array_equal(self._whole.codes[resumed:], self.keys.codes)):
+            raise MismatchError(
+                f"{self._name()} resumes in an order that it does not repeat, so its padding cannot be "
+                "found. Make its order depend on a seed and the epoch alone, or use metricsync.ShardSampler."
+            )
 
     def _name(self) -> str:
         return type(loaders.sampler_stack(self._own_sampler)[-1]).__name__
@@ -231,33 +232,27 @@ class Plan:
             name, given = lightning_names.keys_to_shard(stack[-1])
             self.source_codes = Keys([given], batched=True).codes
             source = samples.digest(self.source_codes.data)
-        dealt = self.dealing is not None or self.is_dispatched
-        if self._is_prepared and not dealt:
+        turn = self.dealing.index if self.dealing else own_rank() if self.is_dispatched else None
+        if self._is_prepared and turn is None:
             place = place or ShardPlace(0, 1, None)  # Accelerate has found a single data-parallel rank
-        mixed = keys.codes.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(1)
-        return ShardSummary(
-            sampler=name,
-            dataset=self._fingerprint(),
-            length=len(keys),
-            order=samples.digest(keys.codes.data),
-            content=int(((mixed ^ mixed >> np.uint64(29)) * mixed).sum()),
-            batching=samples.digest(keys.ends.data),
+        return ShardSummary.of(name, self._fingerprint(), keys)._replace(
             place=place,
             with_replacement=any(getattr(level, "replacement", False) is True for level in stack),
-            dealt=dealt,
+            turn=turn,
             source=source,
         )
 
     def _fingerprint(self) -> samples.Fingerprint:
         keys, size = self._whole, loaders.length_of(self.loader.dataset)
-        if size and keys.are_integers and keys.codes.max(initial=0) < size:
-            codes = sorted({(size - 1) * probe // (_PROBES - 1) for probe in range(_PROBES)})
-            items = [keys.item_for_index(code) for code in codes]
-        else:  # ranks can compare these if they have the same keys, which is when it matters most
-            codes, positions = (part[:_PROBES].tolist() for part in np.unique(keys.codes, return_index=True))
-            items = [keys.item([position]) for position in positions]
-        if not items or channel_for(self._group) is None:
+        if not keys or channel_for(self._group) is None:
             return samples.Fingerprint(size)
+        if size and keys.are_integers and keys.codes.max() < size:
+            codes = sorted({(size - 1) * probe // (samples.PROBES - 1) for probe in range(samples.PROBES)})
+            items = codes if keys.is_bare() else [[code] for code in codes]
+        else:  # ranks can compare these if they have the same keys, which is when it matters most
+            distinct = np.unique(keys.codes, return_index=True)
+            codes, positions = (part[: samples.PROBES].tolist() for part in distinct)
+            items = [keys.item([position]) for position in positions]
         known = _fingerprints.get(self.loader)
         if known is None or (known.size, known.keys) != (size, tuple(codes)):
             fields = samples.fingerprint_samples(self.loader, items)

@@ -6,20 +6,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from array import array
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from metricsync.adapter import uncounted
 from metricsync.comm import Group, channel_for, member_index, own_rank
 from metricsync.compat.loader_names import tree_map
 from metricsync.data import loaders
-from metricsync.data.keys import Integers, indices_in, plain_key
+from metricsync.data.keys import Integers, indices_in, is_code, plain_key
 from metricsync.data.lockstep import Epoch, require_loader
 from metricsync.data.readers import Step
 from metricsync.errors import MismatchError, StateError, by_rank, name_some
@@ -66,7 +69,7 @@ def predict(
     outputs = _Outputs(epoch, home, pad_value)
     for number, step in enumerate(epoch):
         try:
-            with torch.no_grad():
+            with torch.no_grad(), contextlib.nullcontext() if step.real else uncounted():
                 outputs.add(step, function(step.batch))
         except Exception as error:
             keys = name_some([repr(key) for key in step.keys])
@@ -153,7 +156,7 @@ class _Outputs:
         self._structure: Any = []  # an output with no rows
         self._forms: dict[str, _ColumnForm] = {}
         self._columns: dict[str, list[Any]] = {}  # by path, each batch's rows
-        self._keys: list[Any] = []
+        self._keys: MutableSequence[Any] = array("q")  # a list from the first key that is no integer
 
     def add(self, step: Step, output: Any) -> None:
         if not self._forms:  # even a filler shows the structure, which a rank without samples needs
@@ -173,7 +176,9 @@ class _Outputs:
             self._columns.setdefault(path, []).append(self._keep(path, column, forms[path]))
         self._forms = self._forms or forms
         keys = [self._places.get(key, key) for key in step.keys]
-        self._keys += keys if step.has_key_for_each_sample else keys * rows
+        if isinstance(self._keys, array) and not all(map(is_code, keys)):
+            self._keys = list(self._keys)
+        self._keys.extend(keys if step.has_key_for_each_sample else keys * rows)
 
     def assemble(self, group: Group, dst: int | None) -> Any:
         told = share(channel_for(group), "predict's outputs", self._join_batches)
@@ -182,11 +187,7 @@ class _Outputs:
             path, remedy = problem
             facts = by_rank((rank, str(own.get(path, "missing"))) for rank, own in forms.items())
             raise MismatchError(f"predict cannot join {path}:\n{facts}\n{remedy}")
-        are_integers = all(type(key) is int and abs(key) < 2**63 for key in self._keys)
-        keys = np.array(self._keys, np.int64) if are_integers else self._keys
-        self._keys = []
-        every = all_gather((self._dataset_number, keys), group, dst=dst)
-        order = None if every is None else _order_rows(every, self._size)
+        order = self._order(group, dst)
         # One column at a time, so that only one is ever held twice.
         columns = {
             path: self._gather(path, form, order, group, dst)
@@ -196,6 +197,12 @@ class _Outputs:
         if order is None:
             return None
         return _map_columns(lambda path, _: columns.get(path), self._structure) if forms else []
+
+    def _order(self, group: Group, dst: int | None) -> Integers | None:
+        keys, self._keys = self._keys, []
+        own = np.frombuffer(keys, np.int64) if isinstance(keys, array) else keys
+        every = all_gather((self._dataset_number, own), group, dst=dst)
+        return None if every is None else _order_rows(every, self._size)
 
     def _count_rows(self, step: Step, columns: dict[str, Any]) -> int:
         if not columns:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import itertools
 import weakref
@@ -15,8 +16,9 @@ from metricsync.compat import accelerate_names as accelerate
 from metricsync.compat import loader_names
 from metricsync.compat.python_names import replaced
 from metricsync.data import loaders, samples
+from metricsync.data.coverage import sharded_twice
 from metricsync.data.keys import Piece
-from metricsync.data.plan import Plan, compare, sharded_twice
+from metricsync.data.plan import Plan, compare
 from metricsync.errors import MismatchError
 from metricsync.matching import share
 
@@ -35,24 +37,29 @@ class Step(NamedTuple):
 
 
 def make_reader(loader: Any, group: Group, equal_shapes: bool = False, ordered: bool = False) -> Reader:
-    inner = loaders.inner_loader(loader)
-    if accelerate.is_dispatcher(loaders.without_bars(loader)):
+    outer, inner = loaders.without_bars(loader), loaders.inner_loader(loader)
+    if accelerate.is_dispatcher(outer):
         return _DispatchReader(loader, group, ordered)
-    if isinstance(inner, DataLoader) and loaders.is_stream(loader):
-        prepared = accelerate.is_prepared(loaders.without_bars(loader))
-        return (_PreparedStreamReader if prepared else Reader)(loader, group, ordered)
-    if isinstance(inner, DataLoader) and loader_names.iterates_as_usual(inner):
-        return _KeyedReader(loader, group, ordered, equal_shapes)
-    return _WrapperReader(loader, group, ordered)
+    if not isinstance(inner, DataLoader):
+        return _WrapperReader(loader, group, ordered, holder=loader)
+    if not loaders.is_stream(loader):
+        if loader_names.iterates_as_usual(inner):
+            return _KeyedReader(loader, group, ordered, equal_shapes)
+        return _WrapperReader(loader, group, ordered, holder=loader)
+    if accelerate.is_prepared(outer) or accelerate.is_stream_shard(inner.dataset):
+        return _PreparedStreamReader(loader, group, ordered)
+    return _WrapperReader(loader, group, ordered=False, holder=inner.dataset)  # its rows come in rank order
 
 
-class Reader:
-    """Reads a stream as it is, and keeps an error until the ranks next meet."""
+class Reader(abc.ABC):
+    """Reads one step ahead of the loop, and keeps an error until the ranks next meet."""
 
     def __init__(self, loader: Any, group: Group, ordered: bool) -> None:
         self.loader, self._group, self._ordered = loader, group, ordered
         self.held = [loader]  # the loaders that do the reading
         self.plans: list[Plan] = []
+        # Nothing is known of a stream's keys. All that shows is whether every rank gets the same batches.
+        self.may_be_unsharded = False
         self.current: Step | None = None
         self.error: Exception | None = None
         self._steps: Iterator[Step] = iter(())
@@ -69,6 +76,10 @@ class Reader:
         except Exception as error:
             self.current, self.error = None, error
 
+    def close(self) -> None:
+        """Let go of the loader's iterator now, so that its workers end as they do after a plain loop."""
+        self._steps = iter(())
+
     def count_steps(self, limit: int | None) -> int | None:
         """How many steps this rank expects in the first `limit` batches, or None if it cannot tell."""
         length = None if any(map(loaders.is_stream, self.held)) else loaders.length_of(self.loader)
@@ -78,9 +89,8 @@ class Reader:
         """One batch for a rank whose shard is empty, or none if its loader cannot make one."""
         if len(self.plans) != 1 or self.plans[0].loader is not loaders.inner_loader(self.loader):
             return []
-        keys = self.plans[0].keys
         with samples.random_states_kept():
-            return loaders.read_one_batch(self.loader, keys.item([0]) if keys else keys.item_for_index(0))
+            return loaders.read_one_batch(self.loader, self.plans[0].any_item())
 
     def _preview(self, comparisons: int) -> None:
         for plan in self.plans:
@@ -88,12 +98,12 @@ class Reader:
         for _ in range(comparisons - len(self.plans)):
             compare(self._group)
 
-    def _read(self) -> Iterator[Step]:
-        return map(Step, self._batches())
+    @abc.abstractmethod
+    def _read(self) -> Iterator[Step]: ...
 
+    @abc.abstractmethod
     def _installed(self) -> contextlib.AbstractContextManager[object]:
         """What is changed in the loader while it runs."""
-        return contextlib.nullcontext()
 
     def _batches(self) -> Iterator[Any]:
         iterator = None
@@ -169,16 +179,17 @@ class _KeyedReader(Reader):
 
 
 class _WrapperReader(Reader):
-    """Reads any other iterable, which may hold loaders: a prefetcher, a generator, or a loader's subclass.
+    """Reads any other iterable, which may hold loaders: a prefetcher, a generator, a stream or a subclass.
 
     It may start them late, on another thread or not at all, so the plans are made before it starts.
     """
 
-    def __init__(self, loader: Any, group: Group, ordered: bool) -> None:
+    def __init__(self, loader: Any, group: Group, ordered: bool, holder: object) -> None:
         super().__init__(loader, group, ordered)
-        waiting, running = loaders.find_loaders(loader)
+        waiting, running = loaders.find_loaders(holder)
         self.held += [*waiting, *running]
         self.plans = [Plan(one, group) for one in [*waiting, *running] if not loaders.is_stream(one)]
+        self.may_be_unsharded = loaders.is_stream(loader)
         fixed = {id(one) for one in running}
         self._changeable = [
             plan
@@ -195,7 +206,7 @@ class _WrapperReader(Reader):
             self._require_order(self.plans[0])
 
     def read_spare_batch(self) -> list[Any]:
-        return super().read_spare_batch() if self._changeable else []
+        return [] if any(plan.is_endless for plan in self.plans) else super().read_spare_batch()
 
     def _out_of_reach(self) -> MismatchError:
         name = type(loaders.without_bars(self.loader)).__name__
@@ -220,11 +231,17 @@ class _WrapperReader(Reader):
         return stack
 
     def _checked_batches(self) -> Iterator[Any]:
-        needed = [plan for plan in self.plans if plan.changes_batches or self._ordered]
+        # A wrapper may shard a loader's batches itself, as `islice(loader, rank, None, ranks)` does.
+        whole = [plan for plan in self.plans if plan.coverage.unsharded and plan.coverage.refusal]
+        self.may_be_unsharded |= bool(whole)
+        needed = [
+            plan for plan in self.plans if self._ordered or (plan.changes_batches and plan not in whole)
+        ]
         if any(plan not in self._changeable for plan in needed):
             raise self._out_of_reach()
-        if not needed:
-            self._changeable = []
+        self._changeable = [
+            plan for plan in self._changeable if plan in needed or (needed and plan not in whole)
+        ]
         for batch in self._batches():
             if needed and not any(plan.was_used for plan in self.plans):
                 raise self._out_of_reach()  # it had started its loader before we came
@@ -246,7 +263,7 @@ def _require_whole_stream(loader: DataLoader[Any], stream: Any, group: Group) ->
 
     if (channel := channel_for(group)) is not None:
         known = [one for one in share(channel, "lockstep's streams", fingerprint).values() if one.fields]
-        if loader_names.is_split_by_node(stream) or any(samples.number_datasets(known, expect_one=False)):
+        if loader_names.is_split_by_node(stream) or any(samples.number_datasets(known, expect_one=True)):
             raise MismatchError(sharded_twice(type(stream).__name__))
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import hashlib
 import itertools
 import numbers
+import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,11 +21,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
 from metricsync.compat.loader_names import tree_leaves, tree_map
+from metricsync.compat.python_names import copy_with
 from metricsync.tensors import to_bytes
 from metricsync.wire import record
 
+PROBES = 4  # the samples in a fingerprint
 _MOST_FIELDS = 64
-_SCALARS = (str, bytes, numbers.Number)
 
 
 class _CloneTensors(TorchFunctionMode):
@@ -35,15 +38,12 @@ class _CloneTensors(TorchFunctionMode):
 
 def copy_batch(batch: Any, dataset: object) -> Any:
     """A copy that survives what steps do to their batch, such as `batch.pop("labels")`."""
-
-    def copy_or(value: Any, otherwise: Callable[[Any], Any]) -> Any:
-        try:
-            with _CloneTensors():
-                return copy.deepcopy(value, {id(dataset): dataset} if isinstance(dataset, Dataset) else None)
-        except Exception:  # it holds something like an open file, which the copy has to share
-            return otherwise(value)
-
-    return copy_or(batch, lambda whole: tree_map(lambda leaf: copy_or(leaf, lambda same: same), whole))
+    with contextlib.suppress(Exception), _CloneTensors():
+        return copy.deepcopy(batch, {id(dataset): dataset} if isinstance(dataset, Dataset) else None)
+    # It holds something like an open file. The copy shares that, and nothing else.
+    if dataclasses.is_dataclass(batch) and hasattr(batch, "__dict__"):
+        return copy_with(batch, **copy_batch(vars(batch), dataset))
+    return tree_map(lambda leaf: leaf if leaf is batch else copy_batch(leaf, dataset), batch)
 
 
 @contextlib.contextmanager
@@ -76,15 +76,17 @@ def digest_fields(value: object) -> dict[str, bytes]:
 def _fields(value: Any, path: str, depth: int) -> Iterator[tuple[str, bytes]]:
     if isinstance(value, Tensor):
         yield path, to_bytes(value) if _is_dense(value) else b""
-    elif isinstance(value, _SCALARS) or (
-        isinstance(value, (list, tuple)) and all(isinstance(item, _SCALARS) for item in value)
+    elif isinstance(value, (str, os.PathLike)):  # each machine may keep the files in a folder of its own
+        yield path, ascii(os.path.basename(value) if os.path.isabs(value) else value).encode()
+    elif isinstance(value, (bytes, numbers.Number)) or (
+        isinstance(value, list) and all(isinstance(item, numbers.Number) for item in value)
     ):
         yield path, repr(value).encode()
     elif isinstance(value, np.ndarray) and value.dtype.hasobject:
         yield from _fields(value.tolist(), path, depth)
     elif hasattr(type(value), "tobytes"):  # an array, or an image
         yield path, value.tobytes()
-    elif depth and not isinstance(value, Dataset):
+    elif depth and not isinstance(value, (Dataset, type)):
         attributes = getattr(value, "__dict__", None) or {
             name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())
         }
@@ -117,8 +119,8 @@ class Fingerprint(NamedTuple):
 def number_datasets(fingerprints: Sequence[Fingerprint], expect_one: bool) -> list[int]:
     """A number for each rank's data set, which is equal where they are the same.
 
-    Any field that differs tells two data sets apart, unless there is reason to `expect_one`. Then it takes
-    all the fields that vary from sample to sample, since one may hold something like a local path.
+    Any field that differs tells two data sets apart. With reason to `expect_one`, a field does not count if
+    it is the same in all of a rank's samples, as a process id or a host name would be.
     """
     numbers_found: dict[object, int] = {}
     by_size: dict[int | None, list[Fingerprint]] = {}
@@ -137,12 +139,9 @@ def _telling_fields(group: list[Fingerprint], expect_one: bool) -> list[str]:
     if len({one.keys for one in group}) > 1:
         return []
     paths = [path for path in group[0].fields if all(path in one.fields for one in group)]
-    if not expect_one:
-        return paths
-    varying = [
-        path for path in paths if any(len(set(one.fields[path])) > 1 or len(one.keys) == 1 for one in group)
-    ]
-    return [] if any(len({one.fields[path] for one in group}) == 1 for path in varying) else varying
+    if expect_one and len(group[0].keys) > 1:
+        return [path for path in paths if any(len(set(one.fields[path])) > 1 for one in group)]
+    return paths
 
 
 def fingerprint_samples(loader: DataLoader[Any], items: list[Any]) -> dict[str, tuple[bytes | None, ...]]:
@@ -176,19 +175,20 @@ def _digest_and_seed(collate: Callable[[Any], Any], samples: Any) -> dict[str, b
 
 
 def fingerprint_stream(stream: Any) -> Fingerprint:
-    """Its first sample, read from a copy so that none is lost. It has no fields if that cannot be done."""
+    """Its first samples, read from a copy so that none is lost. It has no fields if that cannot be done."""
 
-    def read_first() -> list[dict[str, bytes]]:
+    def read() -> list[dict[str, bytes]]:
         _seed_alike()
         with _CloneTensors():
             duplicate = copy.deepcopy(stream)
-        return [digest_fields(next(iter(duplicate)))]
+        return list(map(digest_fields, itertools.islice(duplicate, PROBES)))
 
     try:
         with random_states_kept():
-            return Fingerprint(None, (0,), _repeatable_fields(read_first(), read_first()))
-    except Exception:  # it holds a connection, needs a worker, or has data on rank 0 alone
-        return Fingerprint(None)
+            fields = _repeatable_fields(read(), read())
+    except Exception:  # it holds a connection, or needs a worker
+        fields = {}
+    return Fingerprint(None, tuple(range(PROBES)), fields)
 
 
 def _repeatable_fields(
@@ -196,6 +196,6 @@ def _repeatable_fields(
 ) -> dict[str, tuple[bytes | None, ...]]:
     return {
         path: tuple(sample.get(path) for sample in first)
-        for path in first[0]
+        for path in next(iter(first), {})
         if all(one.get(path) == other.get(path) for one, other in zip(first, second))
     }

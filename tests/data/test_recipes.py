@@ -18,6 +18,7 @@ SECTIONS = re.findall(
 )
 (_, TASK), *RECIPES = SECTIONS
 NEEDS = {"Lightning": "lightning", "Fabric": "lightning", "Accelerate": "accelerate"}
+NEEDS["Generating text"] = "accelerate"
 pytestmark = pytest.mark.skipif(not find_spec("transformers"), reason="the recipes' model needs transformers")
 
 
@@ -35,10 +36,18 @@ def run_recipe(code, port, folder):
             expected = (
                 names["metrics"].clone().cpu()(names["scores_of"](names["model"], batch), batch["labels"])
             )
+            scores = names["scores_of"](names["model"], batch)
         exec(code, names)
-        same(names["values"], expected, check_device=False)
+        if "generate" in names:
+            whole = names["generate"]({"input_ids": batch["input_ids"].to(names["device"])})
+            assert names["answers"]["text"] == whole["text"] and len(set(map(len, whole["text"]))) > 1
+            same(names["answers"]["tokens"], whole["tokens"], check_device=False)
+        elif "score" in names:
+            same(names["scores"], scores if place["RANK"] == 0 else None)
+        else:
+            same(names["values"], expected, check_device=False)
         assert expected["counts"][:4].sum() == 101
-        if "accelerator" in names:
+        if "accelerator" in names and "values" in names:
             checkpoint_through_accelerate(names["accelerator"], names["metrics"], expected)
         if "TrainingArguments" in names:
             steps = metricsync.lockstep(names["trainer"].get_eval_dataloader())
@@ -60,7 +69,7 @@ def checkpoint_through_accelerate(accelerator, metrics, expected):
 
 def test_the_page_has_every_recipe():
     titles = ["Plain DDP", "FSDP", "Lightning", "Fabric", "Accelerate", "The Hugging Face Trainer"]
-    assert [title for title, _ in RECIPES] == titles
+    assert [title for title, _ in RECIPES] == [*titles, "Predictions in order", "Generating text"]
 
 
 @pytest.mark.parametrize(("title", "code"), RECIPES, ids=[title for title, _ in RECIPES])

@@ -184,3 +184,23 @@ def test_the_profiler_sees_an_exchange():
     with torch.profiler.profile() as recording:
         all_gather(1)
     assert "metricsync::exchange" in {event.name for event in recording.events()}
+
+
+@on_ranks(world=3)
+def test_pad_value_fills_the_ends_of_narrow_rows():
+    parts = [torch.ones(2, 1, 3), torch.tensor([]), torch.full((1, 2, 2), 2.0)]
+    expected = torch.full((3, 2, 3), -1.0)
+    expected[:2, :1], expected[2:, :, :2] = parts[0], parts[2]
+    own = parts[rank()].requires_grad_()
+    value = {"wide": own, "array": own.detach().numpy(), "even": torch.tensor([rank()])}
+    joined = all_cat(value, pad_value=-1, sync_grads=True)
+    exactly(joined, {"wide": expected, "array": expected.numpy(), "even": torch.arange(3)})
+    (joined["wide"] * (rank() + 1)).sum().backward()
+    exactly(own.grad, torch.full_like(own, 6))
+    exactly(all_cat(own, dst=1, pad_value=-1), expected if rank() == 1 else None)
+
+    assert "pad_value=" in refusal(MismatchError, all_cat, own)
+    assert "cannot hold" in refusal(MismatchError, all_cat, own.byte(), dst=0, pad_value=-1)
+    assert "number of dimensions" in refusal(
+        MismatchError, all_cat, torch.ones([1] * (rank() + 1)), pad_value=0
+    )
