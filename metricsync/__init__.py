@@ -8,6 +8,7 @@ import importlib
 from types import ModuleType
 
 from metricsync.adapter import compute, dist_sync_fn, install, synced, wrap
+from metricsync.background import async_compute
 from metricsync.checkpoint import Resumable
 from metricsync.data import ShardSampler, lockstep, predict
 from metricsync.errors import (
@@ -38,6 +39,7 @@ __all__ = [
     "VersionError",
     "all_cat",
     "all_gather",
+    "async_compute",
     "compute",
     "configure",
     "dist_sync_fn",

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from metricsync.compat.python_names import main_thread_frame
-
 _MOST_FRAMES = 4  # enough to see past a factory, and few enough to stop short of the launcher
 _MOST_STACKS = 1024
 _LIBRARIES = frozenset({
@@ -110,14 +108,6 @@ def _position(frame: FrameType) -> tuple[object, ...]:
 
 def _digest(value: object) -> bytes:
     return hashlib.blake2b(ascii(value).encode(), digest_size=8).digest()
-
-
-def describe_main_thread() -> str:
-    """Where the main thread is in the user's code: file, line and function only, and never a value."""
-    innermost = main_thread_frame()
-    frames = itertools.islice(user_frames(innermost), _MOST_FRAMES - 1) if innermost else ()
-    places = [f"{f.f_code.co_name} ({os.path.basename(f.f_code.co_filename)}:{f.f_lineno})" for f in frames]
-    return "is in " + ", called from ".join(places) if places else "is in none of the program's own code."
 
 
 def is_in_trainer_without_callback() -> bool:

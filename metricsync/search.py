@@ -96,9 +96,9 @@ def find_metrics(holders: Mapping[str, object]) -> list[Found]:
     return found
 
 
-def metrics_in(module: nn.Module) -> list[Metric]:
-    """The module, if it is a Metric, and all those inside it."""
-    return [place.module for place in walk({"": module}) if isinstance(place.module, Metric)]
+def metrics_in(holder: object) -> list[Metric]:
+    """The holder, if it is a Metric, and all those inside it."""
+    return [place.module for place in walk({"": holder}) if isinstance(place.module, Metric)]
 
 
 def key_text(key: object) -> str | None:

@@ -3,11 +3,12 @@
 A compute is three steps, in `computing.py`: capture the states, exchange them, and compute on the result.
 """
 
-from metricsync.adapter.batches import compute, prefetch, synced
+from metricsync.adapter.batches import as_dict, compute, compute_dict, prefetch, synced
 from metricsync.adapter.binding import restore
 from metricsync.adapter.bound import BoundMetric, bound_of, metrics_computed_with
 from metricsync.adapter.computing import compute_collection
 from metricsync.adapter.fillers import is_uncounted, uncounted
+from metricsync.adapter.frozen import Frozen
 from metricsync.adapter.stock_copy import without_bindings
 from metricsync.adapter.sync_function import dist_sync_fn
 from metricsync.adapter.wrapping import install, wrap

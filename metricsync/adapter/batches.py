@@ -17,6 +17,8 @@ from metricsync.exchange import exchange
 from metricsync.matching import Identity, Loans, Merged, Origin, Request
 from metricsync.search import key_text
 
+_ALONE = object()  # the key of a metric that was given without a dict
+
 
 @contextlib.contextmanager
 def synced(*metrics: nn.Module) -> Iterator[None]:
@@ -37,16 +39,12 @@ def compute(metrics: Mapping[Any, Any] | nn.Module, dst: int | None = None) -> A
     named = {key: wrap(module) for key, module in as_dict(metrics).items()}
     channel = channel_for(None)
     member_index(channel, dst)
-    values = compute_dict(named, channel, dst, own_rank())
-    return values[ALONE] if values is not None and ALONE in named else values
-
-
-ALONE = "."  # the key of a metric that was given without a dict
+    return compute_dict(named, channel, dst, own_rank())
 
 
 def as_dict(metrics: Mapping[Any, Any] | nn.Module) -> dict[Any, Any]:
     if isinstance(metrics, nn.Module) and hasattr(metrics, "compute"):
-        return {ALONE: metrics}
+        return {_ALONE: metrics}
     if not isinstance(metrics, (Mapping, nn.ModuleDict)):
         raise TypeError(f"compute() got a {type(metrics).__name__}. Pass a dict, such as {{'roc': roc}}.")
     for key, module in metrics.items():
@@ -60,6 +58,7 @@ def compute_dict(named: Mapping[Any, Any], default: Channel | None, dst: int | N
     if default and not named:  # the other ranks may have some, and would wait for this one
         exchange(default, Request({}))
     texts = {key: key_text(key) or f"number {position + 1}" for position, key in enumerate(named)}
+    texts[_ALONE] = ""
     keys = sorted(named, key=texts.__getitem__)  # in one order on all ranks, however each dict is arranged
     together: dict[BoundMetric, str] = {}
     needs_everyone = set()
@@ -77,7 +76,7 @@ def compute_dict(named: Mapping[Any, Any], default: Channel | None, dst: int | N
         if dst is not None and dst != rank:
             return None
         values |= {key: named[key].compute() for key in keys if key not in needs_everyone}
-    return {key: values[key] for key in named}
+    return values[_ALONE] if _ALONE in named else {key: values[key] for key in named}
 
 
 def _may_update_in_compute(module: nn.Module) -> bool:

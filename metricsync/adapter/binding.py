@@ -29,7 +29,7 @@ from metricsync.adapter.computing import (
 from metricsync.adapter.fillers import skip_fillers
 from metricsync.adapter.own_sync import GatherFunction, is_ours, run_class_sync, sync_dist
 from metricsync.adapter.recounts import refusing_recounts
-from metricsync.comm import Channel, Group, run_eagerly, start_responder
+from metricsync.comm import Channel, Group, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import SyncError, VersionError
 from metricsync.matching import CreationRun, Identity, Origin, find_origin, live_metrics
@@ -55,9 +55,6 @@ def bind(bound: BoundMetric) -> MetricAdapter:
     if type(metric).sync_context is Metric.sync_context:
         methods["sync_context"] = InstanceMethod(_sync_context, metric)
     vars(metric).update(methods, **{tm.WRAP_COMPUTE: adapter})
-    for name in tm.state_names(metric):
-        bound.note_state(name)
-    start_responder()
     return adapter
 
 
@@ -169,6 +166,7 @@ class MetricAdapter:
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         self.bound.history.note_reset(self._metric.update_count)
+        self.bound.item_copies = {}
         return type(self._metric).reset(self._metric, *args, **kwargs)
 
     def load(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

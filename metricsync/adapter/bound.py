@@ -6,8 +6,9 @@ import enum
 import functools
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from torchmetrics.wrappers import MetricTracker
 from metricsync import settings, sharded
 from metricsync.adapter.keys import find_keys
 from metricsync.callsite import CallStack
-from metricsync.comm import Channel, channel_for, channel_if_open
+from metricsync.comm import Channel, channel_for, channel_if_open, start_responder
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children
 from metricsync.matching import (
@@ -31,10 +32,13 @@ from metricsync.matching import (
     TrackedMetric,
     live_metrics,
 )
-from metricsync.search import walk
+from metricsync.search import Place, walk
 from metricsync.state import Layout, layout_of, start_of
 from metricsync.tensors import CPU
 
+_Module = TypeVar("_Module", bound=nn.Module)
+# By the id of an item of a list state: the item, how often it had been written to, and a copy of it.
+ItemCopies = dict[int, tuple[Tensor, list[int], Tensor]]
 # Their `compute` computes each child as it stands. Any other parent may change a child first.
 _PLAIN_WRAPPERS = frozenset({
     "BootStrapper", "ClasswiseWrapper", "CompositionalMetric", "MetricInputTransformer", "MinMaxMetric",
@@ -70,11 +74,15 @@ class BoundMetric(TrackedMetric):
         self.local: tuple[str, ...] | None = (
             None  # states that stay on their rank; None if the user is silent
         )
+        self.item_copies: ItemCopies = {}  # from its latest `async_compute`
         self._prefetched: tuple[Result, Snapshot] | None = None
         self._starts: dict[str, Tensor | None] = {}
         self._layout = Layout()
-        self._declared: dict[str, object] = {}  # what the layout was made from
+        self._declared: dict[str, object] | None = None  # what the layout was made from
         self._warned: set[str] = set()
+        for name in tm.state_names(metric):
+            self.note_state(name)
+        start_responder()
 
     @property
     def updates(self) -> int:
@@ -95,10 +103,10 @@ class BoundMetric(TrackedMetric):
 
     def note_state(self, name: str) -> None:
         """Read a new state's default now, since later it may be on an accelerator, which would stall."""
-        self._starts[name], self._declared = start_of(self.metric, name), {}
+        self._starts[name], self._declared = start_of(self.metric, name), None
 
     def keep_local(self, names: tuple[str, ...] | None) -> None:
-        self.local, self._declared = names, {}
+        self.local, self._declared = names, None
 
     def channel(self) -> Channel | None:
         """None if there is no other rank."""
@@ -149,6 +157,19 @@ class BoundMetric(TrackedMetric):
 
     def find_keys(self) -> None:
         find_keys([one for one in live_bound_metrics() if one.identity.likeness == self.identity.likeness])
+
+    def settle_identities(self) -> None:
+        """Do for all new metrics what cannot be done when one is made, as it has no members or key yet."""
+        if not live_metrics.newcomers:
+            return
+        for bound in live_bound_metrics():
+            if bound in live_metrics.newcomers:
+                bound.bind_plain_members()
+        unnamed = [bound for bound in live_bound_metrics() if not bound.identity.origin.is_a_name]
+        new = {bound.identity.likeness for bound in live_metrics.newcomers}
+        live_metrics.newcomers.clear()
+        counts = Counter(bound.identity.likeness for bound in unnamed if bound.identity.likeness in new)
+        find_keys([bound for bound in unnamed if counts[bound.identity.likeness] > 1])
 
     def bind_plain_members(self) -> None:
         from metricsync.adapter import wrapping  # here, because it binds metrics with this module
@@ -212,7 +233,7 @@ def live_bound_metrics() -> list[BoundMetric]:
     return [metric for metric in live_metrics if isinstance(metric, BoundMetric)]
 
 
-def unbound_copy(metric: Metric) -> Metric:
+def unbound_copy(metric: _Module) -> _Module:
     """An instance with the metric's attributes, by reference, and with its class's own methods."""
     copy = object.__new__(type(metric))
     vars(copy).update(vars(metric))
@@ -232,8 +253,12 @@ def metrics_computed_with(module: nn.Module, dict_key: str = "") -> dict[BoundMe
 
     Given a `dict_key`, each comes with its own key beneath that one.
     """
-    places = walk({dict_key: module}, _computed_submodules)
+    places = places_computed_with(module, dict_key)
     return {bound: dict_key and place.path for place in places if (bound := bound_of(place.module))}
+
+
+def places_computed_with(module: nn.Module, dict_key: str = "") -> list[Place]:
+    return walk({dict_key: module}, _computed_submodules)
 
 
 def _computed_submodules(module: nn.Module) -> Mapping[str, nn.Module | None]:

@@ -9,7 +9,6 @@ synced in that very call.
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,8 +16,7 @@ from torch import nn
 from torchmetrics import MetricCollection
 from torchmetrics.wrappers import Running
 
-from metricsync.adapter.bound import BoundMetric, Nesting, live_bound_metrics, metrics_computed_with
-from metricsync.adapter.keys import find_keys
+from metricsync.adapter.bound import BoundMetric, Nesting, metrics_computed_with
 from metricsync.adapter.recounts import note_gathered_items, our_own_traffic
 from metricsync.callsite import CallStack, find_call_stack, stack
 from metricsync.comm import Channel, Group, channel_for, run_eagerly
@@ -26,7 +24,8 @@ from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children
 from metricsync.errors import OrderError, SyncError
 from metricsync.exchange import fetch_results, merge_alone
-from metricsync.matching import Loans, Merged, Purpose, Request, Result, Unchanged, Value, live_metrics
+from metricsync.matching import Loans, Merged, Purpose, Request, Result, Unchanged, Value
+from metricsync.search import is_built_in
 
 Compute = Callable[..., Any]
 Results = dict[BoundMetric, Result]
@@ -63,7 +62,10 @@ def compute_metric(bound: BoundMetric, own_compute: Compute, stock_compute: Comp
             finally:
                 tm.leave_sync(metric)
             return tm.finish_compute(metric, value)
-        case _:  # there is no other rank
+        # There is no other rank. Only a user's class may rely on the form that a sync gives its states.
+        case None if is_built_in(metric) and bound.updates and not bound.has_patched_compute:
+            return tm.finish_compute(metric, own_compute())
+        case _:
             return stock_compute()
 
 
@@ -138,28 +140,10 @@ def by_channel(metrics: Iterable[BoundMetric]) -> list[tuple[Channel, list[Bound
     for bound in metrics:
         bound.note_channel(channel := bound.channel())
         if channel:
+            bound.settle_identities()
             groups.setdefault(channel, []).append(bound)
-    if groups:
-        settle_identities()
     # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
     return sorted(groups.items(), key=lambda group: group[0].info.ranks)
-
-
-def settle_identities() -> None:
-    """Finish what cannot be done when a metric is made, as it has no members and no key by then."""
-    if not live_metrics.newcomers:
-        return
-    for bound in [bound for bound in live_bound_metrics() if bound in live_metrics.newcomers]:
-        bound.bind_plain_members()
-    likenesses = {bound.identity.likeness for bound in live_metrics.newcomers}
-    live_metrics.newcomers.clear()
-    alike = [
-        b
-        for b in live_bound_metrics()
-        if b.identity.likeness in likenesses and not b.identity.origin.is_a_name
-    ]
-    counts = Counter(bound.identity.likeness for bound in alike)
-    find_keys([bound for bound in alike if counts[bound.identity.likeness] > 1])
 
 
 def fetch(channel: Channel, request: Request, get: Callable[..., Any] = fetch_results) -> Results:
@@ -195,7 +179,7 @@ def merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] = 
     if is_own_group and isinstance(result := bound.held_result(), Merged):
         return result
     if channel := bound.channel() if is_own_group else channel_for(group):
-        settle_identities()
+        bound.settle_identities()
     captured = bound.capture_states(bound.running_call)
     if channel is None:
         return merge_alone(captured)

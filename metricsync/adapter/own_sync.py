@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from metricsync.adapter.bound import BoundMetric
-from metricsync.adapter.computing import merge_for_sync, purpose_of, settle_identities
+from metricsync.adapter.computing import merge_for_sync, purpose_of
 from metricsync.adapter.recounts import TrafficWatch, note_gathered_items, recount_error
 from metricsync.adapter.sync_function import dist_sync_fn
 from metricsync.comm import Channel, Group, channel_for
@@ -37,8 +37,8 @@ class _GatherAfterMeeting:
 
     def __call__(self, result: Tensor, group: Group = None) -> list[Tensor]:
         if not self._has_met and (channel := channel_for(group)):
-            settle_identities()
             bound = self._bound
+            bound.settle_identities()
             whole = bound.history.summary(bound.running_call)
             without_states = Captured(
                 bound.identity, History(call_stack=whole.call_stack, cached_reads=whole.cached_reads)

@@ -54,7 +54,7 @@ def _strip_object(holder: Any, done: dict[int, Any]) -> Any:
     if isinstance(duplicate, Metric):
         # As on unpickling, which wraps the class's `update` and `compute` for the new instance.
         state = {name: item for name, item in attributes.items() if name not in ("update", "compute")}
-        duplicate.__setstate__({"dist_sync_fn": None, **state})
+        duplicate.__setstate__({"dist_sync_fn": None, **state, "process_group": None})
     else:
         vars(duplicate).update(attributes)
     return duplicate

@@ -90,16 +90,16 @@ def bind_plain_members(bound: BoundMetric) -> None:
         return
     owner, (_, options) = bound.identity, _wrapped.get(bound.metric, (None, _Options()))
     members = _members(_Member(bound.metric, owner.path, bound.nesting))
-    _bind_each([member for member in members if _awaits_binding(member.module)], owner.origin, options, owner)
+    _bind_each([member for member in members if awaits_binding(member.module)], owner.origin, options, owner)
 
 
-def is_wrapped(module: nn.Module) -> bool:
+def _is_wrapped(module: nn.Module) -> bool:
     function = getattr(vars(module).get("compute"), "func", None)
     return function is compute_collection or bound_of(module) is not None or module in _wrapped
 
 
-def _awaits_binding(module: nn.Module) -> bool:
-    return not is_wrapped(module) and isinstance(module, (Metric, MetricCollection))
+def awaits_binding(module: nn.Module) -> bool:
+    return not _is_wrapped(module) and isinstance(module, (Metric, MetricCollection))
 
 
 def _checked_names(module: nn.Module, local: Iterable[str]) -> tuple[str, ...]:
@@ -207,7 +207,7 @@ def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> Non
         return
     if child is None:
         return
-    binds_children = is_wrapped(parent)
+    binds_children = _is_wrapped(parent)
     if binds_children or (live_metrics and isinstance(child, (Metric, nn.ModuleDict, nn.ModuleList))):
         nesting, options = _wrapped.get(parent, (Nesting.FREE, None))
         path = (_path_text(step_to_submodule(parent, name)),)

@@ -32,6 +32,7 @@ class SyncHistory:
     def __init__(self) -> None:
         self.updates_at_exchange: int | None = None
         self.resets = 0
+        self.total_resets = self.total_loads = 0  # which no exchange sets back
         self.any_rank_had_data = False  # at the latest exchange, unless the metric has been reset since
         self.sync_places: set[CallStack] = set()  # the calls of `compute` in which it has synced
         self._cached_reads: dict[str, int] = {}
@@ -89,6 +90,7 @@ class SyncHistory:
     def note_load(self) -> None:
         """A loaded state may be from any epoch, as in a rollback, so there is nothing left to compare."""
         self.updates_at_exchange, self._had_data, self.resets = None, False, 0
+        self.total_loads += 1
 
     def note_failure(self, updates: int, on_every_rank: bool) -> None:
         self._failed_since_reset = True
@@ -101,8 +103,10 @@ class SyncHistory:
         if self._failed_since_reset or not self.resets or updates:
             self.resets += 1
         self._failed_since_reset = False
+        self.total_resets += 1
 
     def forget_latest_reset(self) -> None:
+        self.total_resets -= 1
         self.resets = self._resets_before_latest
 
 

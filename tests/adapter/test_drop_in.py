@@ -185,6 +185,7 @@ def test_plot_on_one_rank_after_compute():
         assert metric.plot()[1].lines[0].get_ydata()[0] == 2
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 def test_scripting():
     for module in (ours(BinaryAccuracy), metricsync.wrap(MetricCollection([BinaryAccuracy()]))):
         assert isinstance(torch.jit.script(module), torch.jit.ScriptModule)

@@ -1,5 +1,7 @@
 """A store and a clock for simulated ranks. Each rank is a greenlet, which yields at every store operation."""
 
+import collections
+
 from greenlet import GreenletExit, greenlet
 
 from metricsync.comm import channel
@@ -100,16 +102,19 @@ class Rank:
 
     can_probe = True
 
-    def __init__(self, world, rank, program):
-        self.world, self.rank, self.ranks = world, rank, list(range(world.size))
-        self.registry = Registry()
+    def __init__(self, world, rank, program, owner=None):
+        """With an `owner`, this is that process's worker thread, and has the background channel."""
+        self.world, self.rank, self.ranks, self.owner = world, rank, list(range(world.size)), owner
+        self.registry = owner.registry if owner else Registry()
+        self.calls = collections.deque()  # that the worker has yet to finish; None ends it
         self.wakes_at, self.waits_for = 0.0, None
         self.delayed, self.operations_to_interrupt = 0.0, None
         self.task = greenlet(lambda: program(self))
         store = VirtualStore(self)
-        generation = Generation(store, store.root, rank, self.ranks)
+        generation = Generation(store, store.root, rank, self.ranks, "background/" if owner else "")
         roll_call = TimedRollCall(store, generation, Absence(store, generation, self), rank, world.host)
-        channel._channels[self] = channel.Channel(self, roll_call)
+        self.channel = channel._channels[self] = channel.Channel(self, roll_call)
+        self.channel.in_background = owner is not None
 
     def sleep(self, seconds, key=None):
         if self.world.stopping:  # a killed process runs no handler
@@ -130,6 +135,12 @@ class Rank:
 
     def timeout(self):
         return TIMEOUT
+
+    def wait_for_room(self):
+        pass
+
+    def submit(self, call, channel):
+        self.calls.append([call])
 
     def is_connected_to(self, rank):
         return not self.world.sees_deaths or any(other.rank == rank for other in self.world.alive)

@@ -21,15 +21,15 @@ from scheduler import Rank, Violation
 from torchmetrics import Metric, MetricCollection
 
 import metricsync
-from metricsync import settings
-from metricsync.adapter import batches
+from metricsync import background, settings
+from metricsync.adapter import batches, frozen
 from metricsync.comm import channel, rollcall
 from metricsync.comm.verdict import parse_verdict
 from metricsync.matching import live_metrics, negotiation
 
 MOST_STEPS = 200_000
 FAULTS = ("none", "delays", "delays", "death", "restart", "late updates", "interrupt")
-WAYS = ("one by one", "one by one", "one by one", "collection", "synced", "dst")
+WAYS = ("one by one", "one by one", "one by one", "collection", "synced", "dst", "async", "async")
 
 
 class Total(Metric):
@@ -71,6 +71,10 @@ class World:
         self.classes = [rng.choice((Total, Total, Rows)) for _ in range(rng.randint(1, 3))]
         self.ways = ["one by one" if holds_back else rng.choice(WAYS) for _ in range(self.epochs)]
         self.same_order = rng.random() < 0.3
+        self.is_keyed = (
+            rng.random() < 0.3
+        )  # the metrics are in a dict, which each rank fills in its own order
+        self.counts_differ = rng.random() < 0.3  # a rank's metrics get different numbers of batches
         # Without a reset in between, a rank that goes on after an error cannot be told from one that retries.
         reactions = ("stop",) if holds_back else ("retry", "stop", "go on")[: 3 if self.steps == 1 else 2]
         self.after_error = rng.choice(reactions)
@@ -81,7 +85,9 @@ class World:
         self.data, self.verdicts = {}, {}
         self.now, self.store_gone, self.stopping = 0.0, False, False
         self.scheduler = getcurrent()
-        self.counts = collections.Counter({self.fault: 1})
+        self.counts = collections.Counter(
+            {self.fault: 1, "keyed": self.is_keyed, "apart": self.counts_differ}
+        )
 
     def run(self):
         lives = self.rng.randint(2, 3) if self.fault == "restart" else 1
@@ -89,7 +95,7 @@ class World:
             self.live(life, cut_short=life < lives - 1)
         aborted = sum(parse_verdict(verdict).abort is not None for verdict in self.verdicts.values())
         self.counts.update(rounds=len(self.verdicts), aborted=aborted)
-        if len(self.data) > lives * (9 * self.size + 14) + 5 * aborted:
+        if len(self.data) > lives * (9 * self.size + 14) * (1 + ("async" in self.ways)) + 5 * aborted:
             raise Violation(f"unbounded: {len(self.data)} keys after {len(self.verdicts)} rounds")
         return self.counts
 
@@ -103,14 +109,18 @@ class World:
             for epoch in range(self.epochs)
             for step in range(self.steps)
             for rank in range(self.size)
-            for batches in [rng.randint(0, 2)]
+            for common in [rng.randint(0, 2)]
             for index in range(len(self.classes))
+            for batches in [rng.randint(0, 3) if self.counts_differ else common]
         }
         self.errors, self.wrong = [], []
         self.is_healthy = self.fault == "none" or (life > 0 and not cut_short and rng.random() < 0.7)
         self.delay_rate *= not self.is_healthy
         self.alive = ranks = [Rank(self, index, self.program) for index in range(self.size)]
         victim, moment = rng.choice(ranks), rng.randrange(rng.choice((15, 40, 150, 400)))
+        for rank in list(ranks) if "async" in self.ways else ():
+            rank.worker = Rank(self, rank.rank, self.work, owner=rank)
+            ranks.append(rank.worker)
         if self.fault == "interrupt":
             victim.operations_to_interrupt = moment // 3
         end = moment + rng.randrange(rng.choice((5, 200))) if cut_short else None
@@ -142,31 +152,63 @@ class World:
         if self.wrong and not (self.fault == "late updates" and self.errors):
             raise Violation(f"wrong value in life {life}: {self.wrong[0]}")
         # In different orders, a rank with no new data cannot know whether more is still to come.
-        if self.errors and self.is_healthy and "may have more to add" not in self.errors[0]:
+        # Nor can one whose metrics have had different numbers of updates.
+        doubts = ["may have more to add"] + ["may not have finished"] * self.counts_differ
+        if self.errors and self.is_healthy and not any(doubt in self.errors[0] for doubt in doubts):
             raise Violation(f"needless error: {self.errors[0]}")
 
     def end(self, rank):
+        if rank not in self.alive:
+            return
         self.alive.remove(rank)
-        self.store_gone |= rank.rank == self.host
+        if rank.owner is None:
+            self.store_gone |= rank.rank == self.host
+            self.end(getattr(rank, "worker", None))
         self.stopping = True
         rank.task.throw()
         self.stopping = False
         del channel._channels[rank]
 
+    def work(self, worker):
+        """The worker thread of `async_compute`."""
+        while not worker.calls or worker.calls[0] is not None:
+            if not worker.calls:
+                worker.sleep(0.2)
+                continue
+            call, epoch, step = worker.calls[0]
+            try:
+                for index, value in (call() or {}).items():
+                    self.check(value, epoch, step, index)
+            except metricsync.SyncError as error:
+                self.errors.append(str(error))
+            worker.calls.popleft()
+
     def program(self, rank):
-        metrics = [metricsync.wrap(cls()) for cls in self.classes]
+        self.compute_in_turn(rank)
+        if worker := getattr(rank, "worker", None):
+            worker.calls.append(None)
+            while worker in self.alive:
+                rank.sleep(0.2)
+
+    def compute_in_turn(self, rank):
+        order = self.rng.sample(range(len(self.classes)), len(self.classes))
+        made = {
+            index: metricsync.wrap(self.classes[index]())
+            for index in (order if self.is_keyed else sorted(order))
+        }
+        metrics = made if self.is_keyed else [made.pop(index) for index in sorted(order)]
         whole = None
         if "collection" in self.ways:
             whole = metricsync.wrap(
-                MetricCollection({str(i): m for i, m in enumerate(metrics)}, compute_groups=False)
+                MetricCollection({str(i): metrics[i] for i in sorted(order)}, compute_groups=False)
             )
         for epoch, way in enumerate(self.ways):
             for step in range(self.steps):
                 for calls in self.calls(rank, metrics, whole, way, epoch, step):
                     if not self.attempt(*calls, epoch, step) and self.after_error != "go on":
                         return
-            for metric in metrics:
-                metric.reset()
+            for index in order:
+                metrics[index].reset()
 
     def calls(self, rank, metrics, whole, way, epoch, step):
         """Feed the metrics, and yield the functions that read them.
@@ -175,9 +217,9 @@ class World:
         """
         holds_back = self.fault == "late updates"
         batches = [self.batches[epoch, step, index, rank.rank] for index in range(len(metrics))]
-        for metric, values in zip(metrics, batches):
+        for index, values in enumerate(batches):
             for value in values[: -1 if holds_back else None]:
-                metric.update(value)
+                metrics[index].update(value)
         self.counts.update({way: 1, "idle steps": step > 0 and not batches[0]})
         order = list(range(len(metrics)))
         if not self.same_order:
@@ -191,6 +233,9 @@ class World:
             yield lambda: {int(key): value for key, value in whole.compute().items()}, metrics
         elif way == "synced":
             yield inside_synced, metrics
+        elif way == "async":
+            metricsync.async_compute({i: metrics[i] for i in order}, dst=self.size - 1 if epoch % 2 else None)
+            rank.worker.calls[-1] += epoch, step
         elif way == "dst":
             yield (
                 lambda: metricsync.compute({i: metrics[i] for i in order}, dst=epoch % self.size) or {},
@@ -224,7 +269,7 @@ class World:
         values = [value for batch in seen for value in batch]
         expected = [sum(values)] if self.classes[index] is Total else values
         self.counts.update(values=1)
-        if (found := value.reshape(-1).tolist()) != expected:
+        if (found := torch.as_tensor(value).reshape(-1).tolist()) != expected:
             self.wrong.append(f"{found} for {expected}")
 
 
@@ -235,6 +280,13 @@ def run(seeds):
         for patch in (
             mock.patch.object(channel, "resolve_group", lambda group: world.running),
             mock.patch.object(batches, "own_rank", lambda: world.running.rank),
+            mock.patch.object(background, "own_rank", lambda: world.running.rank),
+            mock.patch.object(background, "_running_worker", lambda: world.running.worker),
+            mock.patch.object(background, "background_channel_for", lambda _: world.running.worker.channel),
+            mock.patch.object(frozen, "background_channel_for", lambda _: world.running.worker.channel),
+            # These two belong to a thread, and the simulated threads share one.
+            mock.patch.object(background, "_Isolation", contextlib.nullcontext),
+            torch.no_grad(),
             mock.patch.object(rollcall, "TICK_SECONDS", 0.5),
             mock.patch.dict(vars(live_metrics)),
             mock.patch.object(negotiation, "gc"),  # no metric is discarded here
@@ -245,7 +297,9 @@ def run(seeds):
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
         stack.callback(logging.disable, logging.NOTSET)
+        stack.callback(gc.unfreeze)
         for seed in seeds:
+            gc.freeze()  # or each search for keys would go through all that earlier schedules have left
             try:
                 counts += (world := World(seed)).run()
             except Violation as violation:
@@ -254,7 +308,6 @@ def run(seeds):
 
 
 if __name__ == "__main__":
-    gc.freeze()
     torch.set_num_threads(1)
     first = int(sys.argv[2]) if len(sys.argv) > 2 else 0
     print(dict(run(range(first, first + int(sys.argv[1])))))

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import simulation
 
-from metricsync.adapter import computing
+from metricsync.adapter import bound, computing
 from metricsync.comm import generation, round, verdict
 from metricsync.comm.channel import Channel
 from metricsync.comm.store import JobStore
@@ -16,6 +16,7 @@ from metricsync.matching.loans import Snapshot
 def test_seeded_schedules_keep_the_invariants():
     counts = simulation.run(range(300))
     events = *simulation.FAULTS, *simulation.WAYS, "values", "errors", "aborted", "cached reads", "idle steps"
+    events += "keyed", "apart"
     assert {event: counts[event] for event in events if counts[event] < 25} == {}
 
 
@@ -37,6 +38,7 @@ GUARDS = {
     "deleting keys": ("none", JobStore, "delete_later", nothing, "unbounded"),
     "the host's limit": ("death", round, "_HOST_STAY_SECONDS", 60, "blocked"),
     "interruptions": ("interrupt", Channel, "_note_interruption", nothing, "wrong value"),
+    "keys": ("none", bound, "find_keys", nothing, "wrong value"),
     "sync sites": (
         "none",
         computing,

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection, SumMetric
 from torchmetrics.metric import CompositionalMetric
@@ -31,7 +32,7 @@ SHADOWED = (
 )  # fmt: skip
 COMPUTE_MEMBERS = "_compute_and_reduce"  # a collection's `compute` calls it with "compute"
 
-CHILDREN = "_modules"  # the attribute in which a module keeps its submodules
+CHILDREN, BUFFERS = "_modules", "_buffers"  # the attributes in which a module keeps those
 UPDATED = {"_update_count": 1}  # to assign with the merged states of a rank that had no update itself
 StockSyncReplacement = Callable[[Any, Any], bool]  # takes `dist_sync_fn` and `process_group`
 
@@ -121,6 +122,18 @@ def assign(metric: Metric, values: dict[str, Any]) -> None:
     else:
         for name, value in values.items():
             setattr(metric, name, value)
+
+
+def prepare_copy(copy: Metric, device: torch.device) -> None:
+    """Cut a shallow copy loose from its original's declarations, and make it compute afresh on this device."""
+    attributes = vars(copy)
+    attributes.update(_defaults=dict(attributes["_defaults"]), _reductions=dict(attributes["_reductions"]))
+    attributes.update(_computed=None, _forward_cache=None, _device=device, compute_with_cache=False)
+
+
+def wrap_methods(copy: Metric) -> None:
+    """What `__setstate__` does to an instance that has its class's own `update` and `compute`."""
+    vars(copy).update(update=copy._wrap_update(copy.update), compute=copy._wrap_compute(copy.compute))
 
 
 def enter_sync(metric: Metric, merged: dict[str, Any]) -> None:

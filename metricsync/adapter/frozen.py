@@ -1,0 +1,268 @@
+"""Copies of metrics as they are at one moment, for another thread to compute while the originals go on.
+
+`Frozen(metrics)` runs on the training's thread, and does as little as it can. `thawed` runs on the other one,
+and binds the copies to the background channel, so that an ordinary `compute` on them does the rest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from metricsync import sharded
+from metricsync.adapter.binding import bind
+from metricsync.adapter.bound import BoundMetric, ItemCopies, bound_of, places_computed_with, unbound_copy
+from metricsync.adapter.computing import compute_collection
+from metricsync.adapter.own_sync import is_ours
+from metricsync.adapter.wrapping import awaits_binding, wrap
+from metricsync.comm import Channel, background_channel_for, make_topic
+from metricsync.compat import torchmetrics_names as tm
+from metricsync.compat.torch_names import children, record_event, write_counts
+from metricsync.errors import StateError
+from metricsync.matching import Availability, Loans, SyncHistory
+from metricsync.search import MODULE_ATTRIBUTES, Place, items_of, may_hold_metrics, metrics_in
+from metricsync.tensors import CPU
+
+_UNCHANGING = frozenset({type(None), bool, int, float, str, torch.device, torch.dtype})
+_NOT_FROZEN = MODULE_ATTRIBUTES | tm.BOOKKEEPING | {"process_group", "distributed_available_fn"}
+_POLL_SECONDS = 0.001
+_REMEMBERED_VALUES = 256  # more than the calls that can be pending
+
+
+class BackgroundMemory:
+    """What one background compute of a metric leaves for the next. Only the worker uses it."""
+
+    def __init__(self) -> None:
+        self.history = SyncHistory()
+        self.resets = self.loads = 0  # the live metric's totals at the latest call
+        self.attributes: dict[str, deque[object]] = {}  # the values that `compute` has given them, in turn
+
+
+_memories: weakref.WeakKeyDictionary[BoundMetric, BackgroundMemory] = weakref.WeakKeyDictionary()
+
+
+class FrozenMetric(BoundMetric):
+    """The binding of a copy. It has its original's identity, and is in no registry."""
+
+    def __init__(self, original: BoundMetric, metric: Metric) -> None:
+        quirks = original.layout.quirks  # first, so that the layout is made once, and is copied with the rest
+        vars(self).update(vars(original), _prefetched=None, collection=None, cached_on=None, local=())
+        self.metric, self.original = metric, original
+        self.memory = _memories.get(original) or _memories.setdefault(original, BackgroundMemory())
+        self.history = self.memory.history
+        self._totals = original.history.total_resets, original.history.total_loads
+        self._attributes = {name: vars(original.metric)[name] for name in quirks.set_by_compute}
+        live = original.metric
+        syncs = original.syncs_in_compute and tm.compute_would_sync(live) and live.distributed_available_fn()
+        self._channel = background_channel_for(live.process_group) if syncs else None
+        vars(metric).update(
+            distributed_available_fn=functools.partial(bool, self._channel), process_group=None
+        )
+
+    def channel(self) -> Channel | None:
+        return self._channel
+
+    def obstacle_to_lending(self, channel: Channel) -> Availability | None:
+        return Availability.BUSY
+
+    def settle_identities(self) -> None:
+        """That was done on the training's thread."""
+
+    def bind_plain_members(self) -> None:
+        """And so was this."""
+
+    @contextlib.contextmanager
+    def following_earlier_calls(self) -> Iterator[None]:
+        """Take up what happened between the last background compute and this one, and hand on in turn."""
+        memory, (resets, loads) = self.memory, self._totals
+        if resets != memory.resets:
+            self.history.note_reset(updates=1)
+        if loads != memory.loads:
+            self.history.note_load()
+        memory.resets, memory.loads = resets, loads
+        for name, value in self._attributes.items():
+            # An earlier call may have been pending, and have changed the attribute since it was copied.
+            if any(value is one for one in memory.attributes.get(name, ())):
+                vars(self.metric)[name] = memory.attributes[name][-1]
+            else:
+                memory.attributes[name] = deque([value], _REMEMBERED_VALUES)
+        try:
+            yield
+        finally:
+            if self._channel:
+                self._channel.state(Loans).discard(self)
+        live = vars(self.original.metric)
+        for name in self._attributes:
+            values = memory.attributes[name]
+            values.append(vars(self.metric)[name])
+            if any(live[name] is one for one in values):  # else the training's thread has replaced it
+                live[name] = values[-1]
+
+
+class Frozen:
+    """Tensors are cloned on their own device and stream, so making this waits for no accelerator."""
+
+    def __init__(self, metrics: Mapping[Any, nn.Module]) -> None:
+        self.metrics: list[Metric] = []
+        self._bindings: list[FrozenMetric] = []
+        self._collections: list[MetricCollection] = []
+        self._on_devices: list[Tensor] = []
+        self._copies: dict[int, Any] = {}  # by id, so that what compute groups share stays shared
+        self._earlier_items: ItemCopies = {}
+        self._items: ItemCopies = {}
+        self._holders: set[int] = set()  # the modules to copy. The others, such as networks, are shared.
+        for module in metrics.values():
+            self._note_holders(_bind_for_the_background(module))
+        with torch.inference_mode(False), torch.no_grad():
+            self.named = {key: self._freeze_module(module) for key, module in metrics.items()}
+        self._events = [record_event(device) for device in {tensor.device for tensor in self._on_devices}]
+        self._copies.clear()
+
+    @contextlib.contextmanager
+    def thawed(self) -> Iterator[dict[Any, Any]]:
+        """The copies by their keys, on the CPU and ready to compute."""
+        channels = filter(None, (binding.channel() for binding in self._bindings))
+        first = min(channels, key=lambda channel: channel.info.ranks, default=None)
+        # A rank that failed here in silence would be one call ahead of the others from then on.
+        topic = make_topic("states on the host", lambda: "a compute in the background")
+        with first.before_opening(topic) if first else contextlib.nullcontext():
+            while not all(event.query() for event in self._events):
+                time.sleep(_POLL_SECONDS)
+            for tensor in self._on_devices:
+                torch.utils.swap_tensors(tensor, tensor.cpu())
+        for binding in self._bindings:
+            bind(binding)
+        for metric in self.metrics:
+            tm.wrap_methods(metric)
+        for collection in self._collections:
+            vars(collection)["compute"] = functools.partial(compute_collection, collection)
+        with contextlib.ExitStack() as stack:
+            for binding in self._bindings:
+                stack.enter_context(binding.following_earlier_calls())
+            stack.callback(self._release)
+            yield self.named
+
+    def _release(self) -> None:
+        """A metric and its methods form a cycle, which would keep the states until the next collection."""
+        for metric in self.metrics:
+            vars(metric).update(dict.fromkeys(tm.state_names(metric)))
+
+    def _note_holders(self, places: list[Place]) -> None:
+        for place in reversed(places):  # children before their parents
+            if isinstance(place.module, (Metric, MetricCollection)) or id(place.module) in self._holders:
+                self._holders.update((id(place.module), id(place.parent and place.parent.module)))
+
+    def _freeze(self, value: Any) -> Any:
+        if type(value) in _UNCHANGING:
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value  # what a cycle finds
+            self._copies[id(value)] = self._copy(value)
+        return self._copies[id(value)]
+
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            clone = value.detach().clone()
+            if not (clone.is_cpu or clone.is_meta):
+                self._on_devices.append(clone)
+            return clone
+        if isinstance(value, nn.Module):
+            if id(value) not in self._holders:  # such as the metric of one key of a ByKey
+                self._note_holders(places_computed_with(value))
+            return self._freeze_module(value) if id(value) in self._holders else value
+        if type(value) is list:
+            return [self._freeze_item(item) if type(item) is Tensor else self._freeze(item) for item in value]
+        if isinstance(value, tuple):
+            items = list(map(self._freeze, value))
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if isinstance(value, (dict, list, deque)):
+            duplicate = copy.copy(value)
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                duplicate[key] = self._freeze(item)
+            return duplicate
+        if isinstance(value, (set, bytearray, np.ndarray)):
+            return value.copy()
+        if not (may_hold_metrics(value) and metrics_in(value)):
+            return value
+        duplicate = copy.copy(value)
+        for name, item in items_of(value):
+            object.__setattr__(duplicate, str(name), self._freeze(item))
+        return duplicate
+
+    def _freeze_item(self, item: Tensor) -> Tensor:
+        """An item may be a buffer that the loop reuses, so it is copied too: though only once."""
+        if item.is_inference():  # it does not count its writes
+            return self._freeze(item)  # type: ignore[no-any-return]
+        earlier, writes = self._earlier_items.get(id(item)), write_counts([item])
+        self._items[id(item)] = (
+            earlier if earlier and earlier[1] == writes else (item, writes, self._freeze(item))
+        )
+        return self._items[id(item)][2]
+
+    def _freeze_module(self, module: nn.Module) -> nn.Module:
+        if (known := self._copies.get(id(module), module)) is not module:
+            return known  # type: ignore[no-any-return]
+        duplicate = self._copies[id(module)] = unbound_copy(module)
+        attributes, bound, outer_items = vars(duplicate), bound_of(module), (self._earlier_items, self._items)
+        if bound:
+            self._earlier_items, self._items = bound.item_copies, {}
+        for name in attributes.keys() - _NOT_FROZEN:
+            attributes[name] = self._freeze(attributes[name])
+        attributes[tm.BUFFERS] = {name: self._freeze(one) for name, one in attributes[tm.BUFFERS].items()}
+        attributes[tm.CHILDREN] = {
+            name: self._freeze(child) if child is not None and id(child) in self._holders else child
+            for name, child in children(module).items()
+        }
+        if bound:
+            bound.item_copies, (self._earlier_items, self._items) = self._items, outer_items
+        if isinstance(duplicate, Metric):
+            assert isinstance(module, Metric)
+            sharded.why_not_shardable(module)  # its first call tries the class out, which is for this thread
+            tm.prepare_copy(duplicate, CPU)
+            self.metrics.append(duplicate)
+            if bound:
+                self._bindings.append(FrozenMetric(bound, duplicate))
+        elif isinstance(duplicate, MetricCollection) and "compute" in vars(module):
+            self._collections.append(duplicate)
+        return duplicate
+
+
+def _bind_for_the_background(module: nn.Module) -> list[Place]:
+    places = places_computed_with(module)
+    if any(awaits_binding(place.module) for place in places):
+        wrap(module)
+    for place in places:
+        if isinstance(place.module, Metric):
+            _require_no_collectives(place.module).settle_identities()
+    return places
+
+
+def _require_no_collectives(metric: Metric) -> BoundMetric:
+    bound = bound_of(metric)
+    if bound is None or not is_ours(metric.dist_sync_fn):
+        cause = "has a dist_sync_fn of its own"
+    elif bound.overrides_sync:
+        cause = "has its own sync"
+    elif bound.local:
+        cause = f"was wrapped with local={list(bound.local)}"
+    elif type(metric.compute) is not functools.partial or (
+        bound.has_patched_compute and tm.has_stock_wrapper(metric)
+    ):
+        cause = "has a compute() that was replaced on the instance"
+    else:
+        return bound
+    raise StateError(
+        f"{type(metric).__name__} {cause}, so it may run collectives, which cannot be done in the "
+        "background. Use metricsync.compute for it."
+    )

@@ -1,0 +1,216 @@
+"""`async_compute`: a compute that the training loop does not wait for.
+
+>>> future = async_compute({"loss": loss, "auroc": auroc}, reset=True)
+>>> future.add_done_callback(lambda done: print(done.result()))
+
+The caller copies the states and returns. One worker thread exchanges and computes the copies, in the order of
+the calls, on a channel that never touches the job's process group.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import queue
+import sys
+import threading
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from metricsync.adapter import Frozen, as_dict, compute_dict
+from metricsync.comm import (
+    BACKGROUND_THREAD,
+    Channel,
+    background_channel_for,
+    before_job_ends,
+    member_index,
+    own_rank,
+)
+from metricsync.errors import StateError, SyncTimeoutError, name_some
+from metricsync.search import is_built_in
+
+logger = logging.getLogger(__name__)
+
+MOST_PENDING = 32
+_GRACE_SECONDS = 2.0  # for a call that has just timed out to say why
+_RANDOM_FUNCTIONS = frozenset({
+    "bernoulli", "bernoulli_", "exponential_", "multinomial", "normal", "normal_", "poisson", "rand",
+    "randint", "randn", "random_", "randperm", "uniform_",
+})  # fmt: skip
+
+
+def async_compute(
+    metrics: Mapping[Any, Any] | nn.Module, *, dst: int | None = None, reset: bool = False
+) -> futures.Future[Any]:
+    """A future of what `metricsync.compute` would return now, with its tensors on the CPU.
+
+    Every rank must make the same calls in the same order. The call waits only if `MOST_PENDING` earlier ones
+    have yet to finish.
+
+    Args:
+        metrics: A metric, a collection, or a dict of those.
+        dst: The one global rank that computes. The other ranks' futures give None.
+        reset: Reset the metrics at the same moment, so that each update counts in exactly one future.
+    """
+    named = as_dict(metrics)
+    channel = background_channel_for(None)
+    member_index(channel, dst)
+    worker = _running_worker()
+    worker.wait_for_room()
+    future = worker.submit(functools.partial(_compute, Frozen(named), channel, dst, own_rank()), channel)
+    if reset:
+        for module in named.values():
+            module.reset()
+    return future
+
+
+def _compute(frozen: Frozen, channel: Channel | None, dst: int | None, rank: int) -> Any:
+    # Of the built-in classes, only some for images draw random numbers in `compute`.
+    watched = [m for m in frozen.metrics if not is_built_in(m) or ".image." in type(m).__module__]
+    isolation = (
+        _Isolation([type(metric).__name__ for metric in watched]) if watched else contextlib.nullcontext()
+    )
+    with torch.no_grad(), frozen.thawed() as named, isolation:
+        return compute_dict(named, channel, dst, rank)
+
+
+class _Isolation(TorchFunctionMode):
+    """Keeps the code on this thread away from the training's process groups and random numbers."""
+
+    def __init__(self, classes: list[str]) -> None:
+        super().__init__()
+        self._classes = classes
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if str(getattr(func, "__module__", "")).startswith("torch.distributed."):
+            raise StateError(
+                f"The compute() of {name_some(list(dict.fromkeys(self._classes)))} calls "
+                f"torch.distributed.{name}, which cannot be done in the background. Use metricsync.compute."
+            )
+        if name in _RANDOM_FUNCTIONS and kwargs.get("generator") is None:
+            kwargs = {**kwargs, "generator": self._generator}
+        return func(*args, **kwargs)
+
+
+class _Future(futures.Future[Any]):
+    """It logs an error that nobody has read, once it is dropped or the job ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.report: weakref.finalize[Any, Any] | None = None
+        self.set_running_or_notify_cancel()  # the other ranks count on this call, so it cannot be cancelled
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        if self.report:
+            self.report.detach()
+        return error
+
+    def fail(self, error: BaseException) -> None:
+        text = "Nobody read the error of an async_compute. %s: %s"
+        self.report = weakref.finalize(self, logger.error, text, type(error).__name__, str(error))
+        _failed.add(self)
+        self.set_exception(error)
+
+
+_failed: weakref.WeakSet[_Future] = weakref.WeakSet()
+
+
+class _Worker:
+    """It lasts from the first call until the default group is destroyed, or the process exits."""
+
+    def __init__(self) -> None:
+        self.job = None if dist.group.WORLD is None else weakref.ref(dist.group.WORLD)
+        self.has_ended = False
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], _Future] | None] = queue.SimpleQueue()
+        self._pending: deque[_Future] = deque()
+        self._progress = threading.Condition()
+        self._timeout: Callable[[], float | None] = lambda: None
+        self._thread = threading.Thread(target=self._run, name=BACKGROUND_THREAD, daemon=True)
+        self._thread.start()
+        before_job_ends(self.finish)
+
+    def wait_for_room(self) -> None:
+        with self._progress:
+            self._progress.wait_for(lambda: len(self._pending) < MOST_PENDING)
+
+    def submit(self, call: Callable[[], Any], channel: Channel | None) -> _Future:
+        if channel:
+            self._timeout = channel.timeout
+        self._pending.append(future := _Future())
+        self._calls.put((call, future))
+        return future
+
+    def finish(self) -> None:
+        """Wait for the pending calls, for one timeout at most, and fail those that are left."""
+        if self.has_ended:
+            return
+        self._calls.put(None)
+        try:
+            if not _is_interrupted():
+                timeout = self._timeout()
+                self._thread.join(timeout and timeout + _GRACE_SECONDS)
+        finally:
+            self.has_ended, self._timeout = True, lambda: None
+            for future in list(self._pending):
+                with contextlib.suppress(futures.InvalidStateError):
+                    future.fail(SyncTimeoutError("The job ended before this async_compute had finished."))
+            for future in list(_failed):
+                future.report and future.report()
+
+    def _run(self) -> None:
+        while not self.has_ended and (item := self._calls.get()):
+            value, error = _outcome_of(item[0])
+            with contextlib.suppress(futures.InvalidStateError):  # `finish` has given up on it
+                item[1].set_result(value) if error is None else item[1].fail(error)
+            del item, value, error  # now, so that a future that the caller has dropped reports its error
+            with self._progress:
+                self._pending.popleft()
+                self._progress.notify_all()
+
+
+def _outcome_of(call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    try:
+        return call(), None
+    except BaseException as error:  # SystemExit too, which would end the thread and leave later calls pending
+        del call
+        traceback.clear_frames(error.__traceback__)  # they hold the states
+        return None, error
+
+
+def _is_interrupted() -> bool:
+    """Whether Ctrl-C is what ends the job."""
+    uncaught = None if threading.main_thread().is_alive() else getattr(sys, "last_value", None)
+    return isinstance(sys.exc_info()[1] or uncaught, KeyboardInterrupt)
+
+
+_workers: list[_Worker] = []  # the one that is running, if any
+os.register_at_fork(after_in_child=_workers.clear)
+_starting = threading.Lock()
+
+
+def _running_worker() -> _Worker:
+    with _starting:
+        for worker in _workers:
+            if not worker.has_ended and (worker.job and worker.job()) is dist.group.WORLD:
+                return worker
+            worker.finish()  # it was started before init_process_group
+        _workers[:] = [_Worker()]
+        return _workers[0]

@@ -1,0 +1,247 @@
+"""`async_compute` gives what `compute` would have given at the moment of the call."""
+
+import contextlib
+import functools
+import gc
+import logging
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import (
+    Holder,
+    alone,
+    binary,
+    feed,
+    logged,
+    on_ranks,
+    ours,
+    rank,
+    refusal,
+    same,
+    same_error,
+    world,
+)
+from torchmetrics import CatMetric, MaxMetric, Metric, MetricCollection, SumMetric, wrappers
+from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryF1Score, BinaryROC
+
+import metricsync
+from metricsync import async_compute, background
+from metricsync.adapter import bound_of
+from metricsync.testing import collectives_started
+
+
+@on_ranks(world=3)
+def test_each_future_has_the_states_of_its_call_and_waits_for_no_rank():
+    metrics, buffer = (
+        {"rows": CatMetric(), "sums": MetricCollection([SumMetric(), MaxMetric()])},
+        torch.ones(1),
+    )
+    futures, finished = [], []
+    if rank():
+        dist.barrier()
+    for step in range(9):
+        for metric in metrics.values() if rank() != step % 3 else ():
+            metric.update(buffer.fill_(10 * step + rank()))
+        futures.append(async_compute(metrics, reset=True))
+        futures[-1].add_done_callback(lambda _, step=step: finished.append(step))
+    if not rank():
+        assert not any(future.done() or future.cancel() for future in futures)
+        dist.barrier()
+    for step, future in enumerate(futures):
+        rows = torch.tensor([10.0 * step + owner for owner in range(3) if owner != step % 3])
+        same(future.result(), {"rows": rows, "sums": {"SumMetric": rows.sum(), "MaxMetric": rows.max()}})
+    assert finished[:8] == list(range(8))
+
+
+def test_an_item_is_copied_again_only_if_it_has_been_written_to():
+    rows = metricsync.wrap(Holder([], "cat"))
+    rows.update(buffer := torch.ones(2))
+    first, second = (async_compute(rows) for _ in range(2))
+    copied = bound_of(rows).item_copies[id(buffer)]
+    async_compute(rows)
+    assert bound_of(rows).item_copies[id(buffer)] is copied
+    buffer += 1
+    third = async_compute(rows)
+    assert [future.result()[0].tolist() for future in (first, second, third)] == [[1, 1], [1, 1], [2, 2]]
+
+
+class Terms(Metric):
+    def __init__(self, make):
+        super().__init__()
+        self.terms = {"area": make(BinaryAUROC)}
+
+    def update(self, *batch):
+        self.terms["area"].update(*batch)
+
+    def compute(self):
+        return self.terms["area"].compute()
+
+
+BUILDS = {
+    "shards": lambda make: MetricCollection([make(cls) for cls in (BinaryAUROC, BinaryROC, BinaryF1Score)]),
+    "extremes": lambda make: wrappers.MinMaxMetric(make(BinaryAccuracy)),
+    "window": lambda make: wrappers.Running(make(BinaryAccuracy), window=9),
+    "quotient": lambda make: make(BinaryAccuracy) / make(BinaryF1Score),
+    "plain members": Terms,
+}
+
+
+@pytest.mark.parametrize("name", BUILDS)
+@on_ranks()
+def test_wrappers_and_large_states_never_touch_the_group(name):
+    metric, reference = BUILDS[name](lambda cls: cls()), BUILDS[name](alone)
+    vars(reference)["compute_with_cache"], before, pairs = False, collectives_started(), []
+    for step in range(3):
+        feed(metric, reference, [[binary(2 * step + owner, 60_000 - 20_000 * step)] for owner in range(2)])
+        pairs.append((async_compute(metric), reference.compute()))
+    for future, expected in pairs:
+        same(future.result(), expected)
+    assert collectives_started() == before
+    same(metric.compute(), pairs[-1][1])
+
+
+@on_ranks(world=3)
+def test_subgroups_dst_and_blocking_computes_in_any_order():
+    group, total, rows = dist.new_group([0, 2]), ours(SumMetric), ours(CatMetric)
+    total.update(1)
+    rows.update(torch.full((100_000,), float(rank())))
+    calls = [lambda: async_compute(rows, dst=1), total.compute]
+    future, value = [call() for call in calls[:: -1 if rank() else 1]][:: -1 if rank() else 1]
+    assert value == 3 and (future.result().sum() == 300_000 if rank() == 1 else future.result() is None)
+    if rank() != 1:
+        assert async_compute(metricsync.wrap(total, group=group)).result() == 2
+
+
+@on_ranks()
+def test_look_alikes_go_by_their_keys():
+    totals = {key: ours(SumMetric) for key in [1, 100][:: -1 if rank() else 1]}
+    for key, total in totals.items():
+        total.update(key)
+    assert [async_compute(totals[key]).result() for key in (1, 100)] == [2, 200]
+    assert async_compute(totals).result() == {1: 2, 100: 200}
+
+
+def in_different_orders():
+    small, big = metricsync.wrap(SumMetric(), "small"), metricsync.wrap(SumMetric(), "big")
+    small.update(1)
+    big.update(100)
+    futures = [async_compute(metric) for metric in [small, big][:: -1 if rank() else 1]]
+    assert async_compute(big).result() == 200
+    return "".join(refusal(metricsync.OrderError, future.result) for future in futures)
+
+
+def test_calls_in_different_orders_get_one_error_and_later_ones_work(ranks):
+    same_error(ranks, in_different_orders, words=["'small'", "'big'", "same order"])
+
+
+@on_ranks()
+def test_a_reset_on_one_rank_is_refused_until_all_reset():
+    total = ours(SumMetric)
+    total(1.0)
+    async_compute(total, reset=bool(rank())).result()
+    for _ in range(2):
+        total(1.0)
+        assert "two epochs" in refusal(metricsync.MismatchError, async_compute(total).result)
+    total.reset()
+    total(1.0)
+    assert async_compute(total).result() == 2
+
+
+class OwnSync(SumMetric):
+    def _sync_dist(self, *args, **kwargs):
+        super()._sync_dist(*args, **kwargs)
+
+
+class Computes(SumMetric):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def compute(self):
+        return self.function(self.sum_value)
+
+
+@on_ranks()
+def test_a_class_that_runs_collectives_is_refused_by_name():
+    own = OwnSync()
+    own.update(1)
+    assert "OwnSync has its own sync" in refusal(metricsync.StateError, async_compute, own, reset=True)
+    assert own.sum_value == 1
+    before = collectives_started()
+    assert "training" in refusal(metricsync.StateError, async_compute(Computes(metricsync.all_gather)).result)
+    if hasattr(dist.distributed_c10d, "has_torch_function"):
+        message = refusal(metricsync.StateError, async_compute(Computes(dist.all_reduce)).result)
+        assert "Computes calls torch.distributed.all_reduce" in message
+    assert collectives_started() == before
+
+
+def test_the_loops_random_numbers_are_left_alone():
+    state = torch.get_rng_state()
+    draws = async_compute(Computes(lambda _: torch.randperm(9) + torch.rand(9))).result()
+    assert draws.floor().sum() == 36 and torch.get_rng_state().equal(state)
+
+
+def test_an_error_is_logged_only_if_nobody_reads_it():
+    with logged(logging.ERROR) as lines:
+        read = async_compute(Computes(lambda _: 1 / 0))
+        async_compute(Computes(lambda _: {}["unread"]))
+        async_compute(Computes(lambda _: SystemExit)).result()
+        refusal(ZeroDivisionError, read.result)
+        del read
+        gc.collect()
+    assert len(lines) == 1 and "KeyError: 'unread'" in lines[0]
+
+
+def test_a_full_queue_makes_the_call_wait():
+    gate, total = threading.Event(), SumMetric()
+    total.update(1)
+    futures = [async_compute(Computes(lambda _: gate.wait(30)))]
+    futures += [async_compute(total) for _ in range(background.MOST_PENDING - 1)]
+    threading.Timer(0.2, gate.set).start()
+    async_compute(total)
+    assert futures[0].done() and futures[-1].result() == 1
+
+
+def worker_threads():
+    return [thread for thread in threading.enumerate() if thread.name == background.BACKGROUND_THREAD]
+
+
+@on_ranks()
+def test_pending_work_is_finished_before_the_group_is_destroyed():
+    total = ours(SumMetric)
+    total.update(1)
+    assert total.compute() == 2 and not worker_threads()
+    time.sleep(0.3 * rank())
+    futures = [async_compute(total) for _ in range(3)]
+    dist.destroy_process_group()
+    assert [future.result(0) for future in futures] == [2] * 3 and not worker_threads()
+
+
+def lose_a_rank(how):
+    metricsync.configure(timeout=2 if how == "killed" else 600)
+    total = ours(SumMetric)
+    total.update(1)
+    assert async_compute(total).result() == world()
+    dist.barrier()
+    if rank() == 1:
+        return os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else None
+    futures = [async_compute(total) for _ in range(20)]
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            if how == "interrupted":
+                raise KeyboardInterrupt
+        finally:
+            dist.destroy_process_group()
+    return [str(future.exception(0)) for future in futures]
+
+
+@pytest.mark.parametrize("how", ["killed", "interrupted"])
+def test_every_future_ends_when_a_rank_is_lost(ranks, how):
+    errors = ranks.attempt(functools.partial(lose_a_rank, how), deadline=40)[0].value
+    assert ("rank 1" if how == "killed" else "The job ended before") in errors[0] and "None" not in errors
+    ranks.close()
