@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torchmetrics import Metric
 
 from metricsync.compat.torchmetrics_names import computes as names
@@ -89,12 +90,25 @@ def _find_difference(metric: Metric) -> str | None:
                 expected, expected_events = _observe(functools.partial(base.compute, probe), caught)
                 if events != expected_events:
                     return f"{events} in place of {expected_events}"
-                torch.testing.assert_close(value, expected, rtol=0, atol=_TOLERANCE, equal_nan=True)
+                if not _are_close(value, expected):
+                    return " ".join(f"{value} in place of {expected}".split())[:500]
         except Exception as error:  # a release may have changed any name that we use
             if is_out_of_memory(error):
                 raise
             return f"{type(error).__name__}: {' '.join(str(error).split())}"
     return None
+
+
+def _are_close(value: object, expected: object) -> bool:
+    """`torch.testing.assert_close` does this, but takes most of a second to import what it needs."""
+    if isinstance(value, Tensor) and isinstance(expected, Tensor):
+        alike = (value.shape, value.dtype) == (expected.shape, expected.dtype)
+        return alike and torch.allclose(value, expected, rtol=0, atol=_TOLERANCE, equal_nan=True)
+    if isinstance(value, dict) and isinstance(expected, dict):
+        return _are_close(list(value.items()), list(expected.items()))
+    if isinstance(value, (list, tuple)) and isinstance(expected, type(value)):
+        return len(value) == len(expected) and all(map(_are_close, value, expected))
+    return type(value) is type(expected) and value == expected
 
 
 def _observe(compute: Callable[[], Any], caught: list[warnings.WarningMessage]) -> tuple[Any, list[str]]:

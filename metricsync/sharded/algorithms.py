@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from metricsync.sharded import curves, detection, retrieval, spearman
+from metricsync.sharded import calibration, curves, detection, kendall, retrieval, spearman
 from metricsync.sharded.contract import Algorithm
 from metricsync.tensors import CPU
 
 # By name, because some classes need optional packages, and some are missing from older releases.
 _ALGORITHMS = {
     name: module.ALGORITHM
-    for module in (curves, detection, retrieval, spearman)
+    for module in (calibration, curves, detection, kendall, retrieval, spearman)
     for name in module.ALGORITHM.options
 }
 

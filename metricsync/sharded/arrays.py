@@ -22,6 +22,10 @@ def sorting_dtype(*dtypes: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
+def index_dtype(count: int) -> torch.dtype:
+    return torch.int32 if count < 2**31 else torch.int64
+
+
 def sort(values: Tensor) -> Tensor:
     """The values in ascending order, nan last. The argument may be overwritten."""
     if not values.is_cpu:
@@ -86,26 +90,65 @@ def equals(values: Tensor, number: int) -> Tensor:
     return torch.from_numpy(values.numpy() == number) if in_numpy else values == number
 
 
-def count_nonzero(values: Tensor) -> int:
+def count_nonzero(values: Tensor) -> int | Tensor:
     in_numpy = values.is_cpu and not values.is_floating_point()
-    return int(np.count_nonzero(values.numpy()) if in_numpy else values.count_nonzero())
+    return int(np.count_nonzero(values.numpy())) if in_numpy else values.count_nonzero()
 
 
-def select(values: Tensor, mask: Tensor) -> Tensor:
-    """A copy of the values where the mask is true."""
-    return torch.from_numpy(values.numpy()[mask.numpy()]) if values.is_cpu else values[mask]
+def select(columns: Sequence[Tensor], mask: Tensor) -> list[Tensor]:
+    """A copy of each column's values where the mask is true."""
+    if mask.is_cpu:
+        return [torch.from_numpy(column.numpy()[mask.numpy()]) for column in columns]
+    rows = mask.nonzero().view(-1)
+    return [column.index_select(0, rows) for column in columns]
 
 
-def separate(values: Tensor, mask: Tensor) -> list[Tensor]:
-    """The values where the mask is true, and the rest, each in any order. The argument may be overwritten."""
+def separate(columns: Tensor, is_chosen: Tensor, is_kept: Tensor | None = None) -> list[list[Tensor]]:
+    """For each row of `columns`, its chosen values and its other kept ones, each in any order.
+
+    The argument may be overwritten. An accelerator is waited for once, however many rows there are.
+    """
+    if not columns.is_cpu:
+        kinds = (~is_chosen).byte() + (0 if is_kept is None else (~is_kept).byte())
+        sizes = torch.stack([(kinds == kind).sum(1) for kind in range(3)], 1).tolist()
+        columns = columns.gather(1, kinds.argsort(dim=1, stable=True))
+        return [list(column.split(counts)[:2]) for column, counts in zip(columns, sizes)]
+    separated = []
+    for number, (array, flags) in enumerate(zip(columns.numpy(), is_chosen.numpy())):
+        if is_kept is not None:
+            kept = is_kept[number].numpy()
+            array, flags = array[kept], flags[kept]
+        # Fill the holes with values from the end, so that the rest need not be copied.
+        (holes,) = flags.nonzero()
+        chosen, end = array.take(holes), len(array) - len(holes)
+        array[holes[: holes.searchsorted(end)]] = array[end:].compress(~flags[end:])
+        separated.append([torch.from_numpy(chosen), torch.from_numpy(array[:end])])
+    return separated
+
+
+def sum_groups(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    """For each of `count` groups, the sum of its values in float64."""
     if not values.is_cpu:
-        return [values[mask], values[~mask]]
-    # Fill the holes with values from the end, so that the rest need not be copied.
-    array, flags = values.numpy(), mask.numpy()
-    (holes,) = flags.nonzero()
-    chosen, end = array.take(holes), len(array) - len(holes)
-    array[holes[: holes.searchsorted(end)]] = array[end:].compress(~flags[end:])
-    return [torch.from_numpy(chosen), values[:end]]
+        return values.new_zeros(count, dtype=torch.float64).index_add_(0, groups, values.double())
+    return torch.from_numpy(np.bincount(groups.numpy(), values.numpy(), count)).double()
+
+
+def is_run_end(ordered: Tensor) -> Tensor:
+    """Whether each value is the last of a run of equal ones."""
+    ends = torch.ones_like(ordered, dtype=torch.bool)
+    if ordered.is_cpu:
+        np.not_equal(ordered.numpy()[1:], ordered.numpy()[:-1], out=ends.numpy()[:-1])
+    else:
+        ends[:-1] = ordered[1:] != ordered[:-1]
+    return ends
+
+
+def run_ends(ordered: Tensor) -> Tensor:
+    """For each value, how many are not above it."""
+    if not ordered.is_cpu:
+        return torch.searchsorted(ordered, ordered, right=True)
+    bounds = run_bounds(ordered)
+    return repeat(bounds[1:], bounds.diff())
 
 
 def run_bounds(*columns: Tensor) -> Tensor:
@@ -130,9 +173,18 @@ def join(batches: Sequence[Tensor], dtype: torch.dtype, device: torch.device) ->
     return joined
 
 
+def split_for_cache(values: Tensor) -> Sequence[Tensor]:
+    """Views of a one-dimensional tensor, in blocks of moderate size."""
+    return torch.split(values, _block_elements(values.device))
+
+
+def _block_elements(device: torch.device) -> int:
+    return _BLOCK_ELEMENTS if device.type == "cpu" else 64 * _BLOCK_ELEMENTS
+
+
 def in_blocks(batches: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
     """The batches' rows in order, copied into blocks of moderate size, however they were batched."""
-    elements = _BLOCK_ELEMENTS if device.type == "cpu" else 64 * _BLOCK_ELEMENTS
+    elements = _block_elements(device)
     # With a floor on its rows, a block of wide rows can still be transposed by whole cache lines.
     most_rows = max(64, elements // max(1, batches[0].shape[1:].numel())) if batches else 0
     waiting, rows = [], 0

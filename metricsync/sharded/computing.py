@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from metricsync.errors import MismatchError, by_rank
-from metricsync.sharded import arrays
+from metricsync.errors import MismatchError
 from metricsync.sharded.algorithms import copy_with, device_of, form_of, items_of
 from metricsync.sharded.contract import Computed, NeedsWholeState, Rows, SharedStates
 from metricsync.sharded.peers import Peers, Rounds
+from metricsync.state import RankValue, read, reduction_for
 from metricsync.tensors import common_dtype
-from metricsync.wire import copy_value, record
+from metricsync.wire import record
 
 logger = logging.getLogger(__name__)
 
@@ -53,19 +53,21 @@ def compute_in_shards(peers: Peers, metrics: Sequence[Metric]) -> list[Computed]
         algorithm, sharing = form_of(metric).algorithm, tuple(one.shares_with for one in outlines)
         groups.setdefault((algorithm, algorithm.shuffle_key(metric), sharing), []).append(index)
 
-    results: dict[int, Computed] = {}
-    for method in (_compute_shared, _compute_gathered):
-        left = [group for group in groups.values() if group[0] not in results]
-        computes = [
-            method(peers, [metrics[index] for index in group], [one.states for one in by_metric[group[0]]])
-            for group in left
-        ]
-        for group, result in zip(left, peers.run(computes) if left else ()):
-            if isinstance(result, NeedsWholeState):
-                logger.debug("%s is gathered after all: %s.", type(metrics[group[0]]).__qualname__, result)
-            else:
-                results.update(zip(group, result))
-    return [results[index] for index in range(len(metrics))]
+    members = [[metrics[index] for index in group] for group in groups.values()]
+    states = [[one.states for one in by_metric[group[0]]] for group in groups.values()]
+    results = peers.run([_compute_shared(peers, *pair) for pair in zip(members, states)])
+    given_up = [number for number, result in enumerate(results) if isinstance(result, NeedsWholeState)]
+    if given_up:
+        for number, result in zip(
+            given_up, peers.run([_compute_gathered(peers, members[n]) for n in given_up])
+        ):
+            logger.debug("%s is gathered after all: %s.", type(members[number][0]).__name__, results[number])
+            results[number] = result
+    by_index: dict[int, Computed] = {}
+    for group, result in zip(groups.values(), results):
+        assert not isinstance(result, NeedsWholeState)
+        by_index.update(zip(group, result))
+    return [by_index[index] for index in range(len(metrics))]
 
 
 def compute_in_one_shard(metric: Metric) -> Computed | None:
@@ -131,21 +133,19 @@ def _compute_shared(
     return (yield from algorithm.compute(peers, shared))
 
 
-def _compute_gathered(
-    peers: Peers, metrics: list[Metric], outlines: list[dict[str, _RowsOutline]]
-) -> Rounds[list[Computed]]:
+def _compute_gathered(peers: Peers, metrics: list[Metric]) -> Rounds[list[Computed]]:
     """Gather all ranks' states, and leave the rest to one process's path."""
-    algorithm, device = form_of(metrics[0]).algorithm, device_of(metrics[0])
-    local = {name: getattr(metrics[0], name) for name in algorithm.item_states}
-    for name in algorithm.row_states:
-        parts = {rank: one[name] for rank, one in zip(peers.global_ranks, outlines) if name in one}
-        if len({part.row_shape for part in parts.values() if part.rows or part.row_shape}) > 1:
-            facts = by_rank((rank, f"shape {(part.rows, *part.row_shape)}") for rank, part in parts.items())
+    metric, algorithm = metrics[0], form_of(metrics[0]).algorithm
+    reductions = dict.fromkeys(algorithm.row_states, reduction_for("cat"))
+    reductions |= dict.fromkeys(algorithm.item_states, reduction_for(None))
+    own = {name: reduction.encode(getattr(metric, name)) for name, reduction in reductions.items()}
+    everyone = yield from peers.all_gather(own)
+    whole = {}
+    for name, reduction in reductions.items():
+        parts = [RankValue(rank, read(forms[name])) for rank, forms in zip(peers.global_ranks, everyone)]
+        if conflict := reduction.find_conflict(parts):
             raise MismatchError(
-                f"{type(metrics[0]).__qualname__}: state {name!r} differs between ranks:\n{facts}\n"
-                "It may differ in its first dimension only. Feed the metric like inputs on every rank."
+                f"{type(metric).__qualname__}: state {name!r} differs between ranks:\n{conflict}"
             )
-        local[name] = list(arrays.in_blocks(_batches(metrics[0], name), device))
-    everyone = yield from peers.all_gather(local)
-    whole = {name: copy_value([item for one in everyone for item in one[name]], device) for name in local}
+        whole[name] = reduction.merge(parts, device_of(metric))
     return [Computed(functools.partial(compute_whole, copy_with(metric, whole))) for metric in metrics]

@@ -40,7 +40,8 @@ class Algorithm:
         why_not: Names an option that the algorithm does not cover, if the metric has one.
         shuffle_key: Metrics with the same states are computed together only if this is equal too. Its text
             must be the same on every rank.
-        fewest_rows: With fewer rows than this in one process, the class's own `compute` is faster.
+        beats_stock: Whether one shard is better than the class's own `compute`, for a metric that holds all
+            the data and this many rows. `forward` asks it for every batch, so it must be quick.
         corrects_stock: The class's own `compute` overflows on large data, so no setting selects it.
     """
 
@@ -53,7 +54,7 @@ class Algorithm:
     item_bytes: Callable[[Any], int] = lambda metric: 0
     why_not: Callable[[Any], str | None] = lambda metric: None
     shuffle_key: Callable[[Any], Hashable] = lambda metric: None
-    fewest_rows: int = 0
+    beats_stock: Callable[[Any, int], bool] = lambda metric, rows: True
     corrects_stock: bool = False
 
 

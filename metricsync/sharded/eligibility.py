@@ -33,7 +33,7 @@ def why_not_shardable(metric: Metric) -> str | None:
     # torchmetrics wraps `compute` on each instance, so look at what is beneath the wrappers.
     if "compute" in vars(metric) and inspect.unwrap(metric.compute) != type(metric).compute.__get__(metric):
         return "its compute has been replaced on the instance"
-    if reason := _why_not_covered(metric, form):
+    if reason := _why_not_covered(metric, form) or _why_not_states(metric, form.algorithm):
         return reason
     return None if _can_compute_on(device := device_of(metric)) else f"the {device.type} device lacks float64"
 
@@ -84,26 +84,23 @@ def _compute_alone(metric: Metric, form: ShardedForm) -> Any:
 
 
 def _is_worth_a_shard(metric: Metric, algorithm: Algorithm) -> bool:
-    """`forward` asks this for every batch, so a small one must be turned away at once."""
+    if _why_not_states(metric, algorithm):
+        return False
     above = settings.current.shard_above
     if above is not None and not algorithm.corrects_stock:
-        return not _why_not_states(metric, algorithm) and state_bytes(metric) > above
-    rows = 0
-    for name in algorithm.row_states[:1]:
-        for batch in items_of(metric, name):
-            rows += batch.shape[0] if type(batch) is Tensor and batch.ndim and not batch.is_nested else 1
-    return rows >= algorithm.fewest_rows or above == 0
+        return state_bytes(metric) > above
+    batches = items_of(metric, algorithm.row_states[0]) if algorithm.row_states else []
+    return algorithm.beats_stock(metric, sum(batch.shape[0] if batch.ndim else 1 for batch in batches))
 
 
 def _why_not_covered(metric: Metric, form: ShardedForm) -> str | None:
-    """What rules out even a single shard."""
+    """What about the class or its options rules out even a single shard."""
     for hook in ("compute", names.SCORE_QUERY):
         if not _class_keeps(metric, form.base, hook):
             return f"its class overrides {hook}"
     if names.SCORE_QUERY in vars(metric):
         return f"its {names.SCORE_QUERY} has been replaced on the instance"
-    algorithm = form.algorithm
-    return algorithm.why_not(metric) or why_not_admitted(metric) or _why_not_states(metric, algorithm)
+    return form.algorithm.why_not(metric) or why_not_admitted(metric)
 
 
 def _class_keeps(metric: Metric, base: type, hook: str) -> bool:
@@ -122,12 +119,14 @@ def _why_not_states(metric: Metric, algorithm: Algorithm) -> str | None:
         if type(getattr(metric, name, None)) is not list:
             return f"state {name!r} is not a list"
     for name in algorithm.row_states:
-        batches = items_of(metric, name)
-        if any(type(batch) is not Tensor for batch in batches):
-            return f"state {name!r} is not made of plain tensors"
-        if any(one.layout is not torch.strided or one.is_nested or one.is_quantized for one in batches):
-            return f"state {name!r} holds a sparse, nested or quantized tensor"
-        if len({batch.shape[1:] for batch in batches}) > 1:
+        row_shapes = set()
+        for batch in items_of(metric, name):
+            if type(batch) is not Tensor:
+                return f"state {name!r} is not made of plain tensors"
+            if batch.layout is not torch.strided or batch.is_nested or batch.is_quantized:
+                return f"state {name!r} holds a sparse, nested or quantized tensor"
+            row_shapes.add(batch.shape[1:])
+        if len(row_shapes) > 1:
             return f"the batches of state {name!r} differ in shape"
     return None
 

@@ -18,6 +18,7 @@ from metricsync import settings
 from metricsync.comm import Channel, Label, all_to_all
 from metricsync.errors import SyncError
 from metricsync.matching import share
+from metricsync.sharded import arrays
 from metricsync.tensors import allocate, as_bytes
 from metricsync.wire import record
 
@@ -95,6 +96,14 @@ class Peers:
         """
         spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
         return (yield from self._send_rows(columns, spans))
+
+    def send_to_owners(self, columns: Sequence[Tensor], owners: Tensor) -> Rounds[list[Tensor]]:
+        """Send each row to the rank that `owners` names. Rows from one rank keep their order."""
+        if self.world == 1:
+            return list(columns)
+        order = arrays.stable_order(owners.to(torch.int16 if self.world < 2**15 else torch.int64))
+        columns = [column.index_select(0, order) for column in columns]
+        return (yield from self.all_to_all(columns, owners.bincount(minlength=self.world).tolist()))
 
     def collect(self, columns: Sequence[Tensor]) -> Rounds[list[Tensor]]:
         """All ranks' rows in rank order. A rank that needs no values receives none."""

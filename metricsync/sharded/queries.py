@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from metricsync.sharded import arrays
+from metricsync.sharded.counts import area_right_of_step, standardize
 
 
 class QueryShard:
     """A shard's documents, by query in ascending order of id, and within a query as one process has them."""
 
-    def __init__(self, ids: Tensor, scores: Tensor, targets: Tensor) -> None:
-        order = arrays.stable_order(ids)
+    def __init__(self, ids: Tensor, scores: Tensor, targets: Tensor, order: Tensor) -> None:
         ids, self.scores, self.targets = (column.index_select(0, order) for column in (ids, scores, targets))
         self.bounds = arrays.run_bounds(ids)
         self.ids = ids.index_select(0, self.bounds[:-1])
@@ -45,7 +45,7 @@ class Rankings:
 
     def sum(self, by_document: Tensor) -> Tensor:
         """For each query, the sum of its documents' entries."""
-        return _sum_groups(by_document, self.query, len(self.sizes))
+        return arrays.sum_groups(by_document, self.query, len(self.sizes))
 
     def count_so_far(self, flags: Tensor) -> Tensor:
         """For each document, how many of its query's are flagged, up to and including itself."""
@@ -60,7 +60,7 @@ class Rankings:
     def average_ties(self, by_document: Tensor) -> Tensor:
         """For each document, the mean entry of the documents of its query that have its score."""
         tie, sizes = self._ties
-        return (_sum_groups(by_document, tie, len(sizes)) / sizes).index_select(0, tie)
+        return (arrays.sum_groups(by_document, tie, len(sizes)) / sizes).index_select(0, tie)
 
     @cached_property
     def _ties(self) -> tuple[Tensor, Tensor]:
@@ -70,12 +70,6 @@ class Rankings:
     def _descending(self, keys: Tensor) -> Tensor:
         by_key = arrays.stable_order(-keys)
         return by_key.index_select(0, arrays.stable_order(self.query.index_select(0, by_key)))
-
-
-def _sum_groups(values: Tensor, groups: Tensor, count: int) -> Tensor:
-    return torch.zeros(count, dtype=torch.float64, device=values.device).index_add_(
-        0, groups, values.double()
-    )
 
 
 # A formula takes the rankings, each document's gain, and each query's cutoff: how many top documents count.
@@ -123,3 +117,22 @@ def normalized_dcg(rankings: Rankings, gains: Tensor, cutoffs: Tensor) -> Tensor
     return rankings.sum(rankings.average_ties(gains) * discounts) / rankings.sum(
         rankings.best_targets() * discounts
     )
+
+
+def auroc(rankings: Rankings, gains: Tensor, cutoffs: Tensor, max_fpr: float = 1.0) -> Tensor:
+    """Stock takes a query's scores for logits if any lies outside [0, 1]. Their sigmoids may then tie."""
+    in_top, scores = is_in_top(rankings, cutoffs), rankings.scores
+    are_logits = rankings.sum(in_top & ((scores < 0) | (scores > 1))) > 0
+    if are_logits.any():  # once for each tie, since torch may round the sigmoids of equal numbers apart
+        bounds = arrays.run_bounds(scores)
+        sigmoids = arrays.repeat(scores.index_select(0, bounds[:-1]).sigmoid(), bounds.diff())
+        scores = sigmoids.where(rankings.spread(are_logits), scores)
+    hits, misses = gains * in_top, (1 - gains) * in_top
+    positives, negatives = rankings.sum(hits), rankings.sum(misses)
+
+    bounds, seen = arrays.run_bounds(rankings.query, scores), rankings.count_so_far(misses).double()
+    before = arrays.repeat((seen - misses).index_select(0, bounds[:-1]), bounds.diff())
+    after = arrays.repeat(seen.index_select(0, bounds[1:] - 1), bounds.diff())
+    terms = area_right_of_step(before, after, rankings.spread(max_fpr * negatives))
+    areas = rankings.sum(hits * terms) / (positives * negatives)
+    return standardize(areas, max_fpr).where(positives * negatives > 0, 0)

@@ -36,6 +36,8 @@ class Shard:
         inside: How many values of all ranks lie strictly between a range's two cuts.
         at_cut: How many equal its upper cut. A column's last range has none.
         local_inside, local_at_cut: The same, for the values that this rank started with.
+        earlier_at_cut: How many of the lower ranks' values equal a cut.
+        cuts: Each column's cuts in ascending order, on the CPU.
         values: What this rank received, in the order of sender, range and series.
         sizes: The lengths of those pieces, indexed by [sender, range of this rank, series].
         first_range: The number of this rank's first range, counting through all columns.
@@ -45,6 +47,8 @@ class Shard:
     at_cut: Tensor
     local_inside: Tensor
     local_at_cut: Tensor
+    earlier_at_cut: Tensor
+    cuts: Tensor
     values: Tensor
     sizes: Tensor
     first_range: int
@@ -72,10 +76,11 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
     ranges = ranges_per_column(count, peers.world)
     local = torch.zeros((count, ranges, series, 2), dtype=torch.int64, device=CPU)  # inside, and at the cut
     if ranges == 1:
+        cuts = torch.empty((count, 0), device=CPU)
         local[:, 0, :, 0] = torch.tensor([[len(one) for one in column] for column in columns], device=CPU)
     else:
-        for index, cuts in enumerate((yield from _choose_cuts(peers, columns, ranges, longest))):
-            local[index] = torch.stack([_count_ranges(one, cuts) for one in columns[index]], dim=1)
+        cuts = yield from _choose_cuts(peers, columns, ranges, longest)
+        local[:] = _count_ranges(columns, cuts)
     everyone = torch.stack([counts.cpu() for counts in (yield from peers.all_gather(local))])
 
     firsts = [rank * count * ranges // peers.world for rank in range(peers.world + 1)]
@@ -89,13 +94,19 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
     first, last = firsts[peers.rank : peers.rank + 2]
     total = everyone.sum(0)
     return Shard(
-        total[..., 0], total[..., 1], local[..., 0], local[..., 1], values, sizes[:, first:last], first
+        inside=total[..., 0],
+        at_cut=total[..., 1],
+        local_inside=local[..., 0],
+        local_at_cut=local[..., 1],
+        earlier_at_cut=everyone[: peers.rank, ..., 1].sum(0),
+        cuts=cuts,
+        values=values,
+        sizes=sizes[:, first:last],
+        first_range=first,
     )
 
 
-def _choose_cuts(
-    peers: Peers, columns: list[list[Tensor]], ranges: int, longest: int
-) -> Rounds[list[Tensor]]:
+def _choose_cuts(peers: Peers, columns: list[list[Tensor]], ranges: int, longest: int) -> Rounds[Tensor]:
     """Each column's cuts in ascending order, on the CPU. They are the same on every rank."""
     stride = max(1, longest // (ranges * _SAMPLES_PER_RANGE))
     # Ranks with like data would all sample the same quantiles if they started at the same place.
@@ -107,14 +118,20 @@ def _choose_cuts(
         pooled = arrays.sort(torch.cat(parts))
         places = [number * len(pooled) // ranges for number in range(1, ranges)]
         cuts.append(pooled[places] if len(pooled) else pooled.new_zeros(ranges - 1))
-    return cuts
+    return torch.stack(cuts)
 
 
-def _count_ranges(ordered: Tensor, cuts: Tensor) -> Tensor:
-    """For each range, how many of the values are inside it, and how many equal its upper cut."""
-    edges = torch.stack(arrays.search(ordered, cuts.to(ordered.device)), dim=1)
-    bounds = torch.tensor([0, *edges.flatten().tolist(), len(ordered), len(ordered)], device=CPU)
-    return bounds.cummax(0).values.diff().view(-1, 2)  # of equal cuts, the first takes the tied values
+def _count_ranges(columns: list[list[Tensor]], cuts: Tensor) -> Tensor:
+    """For each column, range and series: how many values are inside the range, and at its upper cut."""
+    edges = [
+        torch.stack(arrays.search(series, column_cuts), dim=1).flatten()
+        for column, column_cuts in zip(columns, cuts.to(columns[0][0].device))
+        for series in column
+    ]
+    lengths = torch.tensor([[len(series)] for column in columns for series in column], device=CPU)
+    bounds = torch.cat([torch.zeros_like(lengths), torch.stack(edges).cpu(), lengths, lengths], dim=1)
+    counts = bounds.cummax(1).values.diff(dim=1)  # of equal cuts, the first takes the tied values
+    return counts.view(len(columns), len(columns[0]), -1, 2).transpose(1, 2)
 
 
 def _without_cut_values(columns: list[list[Tensor]], counts: Tensor) -> Tensor:

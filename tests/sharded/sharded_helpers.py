@@ -2,17 +2,20 @@
 
 import contextlib
 import copy
+import functools
 import logging
 import sys
 import types
 import warnings
+from typing import NamedTuple
 from unittest import mock
 
 import torch
-from helpers import alone, logged, rank, same
+from helpers import alone, logged, rank, same, world
 
 from metricsync.comm import channel_for, make_topic
 from metricsync.sharded import Peers, compute_in_shards, why_not_shardable
+from metricsync.sharded.computing import compute_whole
 
 
 def in_shards(*metrics, group=None, dst=None):
@@ -23,6 +26,11 @@ def in_shards(*metrics, group=None, dst=None):
         return compute_in_shards(Peers(channel, label, dst), metrics)
 
 
+class Raised(NamedTuple):
+    kind: type
+    text: str
+
+
 def observe(compute):
     """The value or the error, and the warnings."""
     with warnings.catch_warnings(record=True) as caught:
@@ -30,7 +38,7 @@ def observe(compute):
         try:
             result = compute()
         except Exception as error:
-            result = type(error), str(error)
+            result = Raised(type(error), str(error))
     return result, [(one.category, str(one.message)) for one in caught]
 
 
@@ -55,7 +63,10 @@ def stock_compute(metric):
 
 
 def check(builders, shards, gathered=False, compute_reference=stock_compute):
-    """Assert one process's values, dtypes, warnings and errors, by the expected path. Returns the results."""
+    """Assert one process's values, dtypes, warnings and errors, by the expected path. Returns the results.
+
+    The ranks take turns to assert the same of a single shard.
+    """
     metrics, references = fed(builders, shards)
     before = copy.deepcopy(metrics[0].metric_state)
     with logged(logging.DEBUG) as lines:
@@ -64,14 +75,16 @@ def check(builders, shards, gathered=False, compute_reference=stock_compute):
     same(metrics[0].metric_state, before, rtol=0, atol=0)
 
     results = []
-    for build, outcome, reference in zip(builders, outcomes, references):
-        actual, warned = observe(outcome.replay)
-        expected, expected_warnings = observe(lambda: compute_reference(reference))  # noqa: B023
-        assert warned == expected_warnings, build
-        if isinstance(expected, tuple) or isinstance(actual, tuple):
-            assert actual == expected, build
-        else:
-            same(actual, expected, rtol=0, atol=1e-5, msg=lambda text: f"{build}: {text}")  # noqa: B023
+    for number, (build, computed, reference) in enumerate(zip(builders, outcomes, references)):
+        expected, expected_warnings = observe(functools.partial(compute_reference, reference))
+        has_turn = number % world() == rank() and not why_not_shardable(reference)
+        computes = [functools.partial(compute_whole, reference)] if has_turn else []
+        for actual, warned in map(observe, [*computes, computed.replay]):
+            assert warned == expected_warnings, build
+            if isinstance(expected, Raised) or isinstance(actual, Raised):
+                assert actual == expected, build
+            else:
+                same(actual, expected, rtol=0, atol=1e-5, msg=lambda text: f"{build}: {text}")  # noqa: B023
         results.append(actual)
     return results
 

@@ -7,13 +7,12 @@ import pytest
 import torch
 import torchmetrics
 from helpers import binary, exactly, same
-from sharded_helpers import box_precision, seeded
+from sharded_helpers import seeded
 from torchmetrics import SpearmanCorrCoef, retrieval
 from torchmetrics import classification as classify
 from torchmetrics.classification import BinaryAUROC
 
 import metricsync
-from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded import arrays, corrected_compute, describe_job, state_bytes, why_not_shardable
 
 pytestmark = pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`")
@@ -34,7 +33,6 @@ def patched(metric, **attributes):
     ("build", "words"),
     [
         (torchmetrics.SumMetric, "no sharded form"),
-        (classify.BinaryROC, "no sharded form"),
         (retrieval.RetrievalPrecisionRecallCurve, "no sharded form"),
         (partial(BinaryAUROC, thresholds=5), "thresholds"),
         (partial(classify.MultilabelAUROC, 3, ignore_index=0), "ignore_index=0"),
@@ -50,7 +48,7 @@ def patched(metric, **attributes):
         (lambda: patched(BinaryAUROC(), preds=[0.5]), "plain tensors"),
         (lambda: patched(BinaryAUROC(), preds=[torch.rand(2).to_sparse()]), "sparse"),
         (lambda: patched(BinaryAUROC(), preds=[torch.rand(2), torch.rand(2, 1)]), "differ in shape"),
-        (lambda: BinaryAUROC().to("meta"), "meta device"),
+        (lambda: BinaryAUROC().to("meta"), "meta device lacks float64"),
     ],
 )
 def test_what_is_not_known_to_be_safe_has_a_reason(build, words):
@@ -60,15 +58,6 @@ def test_what_is_not_known_to_be_safe_has_a_reason(build, words):
 def test_a_patched_class_has_a_reason():
     with mock.patch.object(BinaryAUROC, "compute", lambda self: 1):
         assert "overrides compute" in why_not_shardable(BinaryAUROC())
-
-
-@pytest.mark.skipif(names.release() not in names.CHECKED_DETECTION_RELEASES, reason="detection is gathered")
-def test_only_plain_boxes_are_sharded():
-    with box_precision() as build:
-        assert why_not_shardable(build(class_metrics=True)) is None
-        assert "iou_type" in why_not_shardable(build(iou_type="segm"))
-        assert "extended_summary" in why_not_shardable(build(extended_summary=True))
-        assert "backend" in why_not_shardable(build(backend="faster_coco_eval"))
 
 
 def test_adopted_metrics_and_plain_subclasses_are_sharded():

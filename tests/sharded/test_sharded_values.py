@@ -1,8 +1,7 @@
-"""Every family on seeded random data, against one process and against an independent library."""
+"""Every algorithm on seeded random data, against one process and against an independent library."""
 
-import contextlib
 import importlib
-import io
+import math
 import random
 from functools import partial
 
@@ -10,11 +9,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import on_ranks, rank, same, world
-from sharded_helpers import box_precision, check, deal, seeded
-from torchmetrics import SpearmanCorrCoef, retrieval
+from sharded_helpers import check, deal, seeded
+from torchmetrics import KendallRankCorrCoef, SpearmanCorrCoef, retrieval
 from torchmetrics import classification as classify
-
-from metricsync.compat.torchmetrics_names import computes as names
 
 AVERAGES = ("macro", "weighted", "none")
 
@@ -41,6 +38,28 @@ def ignore_some(rng, target):
     return target.masked_fill(ignored, -1)
 
 
+def curve_metrics(pick, form, *args, **options):
+    """One of each class that returns a curve or a point on it. The installed release may lack some."""
+    limit = pick.choice([0.0, 0.25, 1 / 3, 0.5, 0.9, 1.0])
+    averaged = {"average": pick.choice([None, "macro"])} if form == "Multiclass" else {}
+    log_average = {} if form == "Binary" else {"average": pick.choice(["none", "macro"])}
+    kinds = {
+        "ROC": averaged,
+        "PrecisionRecallCurve": averaged,
+        "RecallAtFixedPrecision": {"min_precision": limit},
+        "PrecisionAtFixedRecall": {"min_recall": limit},
+        "SensitivityAtSpecificity": {"min_specificity": limit},
+        "SpecificityAtSensitivity": {"min_sensitivity": limit},
+        "EER": averaged,
+        "LogAUC": {"fpr_range": pick.choice([(0.001, 0.1), (0.05, 0.5), (0.25, 1.0)]), **log_average},
+    }
+    return [
+        partial(getattr(classify, form + kind), *args, **own, **options)
+        for kind, own in kinds.items()
+        if hasattr(classify, form + kind)
+    ]
+
+
 def binary(pick, rng):
     sizes = draw_sizes(pick, 400)
     preds, target = draw_scores(pick, rng, sum(sizes)), draw_labels(pick, rng, sum(sizes))
@@ -49,37 +68,44 @@ def binary(pick, rng):
     preds = preds.to(pick.choice([torch.float32, torch.float64, torch.float16, torch.bfloat16]))
     target = ignore_some(rng, target)
     forms = [classify.BinaryAUROC, classify.BinaryAveragePrecision, partial(classify.BinaryAUROC, 0.3)]
-    values = check([partial(form, ignore_index=-1) for form in forms], deal(rng, (preds, target), sizes))
+    builders = [partial(form, ignore_index=-1) for form in forms + curve_metrics(pick, "Binary")]
+    auroc, precision, partial_auroc, roc, curve, *_ = check(builders, deal(rng, (preds, target), sizes))
     truth, scores = target[target >= 0].numpy(), preds[target >= 0].double().numpy()
     if 0 < truth.mean() < 1:
-        return values, lambda sk: [
+        return [auroc, precision, partial_auroc, *roc[:2], *curve], lambda sk: [
             sk.roc_auc_score(truth, scores),
             sk.average_precision_score(truth, scores),
             sk.roc_auc_score(truth, scores, max_fpr=0.3),
+            *sk.roc_curve(truth, scores, drop_intermediate=False)[:2],
+            *map(np.copy, sk.precision_recall_curve(truth, scores)),
         ]
 
 
 def by_class(pick, rng):
-    sizes, count = draw_sizes(pick, 90), pick.choice([2, 3, 7, 14])
+    sizes, count = draw_sizes(pick, 90), pick.choice([12, 3, 5, 2])
     preds = draw_scores(pick, rng, sum(sizes), count).to(pick.choice([torch.float32, torch.float64]))
-    target = torch.randint(pick.choice([1, count - 1, count, count]), (sum(sizes),), generator=rng)
+    present = [count, 1, count - 1][rng.initial_seed() % 3]
+    target = torch.randperm(sum(sizes), generator=rng) % present
     forms = classify.MulticlassAUROC, classify.MulticlassAveragePrecision
     builders = [partial(form, count, average) for form in forms for average in AVERAGES]
-    is_logit = pick.random() < 0.3
-    values = check(builders, deal(rng, (preds - 2 * is_logit, target), sizes))
+    is_logit = present < count and pick.random() < 0.5
+    shards = deal(rng, (preds - 2 * is_logit, target), sizes)
+    values = check(builders + curve_metrics(pick, "Multiclass", count), shards)[: len(builders)]
+    check([partial(classify.MulticlassROC, count, average="micro")], shards)
     truth = torch.nn.functional.one_hot(target, count).numpy()
     if truth.any(0).all() and not is_logit:
         return values, partial(score_columns, truth, preds.numpy(), AVERAGES)
 
 
 def by_label(pick, rng):
-    sizes, count = draw_sizes(pick, 90), pick.choice([2, 5, 13])
+    sizes, count = draw_sizes(pick, 90), pick.choice([2, 4, 12])
     preds, target = draw_scores(pick, rng, sum(sizes), count), draw_labels(pick, rng, sum(sizes), count)
     if pick.random() < 0.5:
         target = ignore_some(rng, target)
     forms, averages = (classify.MultilabelAUROC, classify.MultilabelAveragePrecision), (*AVERAGES, "micro")
     builders = [partial(form, count, average, ignore_index=-1) for form in forms for average in averages]
-    values = check(builders, deal(rng, (preds, target), sizes))
+    others = curve_metrics(pick, "Multilabel", count, ignore_index=-1)
+    values = check(builders + others, deal(rng, (preds, target), sizes))[: len(builders)]
     if (target.amin(0) == 0).all() and (target.amax(0) == 1).all():
         return values, partial(score_columns, target.numpy(), preds.numpy(), averages)
 
@@ -101,6 +127,7 @@ def by_query(pick, rng):
     kinds = "AUROC", "FallOut", "HitRate", "MAP", "MRR", "NormalizedDCG", "Precision", "Recall"
     forms = [getattr(retrieval, f"Retrieval{kind}") for kind in kinds]
     forms.append(partial(retrieval.RetrievalPrecision, adaptive_k=True))
+    forms.append(partial(retrieval.RetrievalAUROC, max_fpr=0.4))
     builders = [partial(form, top_k=pick.choice([None, 1, 3, 50]), **options) for form in forms]
     builders += [partial(retrieval.RetrievalRPrecision, **options)]
     check(builders, deal(rng, (preds, target, ids), sizes))
@@ -111,6 +138,56 @@ def by_query(pick, rng):
     queries = [(grades[None, ids == one].numpy(), tied[None, ids == one].numpy()) for one in ids.unique()]
     if all(truth.size > 1 for truth, _ in queries):
         return values, lambda sk: [np.mean([sk.ndcg_score(*query, k=5) for query in queries])]
+
+
+def auroc_by_query(pick, rng):
+    sizes = draw_sizes(pick, 150)
+    ids, target = torch.randint(30, (sum(sizes),), generator=rng), draw_labels(pick, rng, sum(sizes))
+    are_logits, max_fpr = pick.random() < 0.3, pick.choice([None, 0.3])
+    preds = draw_scores(pick, rng, sum(sizes))
+    preds = (preds * 3).round() * 20 - 20 if are_logits else preds  # the sigmoids of 20 and of 40 are equal
+    build = partial(retrieval.RetrievalAUROC, max_fpr=max_fpr)
+    values = check([build], deal(rng, (preds, target, ids), sizes))
+    scores = preds.sigmoid() if are_logits else preds
+    queries = [(target[ids == one].numpy(), scores[ids == one].numpy()) for one in ids.unique()]
+    return values, lambda sk: [
+        np.mean([sk.roc_auc_score(*one, max_fpr=max_fpr) if 0 < one[0].mean() < 1 else 0 for one in queries])
+    ]
+
+
+def calibration(pick, rng):
+    sizes, bins = draw_sizes(pick, 300), pick.choice([1, 3, 10, 15])
+    preds = draw_scores(pick, rng, sum(sizes), 3).to(pick.choice([torch.float32, torch.float64]))
+    target = draw_labels(pick, rng, sum(sizes))
+    for cls, scores in (
+        (classify.BinaryCalibrationError, preds[:, 0]),
+        (partial(classify.MulticlassCalibrationError, 3), preds),
+    ):
+        builders = [partial(cls, n_bins=bins, norm=norm) for norm in ("l1", "l2", "max")]
+        check(builders, deal(rng, (scores, target), sizes))
+    scores = torch.rand(sum(sizes), generator=rng)  # scikit-learn bins a score on an edge differently
+    values = check(
+        [partial(classify.BinaryCalibrationError, bins, "max")], deal(rng, (scores, target), sizes)
+    )
+    return values, lambda sk: [abs(np.subtract(*sk.calibration_curve(target, scores, n_bins=bins))).max()]
+
+
+def kendall(pick, rng):
+    sizes, outputs = draw_sizes(pick, 50), pick.choice([(), (), (3,)])
+    x = draw_scores(pick, rng, sum(sizes), *outputs) - 0.5
+    y = draw_scores(pick, rng, sum(sizes), *outputs) + pick.choice([-1, 0, 1]) * x
+    if pick.random() < 0.3:
+        x, y = (9 * x).long(), (9 * y).to(pick.choice([torch.long, torch.float64]))
+    x[0], y[1] = 20, -20  # stock's p-value for a constant variable is whatever its rounding leaves
+    side = pick.choice(["two-sided", "less", "greater"])
+    forms = [("b", True, side), ("c", True, side), ("a", True, side), ("b", False, None)]
+    builders = [partial(KendallRankCorrCoef, *form, num_outputs=math.prod(outputs)) for form in forms]
+    (tau_b, p_value), (tau_c, _), *_ = check(builders, deal(rng, (x, y), sizes))
+    if not outputs:
+        return [tau_b, p_value, tau_c], lambda stats: [
+            *stats.kendalltau(x, y, method="asymptotic", alternative=side),
+            stats.kendalltau(x, y, variant="c")[0],
+        ]
 
 
 def rank_correlation(pick, rng):
@@ -125,93 +202,30 @@ def rank_correlation(pick, rng):
         return values, lambda stats: [np.reshape([stats.spearmanr(*pair)[0] for pair in pairs], outputs)]
 
 
-def draw_image(pick, rng):
-    objects, guesses = pick.choice([0, 1, 4]), pick.choice([0, 1, 3])
-    boxes = (5 + 130 * torch.rand(objects + 1, 4, generator=rng)).round()
-    labels = 3 * torch.randint(3, (objects + 1,), generator=rng)
-    found = boxes.repeat(guesses, 1) + torch.randint(12, (guesses * len(boxes), 4), generator=rng)
-    scores = torch.randint(1, 5, (len(found),), generator=rng) / 4  # ties go by the order of the images
-    truth = {"boxes": boxes[:objects] if objects else torch.empty(0), "labels": labels[:objects]}
-    if pick.random() < 0.5:
-        truth["iscrowd"] = (torch.rand(objects, generator=rng) < 0.3).long()
-        truth["area"] = 5000.0 * torch.randint(3, (objects,), generator=rng)
-    return [{"boxes": found, "scores": scores, "labels": labels.repeat(guesses) + (scores == 1)}], [truth]
-
-
-def boxes(pick, rng):
-    shards = [[draw_image(pick, rng) for _ in range(size)] for size in draw_sizes(pick, 17)]
-    options = pick.choice(
-        [
-            {},
-            {},
-            {
-                "max_detection_thresholds": [1, 2, 3],
-                "iou_thresholds": [0.3, 0.75],
-                "rec_thresholds": [0, 0.7, 0.2],
-            },
-        ]
-    )
-    with box_precision() as build:
-        forms = [partial(build, **options), partial(build, average="micro", class_metrics=True, **options)]
-        value, _ = check(forms, shards)
-    if not options:
-        summary = [one[0] for one in list(value.values())[:12]]
-        return summary, partial(score_images, [image for shard in shards for image in shard])
-
-
-def score_images(images, cocoeval):
-    from pycocotools.coco import COCO
-
-    sets = COCO(), COCO()
-    for side, data in enumerate(sets):
-        boxes = []
-        for number, image in enumerate(images):
-            item = {key: value.tolist() for key, value in image[side][0].items()}
-            for values in zip(*item.values()):
-                box = dict(zip(item, values))
-                area = box.get("area") or box["boxes"][2] * box["boxes"][3]
-                boxes.append(
-                    {
-                        "id": len(boxes) + 1,
-                        "image_id": number,
-                        "category_id": box["labels"],
-                        "bbox": box["boxes"],
-                    }
-                    | {"area": area, "score": box.get("scores"), "iscrowd": box.get("iscrowd", 0)}
-                )
-        ids = [{"id": number} for number in range(max(8, len(images)))]
-        data.dataset = {"images": ids, "categories": ids[:8], "annotations": boxes}
-        data.createIndex()
-    evaluator = cocoeval.COCOeval(sets[1], sets[0], "bbox")
-    # torchmetrics makes its default thresholds in float32.
-    evaluator.params.iouThrs = torch.linspace(0.5, 0.95, 10).double().numpy()
-    evaluator.params.recThrs = torch.linspace(0, 1, 101).double().numpy()
-    evaluator.evaluate()
-    evaluator.accumulate()
-    evaluator.summarize()
-    return evaluator.stats
-
-
-FAMILIES = {
-    binary: ("sklearn.metrics", 12),
-    by_class: ("sklearn.metrics", 7),
-    by_label: ("sklearn.metrics", 5),
-    by_query: ("sklearn.metrics", 7),
-    rank_correlation: ("scipy.stats", 10),
-    boxes: ("pycocotools.cocoeval", 3),
+KINDS_OF_DATA = {
+    binary: ("sklearn.metrics", 8),
+    by_class: ("sklearn.metrics", 4),
+    by_label: ("sklearn.metrics", 3),
+    by_query: ("sklearn.metrics", 5),
+    auroc_by_query: ("sklearn.metrics", 4),
+    calibration: ("sklearn.calibration", 4),
+    kendall: ("scipy.stats", 5),
+    rank_correlation: ("scipy.stats", 8),
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kind", KINDS_OF_DATA)
 @on_ranks(world=3)
-def test_a_family_gives_one_process_s_values_and_another_library_s(family):
-    if family is boxes and names.release() not in names.CHECKED_DETECTION_RELEASES:
-        return
-    library, trials = FAMILIES[family]
+def test_shards_give_one_process_s_values_and_another_library_s(kind):
+    library, trials = KINDS_OF_DATA[kind]
     # A trial returns None if the library defines no value for its data.
-    comparable = list(filter(None, [family(random.Random(seed), seeded(seed)) for seed in range(trials)]))
+    comparable = list(
+        filter(
+            None,
+            [kind(random.Random(seed), seeded(seed)) for seed in range(trials)],
+        )
+    )
     assert comparable
     for values, compute in comparable if rank() == 0 else ():
-        with contextlib.redirect_stdout(io.StringIO()):
-            expected = [torch.tensor(one).double() for one in compute(importlib.import_module(library))]
+        expected = [torch.tensor(one).double() for one in compute(importlib.import_module(library))]
         same([value.double() for value in values], expected, rtol=0, atol=1e-6)

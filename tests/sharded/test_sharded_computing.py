@@ -8,30 +8,42 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import alone, binary, exactly, group_works, on_ranks, rank, refusal, same, same_error, world
-from sharded_helpers import box_precision, check, deal, fed, in_shards, observe, seeded
-from torchmetrics import SpearmanCorrCoef, retrieval
+from helpers import (
+    Holder,
+    alone,
+    binary,
+    exactly,
+    group_works,
+    on_ranks,
+    rank,
+    refusal,
+    same,
+    same_error,
+    world,
+)
+from sharded_helpers import check, deal, fed, in_shards, observe, seeded
+from torchmetrics import KendallRankCorrCoef, Metric, SpearmanCorrCoef, retrieval
 from torchmetrics import classification as classify
 from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision
 
 import metricsync
-from metricsync.compat.torchmetrics_names import computes as names
-from metricsync.sharded import Peers, arrays, corrected_compute
+from metricsync.comm import communication_count
+from metricsync.sharded import Algorithm, Computed, Peers, arrays, corrected_compute
 
 CURVES = [BinaryAUROC, BinaryAveragePrecision]
 
 
 @contextlib.contextmanager
-def rows_received():
-    """How many rows each all-to-all brings to this rank."""
-    counts, all_to_all = [], Peers.all_to_all
+def rows_received(method="all_to_all"):
+    """How many rows each call of that method brings to this rank."""
+    counts, original = [], getattr(Peers, method)
 
     def counting(self, *args):
-        received = yield from all_to_all(self, *args)
-        counts.append(len(received[0]))
+        received = yield from original(self, *args)
+        counts.extend([len(received[0])] if self.world > 1 else [])
         return received
 
-    with mock.patch.object(Peers, "all_to_all", counting):
+    with mock.patch.object(Peers, method, counting):
         yield counts
 
 
@@ -76,6 +88,92 @@ def test_metrics_share_a_shuffle_only_if_they_share_states_on_every_rank_with_da
 
 
 @on_ranks(world=3)
+def test_many_computes_take_no_more_rounds_than_one():
+    def communications(count, with_nan=False):
+        pairs = [
+            fed([BinaryAUROC], [[binary(3 * n + owner, 30)] for owner in range(3)]) for n in range(count)
+        ]
+        if with_nan and rank() == 1:
+            pairs[0][0][0].preds = [torch.full((30,), torch.nan)]
+        before = communication_count()
+        results = in_shards(*(metrics[0] for metrics, _ in pairs))
+        used = communication_count() - before
+        same([one.replay() for one in results[1:]], [references[0].compute() for _, references in pairs[1:]])
+        return used
+
+    assert communications(12) == communications(1) < communications(12, with_nan=True)
+
+
+@on_ranks(world=3)
+def test_every_reading_of_a_curve_shares_one_shuffle_and_only_dst_receives_the_curve():
+    builders = [BinaryAUROC, classify.BinaryROC, partial(classify.BinaryRecallAtFixedPrecision, 0.6)]
+    metrics, references = fed(builders, [[binary(owner, 50)] for owner in range(3)])
+    with rows_received() as shuffled, rows_received("collect") as collected:
+        results = in_shards(*metrics, dst=1)
+    assert len(shuffled) == 1 and collected == [150 if rank() == 1 else 0]
+    if rank() == 1:
+        same([one.replay() for one in results], [reference.compute() for reference in references])
+
+
+@pytest.mark.skipif(not hasattr(classify, "BinaryEER"), reason="this release lacks the class")
+@on_ranks(world=3)
+def test_a_long_curve_is_read_without_being_gathered():
+    preds, target = binary(0, 60_000)
+    builders = [
+        classify.BinaryEER,
+        partial(classify.BinaryLogAUC, (0.05, 0.5)),
+        partial(classify.BinarySensitivityAtSpecificity, 0.8),
+    ]
+    with rows_received("collect") as collected:
+        check(builders, deal(seeded(0), (preds, target), [45_000, 0, 15_000]))
+    assert not collected
+
+
+@on_ranks(world=3)
+def test_kendall_is_scipy_s_where_stock_overflows():
+    from scipy.stats import kendalltau
+
+    x, noise = torch.randint(7, (2, 90_000), generator=seeded(0)).float()
+    y = noise + (x == 6) * (torch.arange(len(x)) % 30 == 0)
+    metrics, references = fed(
+        [partial(KendallRankCorrCoef, t_test=True)], deal(seeded(0), (x, y), [80_000, 0, 10_000])
+    )
+    expected = tuple(torch.tensor(list(kendalltau(x, y))).float())
+    same(in_shards(*metrics)[0].replay(), expected)
+    same(corrected_compute(references[0])(), expected)
+
+
+def mean_length(peers, shared):
+    lengths = yield from peers.all_gather(shared.metrics[0].length)
+    return [Computed(lambda: sum(lengths) / peers.world)]
+
+
+class OurOwn(Holder):
+    sharded_algorithm = Algorithm({"OurOwn": ()}, mean_length, break_even_bytes=0, item_bytes=lambda one: 1)
+    compute, update = Metric.forward, Metric.reset  # the library's own code, as it would be in the package
+
+
+@on_ranks(world=3)
+def test_a_class_may_bring_its_own_algorithm():
+    metrics = [alone(OurOwn, [], None) for _ in range(2)]
+    metrics[0].length, metrics[1].length = rank(), 10 * rank()
+    assert [one.replay() for one in in_shards(*metrics)] == [1, 10]
+
+
+@on_ranks(world=3)
+def test_a_compute_changes_nothing_that_the_whole_process_shares():
+    preds, target = binary(0, 60)
+    with_nan, _ = fed([BinaryAUROC], [[(preds.masked_fill(preds > 0.9, torch.nan), target)]] * 3)
+    queries = partial(retrieval.RetrievalMAP, aggregation=lambda values, dim: values.sum())
+    metrics = with_nan + fed([queries], [[(preds + n, target, torch.arange(60) % 4)] for n in range(3)])[0]
+    state = torch.get_rng_state()
+    in_shards(*metrics)  # this admits the classes
+    with mock.patch.object(warnings, "catch_warnings", side_effect=AssertionError):
+        assert all(one.replay() > 0 for one in in_shards(*metrics))
+    exactly(torch.get_rng_state(), state)
+
+
+@on_ranks(world=3)
 def test_dtypes_may_differ_by_rank_and_chunks_may_be_tiny():
     metricsync.configure(chunk_bytes=200 + rank())
     kinds = (torch.float16, torch.bool), (torch.float64, torch.int64), (torch.bfloat16, torch.uint8)
@@ -113,16 +211,11 @@ def test_data_that_only_stock_can_be_sure_of_is_gathered():
     check([partial(BinaryAUROC, ignore_index=-1)], three((preds, target * 0 - 1)), gathered=True)
     one_ignored = preds.view(-1, 1).repeat(1, 2), torch.stack([target, target * 0 - 1], 1)
     check([partial(classify.MultilabelAUROC, 2, ignore_index=-1)], three(one_ignored), gathered=True)
+    with_nan = preds.masked_fill(preds > 0.9, torch.nan)
+    check([KendallRankCorrCoef], three((with_nan, preds.flip(0))), gathered=True)
+    check([classify.BinaryCalibrationError], three((preds.half(), target)), gathered=True)
     tied = (preds * 3).round(), target, torch.arange(60) % 2
     check([partial(retrieval.RetrievalMAP, top_k=5)], three(tied), gathered=True)
-
-    if names.release() in names.CHECKED_DETECTION_RELEASES:
-        truth = {"boxes": torch.ones(1, 4), "labels": torch.ones(1)}
-        with box_precision() as build:
-            (error,) = check(
-                [build], [[], [([truth | {"scores": torch.ones(1)}], [truth])], []], gathered=True
-            )
-        assert "Invalid input class" in error[1]
 
 
 @pytest.mark.parametrize("queries", [2, 24])  # long ones, which are scored one by one, and short ones

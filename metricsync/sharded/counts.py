@@ -1,0 +1,223 @@
+"""The counts of true and false positives at each score, from which every curve metric is read.
+
+A column is one binary problem. After the shuffle a rank holds some stretches of the columns' curves, each
+with the counts of all that precedes it. A key is a negated score, so a curve's keys ascend.
+
+Nothing that is done for one stretch waits for an accelerator: no shape depends on the data, and the results
+of all stretches go to the host together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from metricsync.sharded import arrays
+from metricsync.sharded.peers import Peers, Rounds
+from metricsync.sharded.ranges import Shard
+from metricsync.tensors import CPU
+
+_PROBES = 512  # points tried at once in the search along a stretch
+
+
+class Points(NamedTuple):
+    """Points of one column's curve. The counts have torch's default dtype, as in torchmetrics."""
+
+    keys: Tensor
+    true_positives: Tensor
+    false_positives: Tensor
+    positives: int  # in the whole column
+    negatives: int
+
+    # A GPU divides by a Python number inexactly, which would move a point across a user's limit.
+    @property
+    def recall(self) -> Tensor:
+        return self.true_positives / self.true_positives.new_full((), self.positives)
+
+    @property
+    def false_positive_rate(self) -> Tensor:
+        return self.false_positives / self.false_positives.new_full((), self.negatives)
+
+    @property
+    def precision(self) -> Tensor:
+        return self.true_positives / (self.true_positives + self.false_positives)
+
+
+class Steps(NamedTuple):
+    """For each positive of a stretch, the counts at its score, in float64."""
+
+    true_positives: Tensor
+    false_positives: Tensor
+    false_positives_before: Tensor  # without the negatives that have the same score
+
+
+@dataclass(frozen=True)
+class _Series:
+    """The sorted keys of a stretch's positives, or of its negatives.
+
+    The last key stands for `1 + surplus` samples, because scores that equal a cut arrive as a count.
+    """
+
+    keys: Tensor
+    before: int
+    surplus: int
+
+    def count(self, places: Tensor, dtype: torch.dtype) -> Tensor:
+        """How many of the column's samples precede each of these places in `keys`."""
+        if self.surplus:
+            places = places + (places == len(self.keys)) * self.surplus
+        return (places + self.before).to(dtype)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The part of a column's curve that lies in one range of scores."""
+
+    column: int
+    positives: _Series
+    negatives: _Series
+    totals: tuple[int, int]  # the positives and the negatives of the whole column
+
+    @cached_property
+    def steps(self) -> Steps:
+        below, not_above = arrays.search(self.negatives.keys, self.positives.keys)
+        return Steps(
+            self.positives.count(arrays.run_ends(self.positives.keys), torch.float64),
+            self.negatives.count(not_above, torch.float64),
+            self.negatives.count(below, torch.float64),
+        )
+
+    def corners(self) -> Points:
+        """The point at each positive's score. No other point has a better precision at its recall."""
+        counts = (one.to(torch.get_default_dtype()) for one in self.steps[:2])
+        return Points(self.positives.keys, next(counts), next(counts), *self.totals)
+
+    def points_at(self, keys: Tensor) -> Points:
+        places = (arrays.search(series.keys, keys)[1] for series in (self.positives, self.negatives))
+        return self._points(keys, *places)
+
+    def every_point(self) -> Points:
+        """A point for each sample. Of those that share a key, only the last is on the curve."""
+        positives, negatives = self.positives.keys, self.negatives.keys
+        keys = arrays.sort(arrays.join([positives, negatives], positives.dtype, positives.device))
+        places = torch.arange(len(keys), dtype=arrays.index_dtype(sum(self.totals)), device=keys.device)
+        is_positive = torch.zeros_like(places)
+        is_positive.index_fill_(0, arrays.search(negatives, positives)[0] + places[: len(positives)], 1)
+        true_positives = is_positive.cumsum_(0)
+        return self._points(keys, true_positives, places.add_(1).sub_(true_positives))
+
+    def keys_around(self, holds: Callable[[Points], Tensor]) -> Tensor:
+        """Some keys, among them the last before a condition starts to hold and the first two after it."""
+        found = []
+        for keys in (self.positives.keys, self.negatives.keys):
+            first, unknown, last = keys.new_zeros(1, dtype=torch.long), len(keys), len(keys) - 1
+            while unknown:
+                stride = -(-unknown // _PROBES)
+                places = first + torch.arange(stride - 1, unknown, stride, device=keys.device)
+                fails = ~holds(self.points_at(keys.index_select(0, places.clamp_(max=last))))
+                first, unknown = first + stride * fails.sum(), stride - 1
+            if len(keys):
+                following = arrays.search(keys, keys.index_select(0, first.clamp(max=last)))[1]
+                found.append(keys.index_select(0, torch.cat([first - 1, first, following]).clamp_(0, last)))
+        return torch.cat(found)
+
+    def _points(self, keys: Tensor, positive_places: Tensor, negative_places: Tensor) -> Points:
+        dtype = torch.get_default_dtype()
+        counts = self.positives.count(positive_places, dtype), self.negatives.count(negative_places, dtype)
+        return Points(keys, *counts, *self.totals)
+
+
+class Curves:
+    """Every column's curve, spread over the ranks. Its methods are the three ways to read them."""
+
+    def __init__(self, peers: Peers, shard: Shard, score_dtype: torch.dtype) -> None:
+        self.peers, self.score_dtype, self.device = peers, score_dtype, shard.values.device
+        counts = shard.inside + shard.at_cut
+        self.totals = [(positives, negatives) for positives, negatives in counts.sum(1).tolist()]
+        self._stretches = []
+        before, at_cut = (counts.cumsum(1) - counts).tolist(), shard.at_cut.tolist()
+        cuts = shard.cuts.to(self.device)
+        for column, number, by_series in shard.ranges(shard.values):
+            both = []
+            for pieces, earlier, tied in zip(by_series, before[column][number], at_cut[column][number]):
+                pieces += (cuts[column, number : number + 1],) if tied else ()
+                keys = arrays.sort(torch.cat(pieces) if len(pieces) > 1 else pieces[0])
+                both.append(_Series(keys, earlier, max(tied - 1, 0)))
+            if any(len(series.keys) for series in both):
+                self._stretches.append(Stretch(column, both[0], both[1], self.totals[column]))
+
+    def mean_over_positives(self, term: Callable[[Steps, int], Tensor]) -> Rounds[Tensor]:
+        """Each column's mean of a term, on the CPU, or 0 if it has no positive.
+
+        `term` is also given the column's number of negatives.
+        """
+        stretches, sums = [one for one in self._stretches if len(one.positives.keys)], []
+        for stretch in stretches:
+            terms = term(stretch.steps, stretch.totals[1])
+            sums.append((terms.sum() + stretch.positives.surplus * terms[-1]) / stretch.totals[0])
+        own = [one.column for one in stretches], torch.stack(sums).tolist() if sums else []
+        means = [0.0] * len(self.totals)
+        for columns, parts in (yield from self.peers.all_gather(own)):
+            for column, part in zip(columns, parts):
+                means[column] += part
+        return torch.tensor(means, dtype=torch.float64, device=CPU)
+
+    def some_points(self, choose: Callable[[Stretch], Tensor]) -> Rounds[list[Points]]:
+        """Each column's curve on the CPU, cut down to its first point and the keys that are chosen."""
+        tables = []
+        for stretch in self._stretches:
+            keys = torch.cat([stretch.positives.keys[:1], stretch.negatives.keys[:1], choose(stretch)])
+            points = stretch.points_at(arrays.sort(keys))
+            tables.append(torch.stack([one.double() for one in points[:3]]))
+        lengths = [(stretch.column, table.shape[1]) for stretch, table in zip(self._stretches, tables)]
+        own = torch.cat(tables, 1).cpu() if tables else torch.empty(3, 0, dtype=torch.float64, device=CPU)
+        everyone = yield from self.peers.all_gather((lengths, own))
+        keys, *counts = torch.cat([table.cpu() for _, table in everyone], 1)
+        counts = [one.to(torch.get_default_dtype()) for one in counts]
+        return self._by_column([keys, *counts], [lengths for lengths, _ in everyone])
+
+    def all_points(self, columns: Container[int] | None = None) -> Rounds[list[Points]]:
+        """Each column's whole curve, or those columns'. On a rank that needs no values, the list is empty."""
+        stretches = [one for one in self._stretches if columns is None or one.column in columns]
+        parts = [self._no_points(), *(stretch.every_point()[:3] for stretch in stretches)]
+        is_last = [arrays.is_run_end(keys) for keys, _, _ in parts]
+        lengths = torch.stack([mask.count_nonzero() for mask in is_last]).tolist()[1:]
+        fields = arrays.select([torch.cat(field) for field in zip(*parts)], torch.cat(is_last))
+        del parts, is_last
+        own = [(stretch.column, length) for stretch, length in zip(stretches, lengths)]
+        everyone = yield from self.peers.all_gather(own)
+        fields = yield from self.peers.collect(fields)
+        return self._by_column(fields, everyone) if self.peers.needs_values else []
+
+    def _no_points(self) -> tuple[Tensor, Tensor, Tensor]:
+        counts = torch.empty(0, device=self.device)
+        return counts.to(arrays.sorting_dtype(self.score_dtype)), counts, counts
+
+    def _by_column(self, fields: list[Tensor], by_rank: list[list[tuple[int, int]]]) -> list[Points]:
+        """Split all ranks' points, given the column and the length of each rank's stretches."""
+        lengths = [0] * len(self.totals)
+        for column, length in (pair for pairs in by_rank for pair in pairs):
+            lengths[column] += length
+        keys, true_positives, false_positives = (field.split(lengths) for field in fields)
+        return list(map(Points, keys, true_positives, false_positives, *zip(*self.totals)))
+
+
+def area_right_of_step(before: Tensor, after: Tensor, limit: Tensor | float) -> Tensor:
+    """The area that one positive adds to a ROC curve, counted in negatives and up to `limit` of them.
+
+    The curve climbs in a straight line from `before` negatives to `after`, and stays up from there on.
+    """
+    tied, width = after - before, (limit - before).clamp_(min=0)
+    slope = torch.minimum(width, tied)
+    return width - slope + slope * slope / (2 * tied.clamp_(min=1))
+
+
+def standardize(area: Tensor, max_fpr: float) -> Tensor:
+    """McClish's correction of a partial area, which maps chance to 0.5 and a perfect score to 1."""
+    chance = max_fpr**2 / 2
+    return (1 + (area - chance) / (max_fpr - chance)) / 2
