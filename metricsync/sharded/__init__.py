@@ -10,6 +10,7 @@ from metricsync.sharded.eligibility import (
     break_even_bytes,
     corrected_compute,
     describe_job,
+    has_float64,
     state_bytes,
     why_not_shardable,
 )

@@ -20,7 +20,7 @@ from metricsync.sharded.contract import Algorithm, is_out_of_memory
 from metricsync.tensors import CPU
 from metricsync.wire import copy_value
 
-_has_float64 = {CPU: True}
+_float64_by_device = {CPU: True}
 
 
 def why_not_shardable(metric: Metric) -> str | None:
@@ -35,7 +35,7 @@ def why_not_shardable(metric: Metric) -> str | None:
         return "its compute has been replaced on the instance"
     if reason := _why_not_covered(metric, form) or _why_not_states(metric, form.algorithm):
         return reason
-    return None if _can_compute_on(device := device_of(metric)) else f"the {device.type} device lacks float64"
+    return None if has_float64(device := device_of(metric)) else f"the {device.type} device lacks float64"
 
 
 def describe_job(metric: Metric) -> str:
@@ -75,7 +75,7 @@ def _compute_alone(metric: Metric, form: ShardedForm) -> Any:
         if algorithm.corrects_stock:
             return torch.compiler.disable(_compute_alone)(metric, form)
     elif _is_worth_a_shard(metric, algorithm) and not _why_not_covered(metric, form):
-        if _can_compute_on(device := device_of(metric)):
+        if has_float64(device := device_of(metric)):
             return compute_whole(metric)
         if algorithm.corrects_stock and device.type != "meta":
             on_host = {name: copy_value(getattr(metric, name), CPU) for name in algorithm.row_states}
@@ -131,13 +131,13 @@ def _why_not_states(metric: Metric, algorithm: Algorithm) -> str | None:
     return None
 
 
-def _can_compute_on(device: torch.device) -> bool:
+def has_float64(device: torch.device) -> bool:
     """Whether the device holds float64 numbers. Some refuse to allocate them, and others to add them."""
-    if device not in _has_float64:
+    if device not in _float64_by_device:
         try:
-            _has_float64[device] = not torch.ones(1, dtype=torch.float64, device=device).add_(1).is_meta
+            _float64_by_device[device] = not torch.ones(1, dtype=torch.float64, device=device).add_(1).is_meta
         except (RuntimeError, TypeError) as error:
             if is_out_of_memory(error):  # which says nothing of the next time
                 return False
-            _has_float64[device] = False
-    return _has_float64[device]
+            _float64_by_device[device] = False
+    return _float64_by_device[device]

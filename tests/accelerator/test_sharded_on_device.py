@@ -87,7 +87,7 @@ def test_the_other_algorithms_give_one_process_s_values():
 
 
 @on_ranks()
-def test_a_device_is_asked_whether_it_has_float64():
+def test_a_device_is_asked_whether_it_float64_by_device():
     device, _ = join()
     ones, x = torch.ones, torch.arange(3000.0)
 
@@ -100,8 +100,11 @@ def test_a_device_is_asked_whether_it_has_float64():
         metric = SpearmanCorrCoef().to(device)
     metric.update(x.to(device), -x.to(device))
     assert why_not_shardable(metric) is None
-    with mock.patch.dict(eligibility._has_float64), mock.patch.object(torch, "ones", ones_but_no_doubles):
-        del eligibility._has_float64[metric.preds[0].device]
+    with (
+        mock.patch.dict(eligibility._float64_by_device),
+        mock.patch.object(torch, "ones", ones_but_no_doubles),
+    ):
+        del eligibility._float64_by_device[metric.preds[0].device]
         assert why_not_shardable(metric) == "the standin device lacks float64"
         value = corrected_compute(metric)()
     assert value.device == metric.preds[0].device and value.item() == -1

@@ -219,12 +219,7 @@ KINDS_OF_DATA = {
 def test_shards_give_one_process_s_values_and_another_library_s(kind):
     library, trials = KINDS_OF_DATA[kind]
     # A trial returns None if the library defines no value for its data.
-    comparable = list(
-        filter(
-            None,
-            [kind(random.Random(seed), seeded(seed)) for seed in range(trials)],
-        )
-    )
+    comparable = [one for seed in range(trials) if (one := kind(random.Random(seed), seeded(seed)))]
     assert comparable
     for values, compute in comparable if rank() == 0 else ():
         expected = [torch.tensor(one).double() for one in compute(importlib.import_module(library))]
