@@ -1,24 +1,41 @@
-"""Finds out about ranks that have not come: whether they have gone, and if not, where they are."""
+"""What a rank does while a roll call keeps it waiting: look for the others, warn, and in the end give up."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 
 from metricsync import settings
 from metricsync.comm.generation import Generation
 from metricsync.comm.group import Transport
 from metricsync.comm.responder import farewell_key, question_key
-from metricsync.comm.store import JobStore
-from metricsync.errors import by_rank
+from metricsync.comm.round import Round
+from metricsync.comm.store import JobStore, probe_seconds
+from metricsync.comm.topic import Topic
+from metricsync.comm.verdict import LABEL, Log
+from metricsync.errors import by_rank, name_ranks
 
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.1
+_WARN_SECONDS = 30.0
+_GRACE_SECONDS = 5.0  # that the other ranks leave the investigators for publishing the error
+_LONGEST_LABEL = 1000
 _ANSWER_SECONDS = 0.5
 _POLL_SECONDS = 0.02
 _NO_ANSWER = "did not say where it is. It may be frozen, hold the interpreter lock, or have no metric yet."
+_CAUSES = """Likely causes:
+  - The missing rank is slow or is in another collective. If it is only slow, raise \
+metricsync.configure(timeout=...).
+  - It does not make this call. Call it on every rank."""
 
 
 class Absence:
-    """All ranks here are global ranks. Silence is never taken as a sign that a rank has gone."""
+    """Finds out whether ranks have gone, and if not, where they are. Silence is never taken for death.
+
+    All ranks here are global ranks.
+    """
 
     def __init__(self, store: JobStore, generation: Generation, info: Transport) -> None:
         self.ranks = info.ranks
@@ -52,3 +69,70 @@ class Absence:
             store.sleep(_POLL_SECONDS * (1 + len(ranks) / 200))
             answers = dict(map(json.loads, (store.read(key) or b"").splitlines()))
         return "\n" + by_rank((rank, answers.get(rank, _NO_ANSWER)) for rank in ranks)
+
+
+class Wait:
+    """The clock of one roll call. `timeout` is a function because users change a group's timeout."""
+
+    def __init__(self, store: JobStore, absence: Absence, topic: Topic, timeout: Callable[[], float]) -> None:
+        self.topic = topic
+        self._now, self._absence, self._timeout = store.now, absence, timeout
+        self._start = store.now()
+        self._probe_seconds = probe_seconds(len(absence.ranks))  # each probe reads every arrival
+        self._next_probe = self._probe_seconds
+        self._has_warned = False
+
+    def has_expired(self) -> bool:
+        return self._waited() >= self._timeout()
+
+    def reason_to_give_up(self, round_: Round) -> str | None:
+        """Called at each tick of the wait."""
+        waited, timeout = self._waited(), self._timeout()
+        if not _is_investigator(round_.position) and waited < timeout + _GRACE_SECONDS:
+            return None
+        warn_now = not self._has_warned and waited >= min(_WARN_SECONDS, timeout / 3)
+        if not (warn_now or waited >= min(timeout, self._next_probe)):
+            return None
+        log = round_.read_log()
+        if round_.verdict:
+            return None
+        absent = [rank for member, rank in enumerate(self._absence.ranks) if member not in log.arrivals]
+        if gone := self._absence.find_gone(absent):
+            return (
+                f"Stopped waiting for {name_ranks(gone)}, which has died or left the "
+                f"job.\n{self._asked(log)}\nLook for the cause in that rank's log. If it finished early, it "
+                "must make this call too."
+            )
+        # Probing many ranks takes time, which must stay a small part of the wait.
+        self._next_probe = waited + max(self._probe_seconds, 10 * (self._waited() - waited))
+        if waited >= timeout:
+            places = self._absence.locate(absent, round_.prefix)
+            advice = _CAUSES + "".join(f"\n  - {line}" for line in self.topic.advice().splitlines())
+            headline = f"Gave up after {timeout:g} s of waiting for {name_ranks(absent)}."
+            return f"{headline}\n{self._asked(log)}{places}\n{advice}"
+        if warn_now:
+            self._warn(round_, log, absent)
+        return None
+
+    def _waited(self) -> float:
+        return self._now() - self._start
+
+    def _warn(self, round_: Round, log: Log, absent: list[int]) -> None:
+        self._has_warned, label = True, self.topic.label()
+        if self.topic.tag not in log.labels:  # whoever gives up first can then say what this rank wanted
+            round_.append(LABEL, self.topic.tag, label[:_LONGEST_LABEL].encode(errors="backslashreplace"))
+        places = self._absence.locate(absent, round_.prefix)
+        text = "%s has waited %.3g s for %s, and gives up at %g s.%s"
+        logger.warning(text, label, self._waited(), name_ranks(absent), self._timeout(), places)
+
+    def _asked(self, log: Log) -> str:
+        labels = {**log.labels, self.topic.tag: self.topic.label()[:_LONGEST_LABEL]}
+        return by_rank(
+            (self._absence.ranks[member], "asked for " + labels.get(entry.tag, "something else"))
+            for member, entry in sorted(log.arrivals.items())
+        )
+
+
+def _is_investigator(position: int) -> bool:
+    """The first eight ranks to arrive, then the 16th, the 32nd and so on. All would swamp the store."""
+    return position <= 8 or position.bit_count() == 1

@@ -151,7 +151,7 @@ class BackgroundChannel(Channel):
     def _build_gloo(self, device: object) -> None:
         store, info = self.roll_call.store, self.info
         prefix = f"{self.roll_call.generation.prefix}gloo {self.roll_call.commits}"
-        seconds = min(self.timeout(), _CONNECT_SECONDS + len(info.ranks) / 10)
+        seconds = _CONNECT_SECONDS + len(info.ranks) / 10
 
         def build() -> torch_names.Gloo:
             # gloo blocks on this connection until every rank has come.
@@ -162,7 +162,7 @@ class BackgroundChannel(Channel):
 
         building = in_thread("connect", build)
         try:
-            watch(self, lambda: ends_within(building, TICK.total_seconds()), seconds)
+            watch(self, lambda: ends_within(building, TICK.total_seconds()), min(seconds, self.timeout()))
             info.attach(building.result())
         except Exception:
             self._release_peers()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,15 +14,24 @@ import torch
 from torch import Tensor
 
 from metricsync.comm.channel import Channel
+from metricsync.comm.collective import all_gather, all_to_all
 from metricsync.comm.topic import Label
-from metricsync.comm.transport import Fill, Transfer, step_bytes
 from metricsync.tensors import CPU, SMALL_BYTES, allocate, as_bytes, from_bytes, move_small_ones, to_bytes
-from metricsync.wire import Manifest, Message, overlaps, parse_manifest
+from metricsync.wire import ALIGNMENT, Manifest, Message, overlaps, parse_manifest
+
+logger = logging.getLogger(__name__)
 
 # From these sizes on, ranks allocate first and tell each other that it worked. Below the second, the room
 # that each has checked for before its roll call is enough.
 _CONFIRM_HOST_BYTES = 16 * 2**20
 _CONFIRM_DEVICE_BYTES = SMALL_BYTES // 4
+_PROGRESS_SECONDS = 5.0
+# On gloo, sending straight to each peer beats a ring. It needs a connection for each pair of ranks, which
+# NCCL pays for in device memory, so there a transfer has to be large and skewed to be worth it.
+_MOST_DIRECT_RANKS = 16
+_MODEST_BYTES = 32 * 2**20
+
+Fill = Callable[[Tensor, int], None]
 
 
 @dataclass
@@ -65,7 +76,7 @@ class Delivery:
     @property
     def step(self) -> int:
         """The most bytes that a rank sends in one collective."""
-        return step_bytes(self.chunk_bytes, len(self.body_sizes))
+        return max(ALIGNMENT, self.chunk_bytes // len(self.body_sizes) // ALIGNMENT * ALIGNMENT)
 
     def move(self, spare_bytes: int = 0) -> None:
         """Fetch the bodies whole, for `values` and `joined_bodies`.
@@ -106,7 +117,7 @@ class Delivery:
         me = self.channel.info.rank
         with self.allocating(self.gathered_bytes(self.body_sizes)):
             targets = make_targets() if self.receives else []
-            transfer = None if self._has_bodies() else self._prepare_transfer(self.body_sizes, self.dst)
+            transfer = None if self._has_bodies() else _Transfer(self, self.body_sizes, self.dst)
         pieces: Iterable[tuple[int, int, Tensor]] = ()
         if transfer:
             pieces = transfer.run(self.message.fill)
@@ -134,7 +145,7 @@ class Delivery:
         buffers = [torch.empty(0, dtype=torch.uint8, device=CPU)] * len(sizes)
         if in_steps and dst in (None, me):
             buffers = [allocate((size * (rank != me),), torch.uint8, home) for rank, size in enumerate(sizes)]
-        transfer = self._prepare_transfer(sizes, dst)
+        transfer = _Transfer(self, sizes, dst)
 
         def run(fill: Fill) -> list[Tensor]:
             for rank, offset, piece in transfer.run(fill):
@@ -175,9 +186,70 @@ class Delivery:
     def _bodies_on(self, device: torch.device) -> list[Tensor]:
         return [body.to(device) for body in move_small_ones(self._split_bodies(), device)]
 
-    def _prepare_transfer(self, sizes: Sequence[int], dst: int | None) -> Transfer:
-        self.message.prepare_to_fill(self.device)
-        return Transfer(self.channel, self.label, self.device, sizes, self.step, dst)
+
+class _Transfer:
+    """Sends `sizes[r]` bytes from each rank r to the others, or to `dst` alone, in steps planned alike.
+
+    Building it allocates all the staging memory, so that a rank can fail before any collective starts.
+    """
+
+    def __init__(self, delivery: Delivery, sizes: Sequence[int], dst: int | None) -> None:
+        channel, device, step = delivery.channel, delivery.device, delivery.step
+        delivery.message.prepare_to_fill(device)
+        self._channel, self._label = channel, delivery.label
+        self._sizes, self._step, self._dst = sizes, step, dst
+        self._rank, world = channel.info.rank, len(sizes)
+        first = [min(size, step) for size in sizes]
+        padding_is_cheap = dst is None and max(sizes) * world <= 2 * sum(sizes)
+        if device.type == "cpu":
+            self._padded = padding_is_cheap and world > _MOST_DIRECT_RANKS
+        else:
+            self._padded = padding_is_cheap or max(sizes) * world <= _MODEST_BYTES
+        if self._padded:
+            sent, received = max(first), max(first) * world
+        else:
+            sends, receives = self._splits(first)
+            sent, received = sum(sends), sum(receives)
+        with torch.inference_mode(False):  # gloo's threads may not write to inference tensors
+            self._outbox = allocate((sent,), torch.uint8, device)
+            self._inbox = allocate((received,), torch.uint8, device)
+
+    def run(self, fill: Fill) -> Iterator[tuple[int, int, Tensor]]:
+        """Yield each peer's rank, an offset and the bytes there. They last until the next step."""
+        reported = time.monotonic()
+        for offset in range(0, max(self._sizes), self._step):
+            lengths = [min(max(size - offset, 0), self._step) for size in self._sizes]
+            pieces = (self._all_gather if self._padded else self._all_to_all)(fill, offset, lengths)
+            for rank, piece in enumerate(pieces if self._dst in (None, self._rank) else ()):
+                if rank != self._rank and len(piece):
+                    yield rank, offset, piece
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                reported = time.monotonic()
+                moved = sum(min(size, offset + self._step) for size in self._sizes)
+                logger.warning("%s: moved %d of %d MiB.", self._label(), moved >> 20, sum(self._sizes) >> 20)
+
+    def _splits(self, lengths: list[int]) -> tuple[list[int], list[int]]:
+        me, dst = self._rank, self._dst
+        sends = [lengths[me] if rank != me and dst in (None, rank) else 0 for rank in range(len(lengths))]
+        receives = [length if rank != me and dst in (None, me) else 0 for rank, length in enumerate(lengths)]
+        return sends, receives
+
+    def _all_to_all(self, fill: Fill, offset: int, lengths: list[int]) -> Sequence[Tensor]:
+        sends, receives = self._splits(lengths)
+        outbox, inbox = self._outbox[: sum(sends)], self._inbox[: sum(receives)]
+        if len(outbox):
+            copies = outbox.view(-1, lengths[self._rank])
+            fill(copies[0], offset)
+            copies[1:] = copies[0]
+        all_to_all(self._channel, self._label, inbox, outbox, receives, sends)
+        return inbox.split_with_sizes(receives)
+
+    def _all_gather(self, fill: Fill, offset: int, lengths: list[int]) -> Sequence[Tensor]:
+        width = max(lengths)
+        outbox, inbox = self._outbox[:width], self._inbox[: width * len(lengths)]
+        fill(outbox[: lengths[self._rank]], offset)
+        all_gather(self._channel, self._label, inbox, outbox)
+        return [row[:length] for row, length in zip(inbox.view(-1, width), lengths)]
 
 
 def _write(target: Tensor, dtype: torch.dtype, span: slice, data: Tensor) -> None:

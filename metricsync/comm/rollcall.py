@@ -9,13 +9,12 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from metricsync.comm.absence import Absence
+from metricsync.comm.absence import TICK_SECONDS, Absence, Wait
 from metricsync.comm.generation import Generation
 from metricsync.comm.round import Round
 from metricsync.comm.store import JobStore
 from metricsync.comm.topic import Label, Topic
 from metricsync.comm.verdict import ARRIVAL, Verdict
-from metricsync.comm.waiting import TICK_SECONDS, Wait
 from metricsync.errors import SyncTimeoutError, TransportError, VersionError, by_rank
 
 # Ranks compare this in the handshake. Change the number whenever what they exchange afterwards changes.

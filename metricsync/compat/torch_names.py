@@ -138,7 +138,7 @@ def gloo_device(address: str, interface: str) -> object:
 
 
 def make_gloo(store: dist.Store, rank: int, size: int, device: object, seconds: float) -> Gloo:
-    """A bare ProcessGroupGloo. It gets that long to connect, and its caller limits its collectives."""
+    """It gets that long to connect. Older releases, such as 2.4, keep the same limit for each collective."""
     gloo: Any = dist.ProcessGroupGloo
     require(gloo, ["_Options", "_set_default_timeout"], "torch")
     options = gloo._Options()

@@ -37,7 +37,7 @@ def check_as_under_torchrun(port):
 def test_it_finds_the_accelerator_and_its_backend(ranks):
     codes, (output, *_) = zip(*ranks.run(check_as_under_torchrun, free_port(), deadline=120))
     assert codes == (0, 0), output
-    assert f"2 ranks on {standin_backend.NAME}" in output and "30 passed, 0 failed, 0 skipped" in output
+    assert f"2 ranks on {standin_backend.NAME}" in output and "32 passed, 0 failed, 0 skipped" in output
 
 
 FAULTS = {
@@ -48,7 +48,7 @@ FAULTS = {
     accelerator.few_copies_for_a_collection: mock.patch.multiple(
         "metricsync.wire.message", move_small_ones=lambda pieces, device: pieces, _JOINABLE=()
     ),
-    accelerator.no_all_to_all_for_a_modest_state: mock.patch("metricsync.comm.transport._MODEST_BYTES", 0),
+    accelerator.no_all_to_all_for_a_modest_state: mock.patch("metricsync.comm.delivery._MODEST_BYTES", 0),
     accelerator.out_of_memory_fails_every_rank: mock.patch("metricsync.comm.posting.allocate"),
     accelerator.buffers_wait_for_their_stream: mock.patch("metricsync.comm.collective.wait_for_stream"),
 }

@@ -131,7 +131,8 @@ def test_a_failure_on_one_rank_is_one_error_on_all_and_the_next_call_works(ranks
 @on_ranks(deadline=20)
 def test_a_collective_is_held_to_the_timeout_of_its_own_exchange():
     channel, start = background_channel_for(None), background.PrivateTransport.start_all_to_all
-    with mock.patch.object(background, "_CONNECT_SECONDS", 0.8):
+    can_change = hasattr(dist.ProcessGroupGloo, "set_timeout")  # else gloo keeps its time for connecting
+    with mock.patch.object(background, "_CONNECT_SECONDS", 0.8 if can_change else 30):
         check_gather(channel, LARGE)
 
     def start_late(*arguments):
@@ -139,8 +140,7 @@ def test_a_collective_is_held_to_the_timeout_of_its_own_exchange():
         return start(*arguments)
 
     with mock.patch.object(background.PrivateTransport, "start_all_to_all", start_late):
-        if hasattr(dist.ProcessGroupGloo, "set_timeout"):  # before that, gloo kept its time for connecting
-            check_gather(channel, LARGE)
+        check_gather(channel, LARGE)
         with channel.exchanging(TOPIC.label, timeout=0.95):
             assert "did not finish within 0.95 s" in refusal(TransportError, check_gather, channel, LARGE)
     check_gather(channel, LARGE)

@@ -117,7 +117,7 @@ def lose_idle_connections():
     if rank():
         relay.forget()
     # Only the first ranks to arrive read the log while they wait. The others rely on their connection.
-    with mock.patch("metricsync.comm.waiting._is_investigator", return_value=False):
+    with mock.patch("metricsync.comm.absence._is_investigator", return_value=False):
         take_turns_to_be_late(4)
         with mock.patch.object(connections, "_IDLE_SECONDS", 0.5):
             check_gather(channel, SMALL)

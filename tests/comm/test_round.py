@@ -6,12 +6,12 @@ import pytest
 import torch.distributed as dist
 
 from metricsync.comm import round as round_module
+from metricsync.comm.absence import Wait
 from metricsync.comm.generation import Generation
 from metricsync.comm.round import Round
 from metricsync.comm.store import JobStore
 from metricsync.comm.topic import make_topic
 from metricsync.comm.verdict import ARRIVAL
-from metricsync.comm.waiting import Wait
 
 TOPIC = make_topic("a metric", lambda: "a metric")
 

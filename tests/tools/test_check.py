@@ -14,7 +14,7 @@ from metricsync.compat.torch_names import accelerator_type
 from metricsync.exchange.fused import FusedReducer
 from metricsync.tools import check, launch
 
-ALL_WELL = "18 passed, 0 failed, 12 skipped"
+ALL_WELL = "20 passed, 0 failed, 12 skipped"
 
 
 def test_two_torchrun_nodes():

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.testing import assert_close
-from torchmetrics import Metric, SumMetric
+from torchmetrics import CatMetric, Metric, SumMetric
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryROC, MulticlassConfusionMatrix
 
 import metricsync
@@ -78,6 +78,22 @@ def gradients(job: Job) -> None:
     assert_close(mine.grad, torch.full_like(mine, job.world))
 
 
+def async_compute_beside_a_collective(job: Job) -> None:
+    """The last rank joins an all-reduce only once it has its value, so the others' is running all along."""
+    rows = metricsync.wrap(CatMetric(process_group=job.group)).to(job.device)
+    parts = [job.scores_and_labels(rank, 200_000 // job.world + 1)[0] for rank in range(job.world)]
+    rows.update(parts[job.rank])
+    count = torch.ones((), device=job.device)
+    with recorded_collectives() as collectives:
+        future = metricsync.async_compute(rows, reset=True)
+        if job.rank == job.world - 1:
+            future.exception()
+        dist.all_reduce(count, group=job.group)
+        assert_close(future.result(), torch.cat(parts).cpu(), rtol=0, atol=0)
+    assert_close(count.item(), float(job.world))
+    expect(not collectives, "the compute started a collective on the job's process group")
+
+
 def refusal_leaves_the_group_usable(job: Job) -> None:
     matrix = MulticlassConfusionMatrix(3 + job.rank % 2, process_group=job.group).to(job.device)
     metricsync.wrap(matrix).update(*torch.zeros(2, 1, dtype=torch.int64, device=job.device))
@@ -100,5 +116,6 @@ CHECKS = [
     sharded_compute,
     chunked_gathers,
     gradients,
+    async_compute_beside_a_collective,
     refusal_leaves_the_group_usable,
 ]
