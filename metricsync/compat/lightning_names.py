@@ -6,203 +6,237 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree as pytree  # noqa: F401
 from torchmetrics import Metric
 
 from metricsync.compat import require
 from metricsync.compat.python_names import copy_with
 
+Trainer: TypeAlias = Any  # of either package
+
 _PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 
 # Methods of the logger connector.
+BATCH_END = "on_batch_end"  # reads a step's values, after the last of its hooks
 EPOCH_END_REACHED = "epoch_end_reached"  # before any hook of an epoch's end
 EPOCH_END = "on_epoch_end"  # computes whatever the hooks have logged
-# Methods of an evaluation loop, in the order in which it calls them.
+# Methods of a loop's results.
+LOG = "log"  # takes the options of `self.log` as keywords
+ADD_VALUE = "update_metrics"  # called by `log`, once the key has an entry
+READ_VALUES = "metrics"  # behind `trainer.callback_metrics`, the progress bar and the loggers
+# Methods of an evaluation or prediction loop, in the order in which it calls them.
 SET_UP_LOADERS = "setup_data"  # every rank calls it, and it returns early if the loaders are set up already
 OPEN_LOADERS = "reset"  # this and the rest are skipped on a rank whose loaders are all empty
 START_PASS = "on_run_start"
 STEP = "_evaluation_step"
 STORE_OUTPUTS = "_store_dataloader_outputs"  # computes one dataloader's entries
 END_PASS = "on_run_end"
-# A method of the checkpoint connector.
+# Methods of the checkpoint connector.
 DUMP_CHECKPOINT = "dump_checkpoint"
-
-_OPTIONS = (
-    "fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx",
-    "dataloader_idx", "metric_attribute",
-)  # fmt: skip
+RESTORE_WEIGHTS = "restore_model"  # callbacks hear of a checkpoint only in `fit`
+# A method of the data connector.
+ADD_SAMPLER = "_prepare_dataloader"
 
 
-class Logged(NamedTuple):
-    """One rank's entry for one key. It travels as a plain tuple."""
+class LogOptions(NamedTuple):
+    """How a key was logged. All but the last two fields are those of Lightning's `_Metadata`."""
 
-    options: dict[str, Any]
-    reduction: str
+    fx: str
+    name: str
+    prog_bar: bool
+    logger: bool
+    on_step: bool
+    on_epoch: bool
+    enable_graph: bool
+    add_dataloader_idx: bool
+    dataloader_idx: int | None
+    metric_attribute: str | None
+    reduce_fx: str
     sync_dist: bool
-    pending: bool
-    value: float | None  # None if a Metric was logged
-    weight: float
-
-    @property
-    def metric_attribute(self) -> str:
-        return str(self.options["metric_attribute"])
+    is_tensor: bool  # or else a Metric
 
 
-def _distribution(trainer: Any) -> str:
-    package = next(cls for cls in type(trainer).__mro__[::-1] if cls.__name__ == "Trainer").__module__
-    return package.partition(".")[0]
+_METADATA_FIELDS = LogOptions._fields[:-2]
 
 
-def checkpoint_connector(trainer: Any) -> Any:
-    require(trainer, ["_checkpoint_connector"], _distribution(trainer))
-    require(trainer._checkpoint_connector, [DUMP_CHECKPOINT], _distribution(trainer))
+def _package(trainer: Trainer) -> str:
+    """'lightning.pytorch' or 'pytorch_lightning'."""
+    module = next(cls for cls in type(trainer).__mro__[::-1] if cls.__name__ == "Trainer").__module__
+    return module.partition(".trainer")[0]
+
+
+def _require(trainer: Trainer, owner: object, *names: str) -> None:
+    require(owner, names, _package(trainer).partition(".")[0])
+
+
+def _imported(trainer: Trainer, module: str, name: str) -> Any:
+    """A name as one of Lightning's modules sees it."""
+    owner = sys.modules[f"{_package(trainer)}.{module}"]
+    _require(trainer, owner, name)
+    return getattr(owner, name)
+
+
+def _result_class(trainer: Trainer, name: str) -> Any:
+    return _imported(trainer, "trainer.connectors.logger_connector.result", name)
+
+
+def checkpoint_connector(trainer: Trainer) -> object:
+    _require(trainer, trainer, "_checkpoint_connector")
+    _require(trainer, trainer._checkpoint_connector, DUMP_CHECKPOINT, RESTORE_WEIGHTS, "_loaded_checkpoint")
     return trainer._checkpoint_connector
 
 
-def logger_connector(trainer: Any) -> Any:
-    distribution = _distribution(trainer)
-    require(type(trainer), ["_results"], distribution)
-    require(trainer, ["_logger_connector"], distribution)
-    require(trainer._logger_connector, [EPOCH_END_REACHED, EPOCH_END], distribution)
-    module = sys.modules[type(trainer._logger_connector).__module__.rpartition(".")[0] + ".result"]
-    require(module, ["_Metadata", "_ResultMetric", "_Sync"], distribution)
+def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """Empty unless a checkpoint is being restored."""
+    return dict(trainer._checkpoint_connector._loaded_checkpoint)
+
+
+def logger_connector(trainer: Trainer) -> object:
+    _require(trainer, type(trainer), "_results")
+    _require(trainer, trainer, "_logger_connector")
+    _require(trainer, trainer._logger_connector, BATCH_END, EPOCH_END_REACHED, EPOCH_END)
+    _require(trainer, _result_class(trainer, "_ResultCollection"), LOG, ADD_VALUE, READ_VALUES)
+    for name in ("_Metadata", "_ResultMetric", "_Sync"):
+        _result_class(trainer, name)
     return trainer._logger_connector
 
 
-class Results:
-    """The values that the running loop has logged for its epoch."""
+def as_tensors(trainer: Trainer, data: object) -> object:
+    """The first half of `LightningModule.all_gather`: numbers and arrays become tensors on its device."""
+    return _imported(trainer, "core.module", "convert_to_tensors")(data, trainer.lightning_module.device)
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._results = trainer, trainer._results
+
+class Results:
+    """The values that a loop has logged. By default, those of the running loop."""
+
+    def __init__(self, trainer: Trainer, loop: Any = None) -> None:
+        self._trainer, self.raw = trainer, (trainer if loop is None else loop)._results
 
     @property
     def dataloader(self) -> int | None:
         """The loader whose entries are read. None stands for the only one, and for the hooks' entries."""
-        return self._results.dataloader_idx  # type: ignore[no-any-return]
+        return self.raw.dataloader_idx  # type: ignore[no-any-return]
 
     @dataloader.setter
     def dataloader(self, index: int | None) -> None:
-        self._results.dataloader_idx = index
+        self.raw.dataloader_idx = index
 
     def has_values(self) -> bool:
-        return any(True for _ in self._results.valid_items())
+        return any(True for _ in self.raw.valid_items())
 
-    @contextlib.contextmanager
-    def totals_undone(self) -> Iterator[None]:
-        """Put back each logged tensor's total for the epoch. Lightning never adds to one in place."""
+    def options(self, key: str) -> LogOptions:
+        entry = self.raw[key]
+        fields = {name: getattr(entry.meta, name) for name in _METADATA_FIELDS}
+        fields["reduce_fx"] = entry.meta.reduce_fx.__name__
+        return LogOptions(**fields, sync_dist=bool(entry.meta.sync.should), is_tensor=entry.is_tensor)
 
-        def totals() -> dict[str, Any]:
-            entries = self._results.items()
-            return {key: e for key, e in entries if e.is_tensor and e.meta.on_epoch and not e.has_reset}
+    def is_synced_tensor(self, key: str) -> bool:
+        entry = self.raw[key]
+        return bool(entry.is_tensor and entry.meta.sync.should and not entry.meta.sync.rank_zero_only)
 
-        before = {key: entry.metric_state for key, entry in totals().items()}
-        yield
-        for key, entry in totals().items():
-            if key in before:
-                vars(entry).update(before[key])
-            elif entry.meta.sync.should:  # a local value would have nothing left, so it keeps the block's
-                vars(entry).update(
-                    {name: value.to(entry.value.device, copy=True) for name, value in entry._defaults.items()}
-                )
+    def is_logged_on_step(self, key: str) -> bool:
+        return bool(self.raw[key].meta.on_step)
 
-    def shared(self) -> dict[str, Any]:
-        """The entries that cover more than this rank, each with its group."""
+    def group(self, key: str) -> Any:
+        """The key's `sync_dist_group`."""
+        return self.raw[key].meta.sync.group
+
+    def has_data(self, key: str) -> bool:
+        return bool(self.raw[key].update_count)
+
+    def hide(self, key: str) -> None:
+        """Keep an entry from being read until it gets a value."""
+        self.raw[key].has_reset = True
+
+    def add_unsynced(
+        self, add_value: Callable[..., None], key: str, value: Tensor, batch_size: int
+    ) -> Tensor:
+        """Call ADD_VALUE without its all-reduce, and return this rank's value for the step."""
+        entry = self.raw[key]
+        sync = entry.meta.sync
+        reduce, sync._fn = sync._fn, sync.no_op
+        try:
+            add_value(key, value, batch_size)
+        finally:
+            sync._fn = reduce
+        return entry._forward_cache  # type: ignore[no-any-return]
+
+    def synced_for_the_epoch(self) -> dict[str, Any]:
+        """The entries whose value for the epoch covers more than this rank, each with its own group."""
         found = {}
-        for key, entry in self._results.valid_items():
-            sync = entry.meta.sync
-            if entry.meta.on_epoch and not sync.rank_zero_only:
-                if entry.is_tensor and sync.should:
-                    found[key] = sync.group
-                elif not entry.is_tensor and entry.value.sync_on_compute:
-                    found[key] = None
+        for key, entry in self.raw.valid_items():
+            if not entry.meta.on_epoch or entry.meta.sync.rank_zero_only:
+                continue
+            if self.is_synced_tensor(key):
+                found[key] = self.group(key)
+            elif not entry.is_tensor and entry.value.sync_on_compute:
+                found[key] = None
         return found
 
     def is_pending(self, key: str) -> bool:
-        return self._results[key]._computed is None
+        return self.raw[key]._computed is None
 
-    def describe(self, key: str) -> Logged:
-        entry = self._results[key]
-        meta = entry.meta
-        return Logged(
-            options={name: getattr(meta, name) for name in _OPTIONS},
-            reduction=meta.reduce_fx.__name__,
-            sync_dist=bool(meta.sync.should),
-            pending=self.is_pending(key),
-            value=entry.value.item() if entry.is_tensor else None,
-            weight=entry.cumulated_batch_size.item() if entry.is_tensor and meta.is_mean_reduction else 1,
-        )
+    def epoch_value(self, key: str) -> tuple[float, float]:
+        """This rank's own value of a logged tensor, and its weight in a mean."""
+        entry = self.raw[key]
+        if not entry.meta.is_mean_reduction:
+            return entry.value.item(), 1
+        weight = entry.cumulated_batch_size.item()
+        return entry.value.item() / (weight or 1), weight
 
-    def metric(self, key: str, logged: Logged) -> Metric:
+    def metric(self, key: str, options: LogOptions) -> Metric:
         """The Metric behind a key that this rank may not have logged."""
-        if key in self._results and not self._results[key].is_tensor:
-            found: Metric = self._results[key].value
+        if key in self.raw and not self.raw[key].is_tensor:
+            found: Metric = self.raw[key].value
             return found
-        return self._trainer.lightning_module.get_submodule(logged.metric_attribute)  # type: ignore[no-any-return]
+        return self._trainer.lightning_module.get_submodule(options.metric_attribute)  # type: ignore[no-any-return]
 
-    def fix(self, key: str, logged: Logged, value: float | Metric) -> None:
+    def set_epoch_value(self, key: str, options: LogOptions, value: float | Metric) -> None:
         """Give the key its final value, so that reading it needs no other rank."""
-        if key not in self._results:
-            self._results[key] = self._new_entry(logged, value)
-        entry = self._results[key]
+        if (entry := self._synced_entry(key, options, value, None)) is not None:
+            entry._computed = value.compute() if isinstance(value, Metric) else entry.value.new_tensor(value)
+
+    def set_step_value(self, key: str, options: LogOptions, value: float, group: object) -> None:
+        if (entry := self._synced_entry(key, options, value, group)) is not None:
+            entry._forward_cache = entry.value.new_tensor(value)
+
+    def _synced_entry(self, key: str, options: LogOptions, value: float | Metric, group: object) -> Any:
+        """The key's entry, which is made if only other ranks logged it. None if this rank keeps it local."""
+        if key not in self.raw:
+            # Equal to what `log` would build, which refuses a key that comes again with other options.
+            trainer, fields = self._trainer, {name: getattr(options, name) for name in _METADATA_FIELDS}
+            meta = _result_class(trainer, "_Metadata")(**fields)
+            meta.sync = _result_class(trainer, "_Sync")(
+                trainer.strategy.reduce, options.sync_dist, _group=group
+            )
+            entry = _result_class(trainer, "_ResultMetric")(meta, options.is_tensor)
+            self.raw[key] = entry.to(trainer.strategy.root_device)
+            if isinstance(value, Metric):
+                entry.value = value
+        entry = self.raw[key]
         if entry.meta.sync.rank_zero_only or (entry.is_tensor and not entry.meta.sync.should):
-            return
+            return None
         entry.has_reset = False
-        if isinstance(value, Metric):
-            entry._computed = value.compute()
-        else:
-            entry._computed = torch.tensor(value, dtype=entry.value.dtype, device=entry.value.device)
-
-    def _new_entry(self, logged: Logged, value: float | Metric) -> Any:
-        # Equal to what `log` would build, which refuses a key that comes again with other options.
-        module, strategy = sys.modules[type(self._results).__module__], self._trainer.strategy
-        meta = module._Metadata(**logged.options, reduce_fx=logged.reduction)
-        meta.sync = module._Sync(_should=logged.sync_dist, fn=strategy.reduce)
-        entry = module._ResultMetric(meta, not isinstance(value, Metric))
-        if isinstance(value, Metric):
-            entry.value = value
-            return entry
-        return entry.to(strategy.root_device)
+        return entry
 
 
-class EvaluationLoop:
-    """Lightning's loop for validation or for test."""
-
-    def __init__(self, loop: Any) -> None:
-        methods = [SET_UP_LOADERS, OPEN_LOADERS, START_PASS, STEP, STORE_OUTPUTS, END_PASS]
-        require(loop, [*methods, "_max_batches", "_combined_loader"], _distribution(loop.trainer))
-        self.raw = loop
-
-    @property
-    def limits(self) -> list[float]:
-        """How many batches the loop takes from each loader. Setting up the loaders makes a new list."""
-        return self.raw._max_batches  # type: ignore[no-any-return]
-
-    @limits.setter
-    def limits(self, limits: list[float]) -> None:
-        self.raw._max_batches = limits
+class _Loop:
+    def __init__(self, loop: Any, *names: str) -> None:
+        _require(loop.trainer, loop, SET_UP_LOADERS, OPEN_LOADERS, START_PASS, "_combined_loader", *names)
+        self.raw, self._trainer = loop, loop.trainer
 
     @property
     def loaders(self) -> list[Any]:
         return list(self.raw._combined_loader.flattened)
 
-    def count_passes(self) -> int:
-        """How many loaders the loop reads one after another. Other modes read them all at once."""
-        return len(self.loaders) if self.raw._is_sequential else 1
-
-    def reads_one_batch_at_a_time(self) -> bool:
-        trainer = self.raw.trainer
-        step = (
-            trainer.lightning_module.test_step
-            if trainer.testing
-            else trainer.lightning_module.validation_step
+    def _takes_iterator(self, step: str) -> bool:
+        return (
+            "dataloader_iter" in inspect.signature(getattr(self._trainer.lightning_module, step)).parameters
         )
-        return self.raw._is_sequential and "dataloader_iter" not in inspect.signature(step).parameters
-
-    def store_outputs_method(self) -> Callable[[], None]:
-        return getattr(self.raw, STORE_OUTPUTS)  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
     def loaders_replaced(self, loaders: list[Any]) -> Iterator[None]:
@@ -214,27 +248,78 @@ class EvaluationLoop:
         finally:
             combined._flattened = original
 
-
-def evaluation_loop(trainer: Any, stage: str) -> EvaluationLoop | None:
-    if stage == "fit":
-        return EvaluationLoop(trainer.fit_loop.epoch_loop.val_loop)
-    if stage == "predict":
-        return None
-    return EvaluationLoop(trainer.test_loop if stage == "test" else trainer.validate_loop)
-
-
-@contextlib.contextmanager
-def empty_loaders_allowed(trainer: Any, allowed: bool) -> Iterator[None]:
-    module = trainer.lightning_module
-    before = module.allow_zero_length_dataloader_with_multiple_devices
-    module.allow_zero_length_dataloader_with_multiple_devices = before or allowed
-    try:
-        yield
-    finally:
-        module.allow_zero_length_dataloader_with_multiple_devices = before
+    @contextlib.contextmanager
+    def empty_loaders_allowed(self, allowed: bool = True) -> Iterator[None]:
+        module = self._trainer.lightning_module
+        before = module.allow_zero_length_dataloader_with_multiple_devices
+        module.allow_zero_length_dataloader_with_multiple_devices = before or allowed
+        try:
+            yield
+        finally:
+            module.allow_zero_length_dataloader_with_multiple_devices = before
 
 
-def broadcast_buffers_now(trainer: Any) -> None:
+class EvaluationLoop(_Loop):
+    """Lightning's loop for validation or for test."""
+
+    def __init__(self, trainer: Trainer, stage: str) -> None:
+        loops = {
+            "fit": trainer.fit_loop.epoch_loop.val_loop,
+            "validate": trainer.validate_loop,
+            "test": trainer.test_loop,
+        }
+        super().__init__(loops[stage], STEP, STORE_OUTPUTS, END_PASS, "_max_batches", "_results")
+        self.name = "test" if stage == "test" else "validation"  # as in the names of its hooks
+
+    @property
+    def limits(self) -> list[float]:
+        """How many batches the loop takes from each loader. Setting up the loaders makes a new list."""
+        return self.raw._max_batches  # type: ignore[no-any-return]
+
+    @limits.setter
+    def limits(self, limits: list[float]) -> None:
+        self.raw._max_batches = limits
+
+    @property
+    def mode(self) -> str:
+        """That of its CombinedLoader."""
+        return str(self.raw._combined_loader._mode)
+
+    def count_passes(self) -> int:
+        """How many loaders the loop reads one after another. Other modes read them all at once."""
+        return len(self.loaders) if self.mode == "sequential" else 1
+
+    def takes_iterator(self) -> bool:
+        return self._takes_iterator(f"{self.name}_step")
+
+    def mark_last_step(self) -> None:
+        self.raw.batch_progress.is_last_batch = True
+
+
+class PredictionLoop(_Loop):
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer.predict_loop, "_predict_step", "_predictions", "max_batches")
+        _require(trainer, trainer._data_connector, ADD_SAMPLER)
+        self.data_connector: object = trainer._data_connector
+
+    def runs_in_other_processes(self) -> bool:
+        launcher = _imported(self._trainer, "loops.prediction_loop", "_MultiProcessingLauncher")
+        return isinstance(self._trainer.strategy.launcher, launcher)
+
+    def has_writer(self) -> bool:
+        writer = _imported(self._trainer, "callbacks", "BasePredictionWriter")
+        return any(isinstance(callback, writer) for callback in self._trainer.callbacks)
+
+    def takes_iterator(self) -> bool:
+        return self._takes_iterator("predict_step")
+
+    def step(self, batch: object, index: int) -> object:
+        """Run one step with its hooks, and take its output out of the loop's list."""
+        self.raw._predict_step(batch, index, 0, None)
+        return self.raw._predictions[0].pop()
+
+
+def broadcast_buffers_now(trainer: Trainer) -> None:
     """Make the broadcast with which DDP starts its first forward pass after training, if one is due."""
     model = trainer.strategy.model
     if isinstance(model, DistributedDataParallel) and model.will_sync_module_buffers():
@@ -243,7 +328,7 @@ def broadcast_buffers_now(trainer: Any) -> None:
         model.require_forward_param_sync = False
 
 
-def metrics_about_to_be_reset(trainer: Any) -> list[Metric]:
+def metrics_about_to_be_reset(trainer: Trainer) -> list[Metric]:
     """The logged metrics whose epoch a resumed run will not continue."""
     loops = [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
     loops += [trainer.fit_loop.epoch_loop] if trainer.is_last_batch else []

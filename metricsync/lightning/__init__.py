@@ -1,8 +1,9 @@
-"""Exact metrics and logged values under Lightning.
+"""Exact metrics, logged values and predictions under Lightning.
 
 >>> trainer = Trainer(callbacks=[MetricSyncCallback()])
 """
 
 from metricsync.lightning.callback import MetricSyncCallback
+from metricsync.lightning.prediction import predict
 
-__all__ = ["MetricSyncCallback"]
+__all__ = ["MetricSyncCallback", "predict"]

@@ -12,15 +12,18 @@ from typing import Any
 from torch import nn
 
 from metricsync import settings
-from metricsync.adapter import install, wrap
-from metricsync.checkpoint import StagedLoad
+from metricsync.adapter import install, is_uncounted, wrap
 from metricsync.comm import resolve_group
-from metricsync.compat import lightning_names
-from metricsync.lightning import checkpoints
-from metricsync.lightning.discovery import bind_new_metrics
+from metricsync.compat import lightning_names as names
+from metricsync.compat.lightning_names import Trainer
+from metricsync.compat.torchmetrics_names import after_construction
+from metricsync.lightning.checkpoints import SavedStates, restore_persistent_states
+from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, give_group
+from metricsync.lightning.epoch_values import settle
 from metricsync.lightning.evaluation_loop import EvaluationSync
-from metricsync.lightning.logged import settle
+from metricsync.lightning.gathering import route_all_gather
 from metricsync.lightning.shadows import Shadows
+from metricsync.lightning.step_values import StepValues
 
 _PACKAGES = [
     importlib.import_module(f"{name}.callbacks")
@@ -37,18 +40,18 @@ _EPOCH_END_HOOKS = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_ep
 
 
 class MetricSyncCallback(_Callback):  # type: ignore[misc]
-    """Binds the Trainer's metrics, and settles logged values on all ranks before any rank reads them.
+    """Makes a Trainer's metrics and logged values those of one process, on any number of devices.
 
     It works at any position among the callbacks.
 
     Args:
         drop_padding: In validation and test, count every sample once and give every rank as many steps.
-        save_states: Put every rank's metric state in checkpoints, and restore it when `fit` resumes.
+        save_states: Put the states of every metric in checkpoints, and not only those of persistent ones.
         timeout: Seconds to wait for the other ranks while the Trainer runs, as in `metricsync.configure`.
     """
 
     def __init__(
-        self, drop_padding: bool = False, save_states: bool = False, timeout: float | timedelta | None = None
+        self, drop_padding: bool = True, save_states: bool = False, timeout: float | timedelta | None = None
     ) -> None:
         for name, value in (("drop_padding", drop_padding), ("save_states", save_states)):
             if not isinstance(value, bool):
@@ -57,84 +60,95 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         self.timeout = None if timeout is None else settings.checked_timeout(timeout)
         self._shadows = Shadows()
         self._evaluation: EvaluationSync | None = None
-        self._loading: StagedLoad | None = None
+        self._states = SavedStates(save_states, self.timeout)
         self._undo: list[Callable[[], object]] = []
-        self._warned: set[str] = set()
 
     @property
     def in_filler_step(self) -> bool:
-        """Whether the running step is on a filler batch, whose outputs your own lists should leave out."""
-        return self._evaluation is not None and self._evaluation.in_filler_step
+        """Whether the running step's samples do not count, so that your own lists should leave them out."""
+        return is_uncounted()
 
-    def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: nn.Module, stage: str) -> None:
         self._end_run()
-        if self.timeout is not None:
+        names.logger_connector(trainer)  # checks Lightning's names, on one device too
+        if self.timeout is not None:  # it is meant for the user's own computes too, on any group
             self._undo.append(functools.partial(settings.configure, timeout=settings.current.timeout))
             settings.configure(timeout=self.timeout)
         self._undo.append(install().uninstall)  # for metrics that are made and used between two searches
+        if (group := data_parallel_group(trainer)) is not None:
+            self._undo.append(after_construction(functools.partial(give_group, group)))
         wrap(pl_module)
         bind_new_metrics(trainer)
-        checkpoints.keep_bindings_out_of_checkpoints(trainer)
+        if stage == "fit":
+            self._states = SavedStates(self.save_states, self.timeout)
+            if monitor := _first_monitor(trainer):
+                self._shadows.before(monitor, "on_train_epoch_end", self._states.note_epoch_end)
+        else:
+            connector = names.checkpoint_connector(trainer)
+            self._shadows.after(connector, names.RESTORE_WEIGHTS, restore_persistent_states, trainer)
+        self._states.attach(trainer)
+        if trainer.world_size > 1 and resolve_group(None) is not None:
+            route_all_gather(trainer, self._shadows)
+            if stage != "predict":
+                self._settle_logged_values(trainer, stage)
 
-        connector, shadows = lightning_names.logger_connector(trainer), self._shadows
-        shadows.around(
-            connector, lightning_names.EPOCH_END_REACHED, functools.partial(self._end_epoch, trainer)
-        )
-        shadows.before(connector, lightning_names.EPOCH_END, self._settle, trainer, "after an epoch's hooks")
-        # Earlier callbacks may log more, and only rank 0's bar reads it. A rank without a bar settles here.
-        for hook in _EPOCH_END_HOOKS:
-            shadows.before(trainer.progress_bar_callback or self, hook, self._settle, trainer, f"in {hook}")
-        if monitors := [callback for callback in trainer.callbacks if isinstance(callback, _MONITORS)]:
-            shadows.before(
-                monitors[0], _EPOCH_END_HOOKS[0], self._settle, trainer, "before they are monitored"
-            )
-        loop = lightning_names.evaluation_loop(trainer, stage)
-        if loop is not None and trainer.world_size > 1 and resolve_group(None) is not None:
-            self._evaluation = EvaluationSync(trainer, loop, self.drop_padding, self._warned)
-            self._evaluation.attach(shadows)
-
-    def teardown(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: nn.Module, stage: str) -> None:
         self._end_run()
 
-    def on_exception(self, trainer: Any, pl_module: nn.Module, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: nn.Module, exception: BaseException) -> None:
         self._end_run()
 
-    def on_fit_start(self, trainer: Any, pl_module: nn.Module) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: nn.Module) -> None:
         bind_new_metrics(trainer)  # the module's own `setup` runs after ours
 
     on_validation_start = on_test_start = on_predict_start = on_predict_epoch_end = on_fit_start
 
     def on_validation_batch_start(
-        self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: nn.Module, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if batch_idx == 0:  # every hook of the epoch's start has run
             bind_new_metrics(trainer)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
-    def on_train_batch_start(self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int) -> None:
-        if batch_idx == 0 or self._loading:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: nn.Module, batch: object, batch_idx: int
+    ) -> None:
+        if batch_idx == 0 or self._states.is_loading:
             bind_new_metrics(trainer)
-        if self._loading:
-            loading, self._loading = self._loading, None
-            checkpoints.finish_loading(trainer, loading)
+            self._states.finish_loading(trainer)
+            self._states.note_resets(trainer, next_epoch_has_begun=True)
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: nn.Module, checkpoint: dict[str, Any]) -> None:
-        if self.save_states:
-            checkpoints.add_states(trainer, checkpoint, self.timeout)
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: nn.Module, outputs: object, batch: object, batch_idx: int
+    ) -> None:
+        if trainer.is_last_batch:
+            self._states.note_last_batch(trainer)
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: nn.Module, checkpoint: dict[str, Any]) -> None:
-        # `validate` and `test` take the weights from a checkpoint, and must count their own data alone.
-        if self.save_states and trainer.state.fn == "fit":
-            self._loading = checkpoints.start_loading(trainer, checkpoint)
+    def on_train_end(self, trainer: Trainer, pl_module: nn.Module) -> None:
+        self._states.note_resets(trainer, next_epoch_has_begun=False)
 
-    def _end_epoch(self, trainer: Any, method: Callable[[], None]) -> None:
-        method()
-        if trainer.training:
-            bind_new_metrics(trainer)
-            settle(trainer, "at the end of a training epoch")
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: nn.Module, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":
+            self._states.start_loading(trainer, checkpoint)
 
-    def _settle(self, trainer: Any, moment: str) -> None:
+    def _settle_logged_values(self, trainer: Trainer, stage: str) -> None:
+        """Arrange for it to happen before any rank reads them."""
+        connector, shadows = names.logger_connector(trainer), self._shadows
+        self._evaluation = EvaluationSync(trainer, stage, self.drop_padding)
+        self._evaluation.attach(shadows)
+        if stage == "fit":
+            steps = StepValues(trainer, trainer.fit_loop.epoch_loop, "train")
+            steps.attach(shadows)
+            shadows.after(connector, names.EPOCH_END_REACHED, _end_training_epoch, trainer, steps)
+        shadows.before(connector, names.EPOCH_END, self._settle, trainer, "after an epoch's hooks")
+        # Earlier callbacks may log more, and only rank 0's bar reads it. A rank without a bar settles here.
+        for hook in _EPOCH_END_HOOKS:
+            shadows.before(trainer.progress_bar_callback or self, hook, self._settle, trainer, f"in {hook}")
+        if monitor := _first_monitor(trainer):
+            shadows.before(monitor, "on_train_epoch_end", self._settle, trainer, "before they are monitored")
+
+    def _settle(self, trainer: Trainer, moment: str) -> None:
         if self._evaluation is not None and not trainer.training:
             self._evaluation.settle(moment)
         else:
@@ -142,6 +156,18 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
 
     def _end_run(self) -> None:
         self._shadows.restore()
-        self._evaluation = self._loading = None
+        self._evaluation = None
         while self._undo:
             self._undo.pop()()
+
+
+def _first_monitor(trainer: Trainer) -> object:
+    """The hooks of these callbacks end a training epoch, after the module's."""
+    return next((callback for callback in trainer.callbacks if isinstance(callback, _MONITORS)), None)
+
+
+def _end_training_epoch(trainer: Trainer, steps: StepValues) -> None:
+    if trainer.training:
+        steps.finish()
+        bind_new_metrics(trainer)
+        settle(trainer, "at the end of a training epoch")

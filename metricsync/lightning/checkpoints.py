@@ -1,91 +1,191 @@
-"""Metrics in Lightning's checkpoints: every rank's states on request, and never a class of ours."""
+"""Metrics in Lightning's checkpoints: every rank's states, and never a class of ours."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-from metricsync import settings
+from torchmetrics import Metric, MetricCollection
+
 from metricsync.adapter import without_bindings
 from metricsync.checkpoint import StagedLoad, save_states
-from metricsync.compat import lightning_names
+from metricsync.comm import channel_for, resolve_group
+from metricsync.compat import lightning_names as names
+from metricsync.compat.lightning_names import Trainer
+from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import StateError, SyncError, name_some
 from metricsync.lightning.discovery import holders_of
-from metricsync.search import find_metrics, metrics_in
+from metricsync.matching import share
+from metricsync.search import Found, find_metrics, metrics_in
 
 STATES_KEY = "metric_states"
-# A save cannot know whether the other ranks are making it too, so it waits only so many seconds for them.
-_PATIENCE_AFTER_AN_EXCEPTION = 3.0
-_PATIENCE_OF_THE_WRITER = 10.0
+RESETS_KEY = "metrics_reset_between_epochs"
+_SECONDS_AFTER_AN_EXCEPTION = 3.0  # the other ranks may not be saving at all
+
+Checkpoint = dict[str, Any]
 
 
-def keep_bindings_out_of_checkpoints(trainer: Any) -> None:
-    """A metric among the hyperparameters is pickled whole, and must load where metricsync is not installed.
+class SavedStates:
+    """Saves and restores the states of the persistent metrics, or with `every_metric` those of all.
 
-    This outlasts the run, as the bindings do. A callback's hook would miss saves with weights_only=True.
+    A run that resumes from an epoch's last batch skips the hooks between that epoch and the next. So this
+    watches which metrics those hooks reset, and on a last batch saves them empty.
     """
-    connector = lightning_names.checkpoint_connector(trainer)
-    dump = getattr(connector, lightning_names.DUMP_CHECKPOINT)
-    if getattr(dump, "func", None) is not _dump_without_bindings:
-        vars(connector)[lightning_names.DUMP_CHECKPOINT] = functools.partial(_dump_without_bindings, dump)
+
+    def __init__(self, every_metric: bool, timeout: float | None) -> None:
+        self._every_metric, self._timeout = every_metric, timeout
+        # These are sets of paths.
+        self._reset_between_epochs: set[str] = set()
+        self._had_data: set[str] = set()  # after the latest epoch's last batch
+        self._saved_with_data: set[str] = set()  # on that batch
+        self._epoch_has_ended = False
+        self._loading: StagedLoad | None = None
+
+    def attach(self, trainer: Trainer) -> None:
+        """This outlasts the run, as the bindings do. A callback's hook would miss weights_only=True."""
+        connector = names.checkpoint_connector(trainer)
+        dump = getattr(connector, names.DUMP_CHECKPOINT)
+        if getattr(dump, "func", None) is SavedStates._dump:  # that of an earlier run
+            dump = dump.args[-1]
+        vars(connector)[names.DUMP_CHECKPOINT] = functools.partial(SavedStates._dump, self, trainer, dump)
+
+    def note_last_batch(self, trainer: Trainer) -> None:
+        self._had_data = _paths_with_data(_metrics(trainer, self._every_metric))
+
+    def note_epoch_end(self) -> None:
+        """The module's hook has run, and a resumed run will start the next epoch with all of its own."""
+        self._epoch_has_ended = True
+
+    def note_resets(self, trainer: Trainer, next_epoch_has_begun: bool) -> None:
+        reset = self._had_data - _paths_with_data(_metrics(trainer, self._every_metric))
+        if next_epoch_has_begun:  # or else the hooks of an epoch's start have not had their turn
+            self._reset_between_epochs -= self._had_data
+        self._reset_between_epochs |= reset
+        if carried := sorted(reset & self._saved_with_data):
+            warnings.warn(
+                f"The checkpoint of this epoch's last batch holds {name_some(list(map(repr, carried)))}, "
+                "which was reset afterwards. A run that resumes from it skips that reset. Resume from a "
+                "later checkpoint, or save at the epoch's end.",
+                stacklevel=2,
+            )
+        self._had_data, self._saved_with_data, self._epoch_has_ended = set(), set(), False
+
+    def _dump(self, trainer: Trainer, dump: Callable[..., Checkpoint], *args: Any, **kwargs: Any) -> object:
+        checkpoint = dump(*args, **kwargs)
+        is_weights_only = "optimizer_states" not in checkpoint
+        every_metric = self._every_metric and not is_weights_only
+        found = _metrics(trainer, every_metric)
+        # A Trainer on one device of a larger job saves without the other ranks.
+        if every_metric or (found and (trainer.world_size > 1 or resolve_group(None) is None)):
+            try:
+                checkpoint |= self._gather(trainer, found)
+            except SyncError as error:
+                every_rank_came = isinstance(error, StateError) and not trainer.interrupted
+                if every_rank_came:
+                    raise
+                warnings.warn(
+                    "This checkpoint is saved without the metrics' states, because not every rank could add "
+                    f"its own: {str(error).splitlines()[0]}",
+                    stacklevel=2,
+                )
+        # A metric among the hyperparameters is pickled whole, and must load without metricsync.
+        return without_bindings(checkpoint)
+
+    def _gather(self, trainer: Trainer, found: list[Found]) -> Checkpoint:
+        timeout, label = self._timeout, "saving a checkpoint"
+        if trainer.interrupted:
+            timeout = min(timeout or _SECONDS_AFTER_AN_EXCEPTION, _SECONDS_AFTER_AN_EXCEPTION)
+        with contextlib.ExitStack() as stack:
+            for group in {None, *(getattr(one.module, "process_group", None) for one in found)}:
+                if channel := channel_for(group):
+                    stack.enter_context(channel.exchanging(lambda: label, timeout))
+            # A rank on which a metric had no data has not seen that it is reset.
+            told = share(channel_for(None), label, lambda: self._reset_between_epochs)
+            reset_between_epochs = set[str]().union(*told.values())
+            # Lightning saves before it resets the logged metrics of a finished epoch, and not on resuming.
+            logged = names.metrics_about_to_be_reset(trainer)
+            as_if_reset = {id(inner) for metric in logged for inner in metrics_in(metric)}
+            if trainer.training and trainer.is_last_batch and not self._epoch_has_ended:
+                as_if_reset |= {id(one.module) for one in found if one.path in reset_between_epochs}
+                kept = [one for one in found if id(one.module) not in as_if_reset]
+                self._saved_with_data |= _paths_with_data(kept)
+            states = save_states(found, as_if_reset)
+        return {STATES_KEY: states, RESETS_KEY: sorted(reset_between_epochs)}
+
+    @property
+    def is_loading(self) -> bool:
+        return self._loading is not None
+
+    def start_loading(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        """Load the states of the metrics that exist by now. The others' are kept for when they are made."""
+        if STATES_KEY in checkpoint:
+            self._reset_between_epochs = set(checkpoint.get(RESETS_KEY, ()))
+            self._loading = StagedLoad(checkpoint[STATES_KEY])
+            self._load(trainer, self._loading)
+        elif self._every_metric or (trainer.world_size > 1 and _metrics(trainer, every_metric=False)):
+            warnings.warn(
+                "The checkpoint has no metric states, so the metrics start from what they hold now. For a "
+                "persistent metric that is rank 0's state, on every rank. The checkpoint was saved without "
+                "this callback, without save_states=True, or by one rank alone.",
+                stacklevel=2,
+            )
+
+    def finish_loading(self, trainer: Trainer) -> None:
+        load, self._loading = self._loading, None
+        if load is None:
+            return
+        holders, facts = self._load(trainer, load), []
+        if self._every_metric and (unclaimed := load.unclaimed()):
+            facts.append(f"its states of {name_some(unclaimed)} are dropped, as no such metric exists yet")
+        if unsaved := load.unsaved(holders):
+            facts.append(f"it has no state for {name_some(unsaved)}")
+        if facts:
+            warnings.warn(f"The checkpoint is of other metrics: {', and '.join(facts)}.", stacklevel=2)
+
+    def _load(self, trainer: Trainer, load: StagedLoad) -> dict[str, Any]:
+        """Returns the holders that it has loaded into."""
+        if self._every_metric:
+            load.load_into(holders := holders_of(trainer))
+            return holders
+        metrics = {one.path: one.module for one in _metrics(trainer, every_metric=False)}
+        holders = {path: metric for path, metric in metrics.items() if isinstance(metric, Metric)}
+        others = [
+            (metric, name, getattr(metric, name))
+            for holder in holders.values()
+            for metric in metrics_in(holder)
+            for name in tm_state.own_defaults(metric).keys() - tm_state.persistent_states(metric)
+        ]
+        load.load_into(holders)
+        for metric, name, value in others:  # as on stock, a state that is not persistent stays as it was
+            setattr(metric, name, value)
+        return holders
 
 
-def _dump_without_bindings(dump: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return without_bindings(dump(*args, **kwargs))
+def restore_persistent_states(trainer: Trainer) -> None:
+    """`validate`, `test` and `predict` restore only the weights, of which persistent states are a part."""
+    if checkpoint := names.loaded_checkpoint(trainer):
+        SavedStates(every_metric=False, timeout=None).start_loading(trainer, checkpoint)
 
 
-def add_states(trainer: Any, checkpoint: dict[str, Any], timeout: float | None) -> None:
-    """Add every rank's states or, if some rank does not come, warn and let the save go on without them."""
-    # Lightning saves before it resets the logged metrics of a finished epoch, and not again on resuming.
-    finished = lightning_names.metrics_about_to_be_reset(trainer)
-    as_if_reset = {id(inner) for metric in finished for inner in metrics_in(metric)}
-    configured = settings.current.timeout
-    settings.configure(timeout=_patience(trainer, timeout))
-    try:
-        checkpoint[STATES_KEY] = save_states(find_metrics(holders_of(trainer)), as_if_reset)
-    except SyncError as error:
-        if isinstance(error, StateError) and not trainer.interrupted:  # every rank came, and raises this
-            raise
-        warnings.warn(
-            "This checkpoint is saved without the metrics' states, because not every rank could add its "
-            f"own: {str(error).splitlines()[0]}",
-            stacklevel=2,
-        )
-    finally:
-        settings.configure(timeout=configured)
+def _metrics(trainer: Trainer, every_metric: bool) -> list[Found]:
+    """All that the search finds, or only the persistent metrics and the collections that hold one."""
+    found = find_metrics(holders_of(trainer))
+    return found if every_metric else [one for one in found if _is_persistent(one.module)]
 
 
-def _patience(trainer: Any, timeout: float | None) -> float | None:
-    configured = settings.current.timeout
-    if trainer.interrupted:
-        return min(_PATIENCE_AFTER_AN_EXCEPTION, timeout or configured or _PATIENCE_AFTER_AN_EXCEPTION)
-    if trainer.is_global_zero:
-        return timeout or min(_PATIENCE_OF_THE_WRITER, configured or _PATIENCE_OF_THE_WRITER)
-    return timeout or configured  # these ranks would wait for the writer in Lightning's barrier anyway
+def _is_persistent(module: object) -> bool:
+    if isinstance(module, MetricCollection):
+        return any(map(_is_persistent, metrics_in(module)))
+    return isinstance(module, Metric) and bool(tm_state.persistent_states(module))
 
 
-def start_loading(trainer: Any, checkpoint: dict[str, Any]) -> StagedLoad | None:
-    """Load the states of the metrics that exist by now. The others' are kept for when they are made."""
-    if STATES_KEY not in checkpoint:
-        warnings.warn(
-            "The checkpoint has no metric states, so the metrics start from what they hold now. It was saved "
-            "without save_states=True, or by one rank alone.",
-            stacklevel=2,
-        )
-        return None
-    load = StagedLoad(checkpoint[STATES_KEY])
-    load.load_into(holders_of(trainer))
-    return load
-
-
-def finish_loading(trainer: Any, load: StagedLoad) -> None:
-    holders = holders_of(trainer)
-    load.load_into(holders)
-    facts = []
-    if unclaimed := load.unclaimed():
-        facts.append(f"its states of {name_some(unclaimed)} are dropped, as no such metric exists yet")
-    if unsaved := load.unsaved(holders):
-        facts.append(f"it has no state for {name_some(unsaved)}")
-    if facts:
-        warnings.warn(f"The checkpoint is of other metrics: {', and '.join(facts)}.", stacklevel=2)
+def _paths_with_data(found: list[Found]) -> set[str]:
+    for one in found:
+        if isinstance(one.module, MetricCollection):
+            tm_state.link_compute_groups(one.module)
+    return {
+        one.path for one in found if isinstance(one.module, Metric) and tm_state.count_updates(one.module)
+    }

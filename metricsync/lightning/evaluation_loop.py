@@ -2,46 +2,61 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+from metricsync.adapter import uncounted
 from metricsync.comm import channel_for
 from metricsync.compat import lightning_names as names
-from metricsync.data import Lockstep, count_batches, count_padding
-from metricsync.errors import MismatchError, by_rank
-from metricsync.lightning.discovery import bind_new_metrics
-from metricsync.lightning.logged import refuse_synced_values, settle
-from metricsync.lightning.padding import LoaderInLockstep, uncounted
+from metricsync.compat.lightning_names import Trainer
+from metricsync.compat.torchmetrics_names.states import updates_undone
+from metricsync.data import Epoch, count_padding, is_stream, length_of
+from metricsync.errors import MismatchError, StateError, by_rank
+from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, unbound_metrics
+from metricsync.lightning.epoch_values import refuse_synced_values, settle
 from metricsync.lightning.shadows import Shadows
+from metricsync.lightning.step_values import StepValues
 from metricsync.matching import share
+from metricsync.wire import record
+
+
+@record
+class LoaderLength(NamedTuple):
+    """One loader on one rank."""
+
+    batches: float  # how many Lightning means to take, or infinity if it cannot tell
+    is_stream: bool  # its length, if it has one, is only an estimate
 
 
 class EvaluationSync:
     """Shadows the methods of one evaluation loop, for one run of the Trainer on several ranks."""
 
-    def __init__(
-        self, trainer: Any, loop: names.EvaluationLoop, drop_padding: bool, warned: set[str]
-    ) -> None:
-        self._trainer, self._loop, self._drop_padding, self._warned = trainer, loop, drop_padding, warned
+    def __init__(self, trainer: Trainer, stage: str, drop_padding: bool) -> None:
+        self._trainer, self._drop_padding = trainer, drop_padding
+        self._loop, self._group = names.EvaluationLoop(trainer, stage), data_parallel_group(trainer)
+        self._step_values = StepValues(trainer, self._loop.raw, self._loop.name)
+        self._store_outputs: Callable[[], None] = getattr(self._loop.raw, names.STORE_OUTPUTS)
+        self._longest: list[float] = []  # each loader's batches, on the rank that has most
         self._absent: list[int] = []  # ranks with no batch at all, on which Lightning skips the loop
         self._may_be_empty = False  # some rank may have no batch from some loader
-        self._lengths: list[int | None] = []  # of each loader, on the rank where it is longest
-        self._in_lockstep: list[LoaderInLockstep] = []
-        self._finished = 0  # how many loaders have been settled in this pass
+        self._has_warned = False
+        # These are about the running pass.
+        self._is_filler = self._is_last_step = False  # of the latest batch
+        self._finished = 0  # how many loaders have been settled
         self._visited: set[int] = set()
-        self._store_outputs = loop.store_outputs_method()
-        self.in_filler_step = False
 
     def attach(self, shadows: Shadows) -> None:
         loop = self._loop.raw
+        self._step_values.attach(shadows)
         shadows.around(loop, names.SET_UP_LOADERS, self._set_up_loaders)
         shadows.around(loop, names.OPEN_LOADERS, self._open_loaders)
-        shadows.around(loop, names.START_PASS, self._start_pass)
+        shadows.after(loop, names.START_PASS, self._start_pass)
         shadows.around(loop, names.STEP, self._step)
         # Lightning ends only the loaders that gave this rank a batch, so we end them all ourselves.
-        shadows.around(loop, names.STORE_OUTPUTS, _skip)
+        shadows.replace(loop, names.STORE_OUTPUTS, lambda: None)
         shadows.before(loop, names.END_PASS, self._finish_all_loaders)
 
     def settle(self, moment: str) -> None:
@@ -52,90 +67,120 @@ class EvaluationSync:
 
     def _set_up_loaders(self, method: Callable[[], None]) -> None:
         before = self._loop.limits
-        with names.empty_loaders_allowed(self._trainer, self._drop_padding):
+        with self._loop.empty_loaders_allowed(self._drop_padding):
             method()
         if self._loop.limits is before:
             return
         # Lightning has just met every rank in a barrier, so every rank is here.
-        told = share(channel_for(None), "Lightning's evaluation loaders", self._describe_loaders)
-        limits = {rank: own for rank, (own, _) in told.items()}
-        if len(set(map(len, limits.values()))) > 1:
-            facts = by_rank((rank, f"{len(own)} loaders") for rank, own in limits.items())
+        told = share(channel_for(self._group), "Lightning's evaluation loaders", self._describe_loaders)
+        if len(set(map(len, told.values()))) > 1:
+            facts = by_rank((rank, f"{len(own)} loaders") for rank, own in told.items())
             raise MismatchError(f"The ranks' evaluation loaders differ:\n{facts}\nGive each rank as many.")
+        by_loader = list(zip(*told.values()))
+        self._longest = [max(one.batches for one in lengths) for lengths in by_loader]
         if self._uses_lockstep():
-            self._loop.limits = [max(column) for column in zip(*limits.values())]
-            columns = zip(*(lengths for _, lengths in told.values()))
-            self._lengths = [None if None in column else max(column) for column in columns]
+            # A stream that claims to be empty is read too.
+            self._loop.limits = [
+                longest or (math.inf if any(one.is_stream for one in lengths) else 0)
+                for longest, lengths in zip(self._longest, by_loader)
+            ]
             self._absent, self._may_be_empty = [], False
         else:
-            self._absent = [rank for rank, own in limits.items() if not sum(own)]
-            self._may_be_empty = any(None in lengths or 0 in lengths for _, lengths in told.values())
+            self._check_padding()
+            self._absent = [rank for rank, own in told.items() if not any(one.batches for one in own)]
+            every_length = (one for lengths in by_loader for one in lengths)
+            self._may_be_empty = any(one.is_stream or not one.batches for one in every_length)
+        self._step_values.absent = self._absent
 
-    def _describe_loaders(self) -> tuple[list[float], list[int | None]]:
-        return list(self._loop.limits), [count_batches(loader) for loader in self._loop.loaders]
+    def _describe_loaders(self) -> list[LoaderLength]:
+        return [
+            LoaderLength(limit, is_stream(loader) or length_of(loader) is None)
+            for loader, limit in zip(self._loop.loaders, self._loop.limits)
+        ]
 
     def _uses_lockstep(self) -> bool:
-        return self._drop_padding and self._loop.reads_one_batch_at_a_time()
+        return self._drop_padding and self._loop.mode == "sequential" and not self._loop.takes_iterator()
+
+    def _check_padding(self) -> None:
+        """For a loop that reads its loaders as they are. Padding is at the end, which it may never reach."""
+        limits, mode = self._longest, self._loop.mode
+        if mode != "sequential":
+            limits = [(min if mode == "min_size" else max)(limits)] * len(limits)
+        repeats = sum(
+            count_padding(loader, self._group, _finite(limit))
+            for loader, limit in zip(self._loop.loaders, limits)
+        )
+        fact = f"The sampler evens out the ranks' shards with repeated samples, here {repeats}"
+        if repeats and self._drop_padding:
+            cause = "a step that takes dataloader_iter" if mode == "sequential" else f"the mode {mode!r}"
+            raise StateError(
+                f"{fact}, and with {cause} they cannot be left out. Give the loaders a "
+                "metricsync.ShardSampler, read them one batch at a time, or pass drop_padding=False to count "
+                "the repeats."
+            )
+        if repeats and self._trainer.is_global_zero and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{fact}, and the evaluation counts them. Remove drop_padding=False.", stacklevel=2)
 
     def _open_loaders(self, method: Callable[[], None]) -> None:
-        self._finished, self._visited, self._in_lockstep = 0, set(), []
+        self._finished, self._visited = 0, set()
+        self._is_filler = self._is_last_step = False
         if not self._uses_lockstep():
-            self._warn_of_padding()
             method()
             return
-        for loader, length, limit in zip(self._loop.loaders, self._lengths, self._loop.raw.max_batches):
-            steps = Lockstep(loader, None, length, None if math.isinf(limit) else int(limit))
-            self._in_lockstep.append(LoaderInLockstep(steps))
-        with self._loop.loaders_replaced(self._in_lockstep):
-            method()
+        loaders = [
+            _StandIn(loader, self._read(number, loader)) for number, loader in enumerate(self._loop.loaders)
+        ]
+        # Each loader ends by itself. The limits are then left for the progress bar and the user to read.
+        limits, self._loop.limits = self._loop.limits, [math.inf] * len(loaders)
+        try:
+            with self._loop.loaders_replaced(loaders):
+                method()
+        finally:
+            self._loop.limits = limits
 
-    def _warn_of_padding(self) -> None:
-        if self._trainer.sanity_checking or not self._trainer.is_global_zero or "padding" in self._warned:
-            return
-        loaders = zip(self._loop.loaders, self._loop.limits)
-        # The padding is in the last batch, which a limit may cut off.
-        repeats = sum(count_padding(loader) for loader, limit in loaders if limit == count_batches(loader))
-        if not repeats:
-            return
-        self._warned.add("padding")
-        remedy = "Pass MetricSyncCallback(drop_padding=True)."
-        if self._drop_padding:
-            remedy = (
-                "drop_padding=True cannot help a step that takes dataloader_iter, or a CombinedLoader that "
-                "is not sequential. Give the loaders a metricsync.ShardSampler."
-            )
-        warnings.warn(
-            f"DistributedSampler evens out the ranks' shards with repeated samples, here {repeats}, and the "
-            f"evaluation counts them. {remedy}",
-            stacklevel=2,
-        )
+    def _read(self, number: int, loader: object) -> Iterator[object]:
+        epoch = Epoch(loader, self._group, self._limit(self._longest[number]), equal_shapes=True)
+        if epoch.length and not self._trainer.sanity_checking:
+            self._loop.limits[number] = epoch.length
+        for taken, step in enumerate(epoch, start=1):
+            self._is_filler = not step.real
+            self._is_last_step = taken == epoch.length and number + 1 == len(self._longest)
+            yield step.batch
 
-    def _start_pass(self, method: Callable[[], None]) -> None:
-        method()
+    def _limit(self, longest: float) -> int | None:
+        """How many of a loader's batches the user has asked for. A stream's own length sets no limit."""
+        trainer = self._trainer
+        asked = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
+        if isinstance(asked, float):  # a fraction
+            asked = math.inf if asked == 1 else longest
+        return _finite(min(asked, trainer.num_sanity_val_steps) if trainer.sanity_checking else asked)
+
+    def _start_pass(self) -> None:
         if self._may_be_empty and not self._absent:
             # DDP would do this in the first step, while a rank with no batch waits to settle the loader.
             names.broadcast_buffers_now(self._trainer)
 
-    def _step(self, method: Callable[..., None], batch: Any, index: int, loader: int, *rest: Any) -> None:
+    def _step(self, method: Callable[..., None], batch: object, index: int, loader: int, *rest: Any) -> None:
         self._finish_loaders_before(loader)
         self._visited.add(loader)
-        if not (self._in_lockstep and index in self._in_lockstep[loader].fillers):
+        if self._is_last_step:
+            self._loop.mark_last_step()
+        with contextlib.ExitStack() as stack:
+            if self._is_filler:
+                stack.enter_context(updates_undone(unbound_metrics(self._trainer)))
+                stack.enter_context(uncounted())
             method(batch, index, loader, *rest)
-            return
-        self.in_filler_step = True
-        try:
-            with uncounted(self._trainer):
-                method(batch, index, loader, *rest)
-        finally:
-            self.in_filler_step = False
 
     def _finish_all_loaders(self) -> None:
+        self._loop.mark_last_step()  # a stream's is known only now
         self._finish_loaders_before(self._loop.count_passes())
 
     def _finish_loaders_before(self, stop: int) -> None:
         """Settle each loader's values and store them, in order, whether or not it gave this rank a batch."""
         for loader in range(self._finished, stop):
             self._finished, results = loader + 1, names.Results(self._trainer)
+            self._step_values.finish()
             results.dataloader = loader if self._loop.count_passes() > 1 else None
             bind_new_metrics(self._trainer)
             if not self._trainer.sanity_checking:  # then Lightning computes nothing here
@@ -144,5 +189,22 @@ class EvaluationSync:
                 self._store_outputs()
 
 
-def _skip(method: Callable[[], None]) -> None:
-    pass
+class _StandIn:
+    """What Lightning reads in the place of a loader."""
+
+    def __init__(self, loader: object, batches: Iterator[object]) -> None:
+        self._batches = batches
+        # Lightning sets the epoch on these.
+        self.sampler = getattr(loader, "sampler", None)
+        self.batch_sampler = getattr(loader, "batch_sampler", None)
+
+    def __len__(self) -> int:
+        """The steps are not known until the loader starts. Without a length, Lightning would read ahead."""
+        return 2**40
+
+    def __iter__(self) -> Iterator[object]:
+        return self._batches
+
+
+def _finite(limit: float) -> int | None:
+    return None if math.isinf(limit) else int(limit)

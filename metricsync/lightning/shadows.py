@@ -13,14 +13,21 @@ class Shadows:
     def __init__(self) -> None:
         self._hidden: list[tuple[object, str, Any]] = []
 
+    def replace(self, owner: object, name: str, function: Callable[..., Any]) -> None:
+        self._hidden.append((owner, name, vars(owner).get(name)))
+        vars(owner)[name] = function
+
     def around(self, owner: object, name: str, function: Callable[..., Any]) -> None:
         """Call `function(method, *arguments)` in the place of the method."""
-        self._hidden.append((owner, name, vars(owner).get(name)))
-        vars(owner)[name] = functools.partial(function, getattr(owner, name))
+        self.replace(owner, name, functools.partial(function, getattr(owner, name)))
 
     def before(self, owner: object, name: str, function: Callable[..., None], *arguments: Any) -> None:
         """Call `function(*arguments)`, and then the method."""
         self.around(owner, name, functools.partial(_call_first, functools.partial(function, *arguments)))
+
+    def after(self, owner: object, name: str, function: Callable[..., None], *arguments: Any) -> None:
+        """Call the method, and then `function(*arguments)` unless it raised."""
+        self.around(owner, name, functools.partial(_call_last, functools.partial(function, *arguments)))
 
     def restore(self) -> None:
         while self._hidden:
@@ -33,3 +40,9 @@ class Shadows:
 def _call_first(first: Callable[[], None], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     first()
     return method(*args, **kwargs)
+
+
+def _call_last(last: Callable[[], None], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = method(*args, **kwargs)
+    last()
+    return result

@@ -18,9 +18,10 @@ LABELS = torch.arange(25) % 2
 def make_trainer(pl, callbacks=(), **options):
     """A Trainer on the ranks that already exist."""
     if dist.is_initialized():
-        os.environ.update(LOCAL_RANK=str(dist.get_rank()), NODE_RANK="0", WORLD_SIZE="2")
+        world = dist.get_world_size()
+        os.environ.update(LOCAL_RANK=str(dist.get_rank()), NODE_RANK="0", WORLD_SIZE=str(world))
         environment = importlib.import_module(f"{pl.__name__}.plugins.environments").LightningEnvironment()
-        options = {"devices": 2, "strategy": "ddp", "plugins": [environment], **options}
+        options = {"devices": world, "strategy": "ddp", "plugins": [environment], **options}
     quiet = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False, "max_epochs": 2}
     return pl.Trainer(accelerator="cpu", callbacks=list(callbacks), **{**quiet, **options})
 

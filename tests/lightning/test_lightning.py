@@ -88,10 +88,8 @@ def test_one_device():
 def test_logged_metrics_take_one_exchange_an_epoch():
     with logged(10) as exchanges:
         make_trainer(pl, [callback()]).fit(build(pl, Base))
-    assert ["'scores'" in line and "'labels'" in line for line in exchanges] == [
-        True,
-        False,
-    ] * 2  # then the ROC
+    both_sums = ["scores" in line and "labels" in line for line in exchanges]
+    assert both_sums == [True, False] * 2, exchanges  # the ROC is computed by hand
 
 
 class Monitored(Base):

@@ -3,17 +3,19 @@
 import contextlib
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import rank
+from helpers import rank, warned
 from lightning_models import check_logged, make_trainer
 from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import MaxMetric, MetricCollection, SumMetric
 
 import metricsync
+from metricsync.comm import channel_for
 
 pl = pytest.importorskip("lightning.pytorch")
 DATA = torch.arange(8.0)  # its sum is 28
@@ -91,6 +93,114 @@ def test_totals_survive_a_restart_and_finished_epochs_do_not(ranks, tmp_path):
         trainer_with().fit(other, DataLoader(DATA, 8), ckpt_path=tmp_path / "epoch's end.ckpt")
 
 
+class Persistent(Totals):
+    def __init__(self):
+        super().__init__()
+        self.whole_run.persistent(True)
+        self.partly = SumMetric()
+        self.partly.add_state("passing", torch.tensor(0.0), "sum")
+        self.partly.add_state("lasting", torch.tensor(0.0), "sum", persistent=True)
+
+    def on_train_batch_end(self, *_):
+        self.partly.passing, self.partly.lasting = self.partly.passing + 1, self.partly.lasting + 1
+
+
+def save_persistent(folder):
+    trainer = trainer_with(save_states=False)
+    trainer.fit(Persistent(), DataLoader(DATA, 2))
+    trainer.save_checkpoint(folder / "saved.ckpt")
+    trainer.save_checkpoint(folder / "weights.ckpt", weights_only=True)
+
+
+def resume_persistent(folder):
+    model, trainer = Persistent(), trainer_with(save_states=False, max_epochs=2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="metricsync")
+        trainer.fit(model, DataLoader(DATA, 2), ckpt_path=folder / "saved.ckpt")
+    assert (model.whole_run.compute(), model.late["total"].compute()) == (56, 28)
+    with model.partly.sync_context():
+        assert (model.partly.lasting, model.partly.passing) == (8, 4)
+    trainer.validate(
+        model := Persistent(), DataLoader(DATA), ckpt_path=folder / "weights.ckpt", verbose=False
+    )
+    assert model.whole_run.compute() == 28
+
+
+def test_persistent_states_resume_from_every_rank_by_default(ranks, tmp_path):
+    ranks.run(save_persistent, tmp_path)
+    assert b"metricsync" not in (tmp_path / "saved.ckpt").read_bytes()
+    ranks.run(resume_persistent, tmp_path)
+    resume_persistent(tmp_path)  # on one device
+
+
+class ResetsByHand(Totals):
+    def __init__(self):
+        super().__init__()
+        self.at_end, self.at_start = SumMetric(), SumMetric()
+
+    def on_train_epoch_start(self):
+        self.at_start.reset()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.at_start.update(batch)
+        self.at_end.update(batch)
+
+    def on_train_epoch_end(self):
+        self.totals.append(
+            [metric.compute().item() for metric in (self.at_end, self.at_start, self.whole_run)]
+        )
+        self.at_end.reset()
+
+
+def save_on_last_batches(folder):
+    def fit(epochs, path=None):
+        model = ResetsByHand()
+        model.totals = []
+        savers = [
+            pl.callbacks.ModelCheckpoint(folder, "batch {epoch}", every_n_train_steps=2, save_top_k=-1),
+            pl.callbacks.ModelCheckpoint(folder, "val {epoch}", save_on_train_epoch_end=False, save_top_k=-1),
+            pl.callbacks.ModelCheckpoint(
+                folder, "end {epoch}", save_on_train_epoch_end=True, save_top_k=2, monitor="trained"
+            ),
+        ]
+        with warned() as texts:
+            trainer = trainer_with(*savers, max_epochs=epochs)
+            trainer.fit(model, DataLoader(DATA, 2), DataLoader(DATA, 8), ckpt_path=path)
+        return model.totals, [text for text in texts if "reset afterwards" in text]
+
+    _, (warning,) = fit(2)  # nothing tells in the first epoch what its end will reset
+    assert "'at_end', 'at_start'" in warning
+    assert fit(3, folder / "batch epoch=1.ckpt") == ([[28, 28, 84]], [])
+    # That run saw no epoch end before its own save, and took the facts from the checkpoint.
+    assert fit(4, folder / "batch epoch=2.ckpt")[0][0] == [28, 28, 112]
+    assert fit(3, folder / "end epoch=1.ckpt") == ([[28, 28, 84]], [])
+    # A run that resumes from the validation does end that epoch, and needs its totals.
+    assert fit(3, folder / "val epoch=1.ckpt")[0] == [[28, 28, 56], [28, 28, 84]]
+
+
+@pytest.mark.skipif(pl.__version__.startswith("2.4."), reason="it takes the last batch again on resuming")
+def test_a_save_on_the_last_batch_does_not_carry_an_epoch_into_the_next(ranks, tmp_path):
+    ranks.run(save_on_last_batches, tmp_path)
+
+
+def wait_for_a_slow_rank(folder):
+    trainer, timeouts = trainer_with(), []
+    trainer.fit(Totals(), DataLoader(DATA, 2))
+    metricsync.configure(timeout=45)
+
+    def save_states(*args):
+        timeouts.append(channel_for(None).timeout())
+        return metricsync.checkpoint.save_states(*args)
+
+    with mock.patch("metricsync.lightning.checkpoints.save_states", save_states):
+        trainer.save_checkpoint(folder / "saved.ckpt")
+    assert timeouts == [45]
+
+
+def test_a_healthy_save_waits_for_the_whole_timeout(ranks, tmp_path):
+    ranks.run(wait_for_a_slow_rank, tmp_path)
+
+
 class Fails(Totals):
     failing = ()
 
@@ -119,14 +229,15 @@ def test_a_save_after_an_exception_does_not_hang(ranks, tmp_path, failing):
 
 
 def save_on_rank_0_alone(folder):
-    model, trainer = Totals(), trainer_with(timeout=2)
+    model, trainer = Totals(), trainer_with()
     trainer.fit(model, DataLoader(DATA, 2))
-    trainer.callbacks[0].timeout = 0.3
+    metricsync.configure(timeout=0.3)
     if rank():
         dist.barrier()
     else:
         with pytest.warns(UserWarning, match="without the metrics' states.*rank 1"):
             trainer.save_checkpoint(folder / "alone.ckpt")
+    metricsync.configure(timeout=None)
     assert model.whole_run.compute() == 28
     with pytest.warns(UserWarning, match="has no metric states"):
         trainer_with().fit(Totals(), DataLoader(DATA, 2), ckpt_path=folder / "alone.ckpt")

@@ -1,6 +1,5 @@
 """Validation and test on loaders that are padded, unequal or empty."""
 
-import contextlib
 import warnings
 
 import pytest
@@ -9,7 +8,7 @@ import torch.distributed as dist
 from helpers import on_ranks, rank, refusal
 from lightning_models import check_logged, make_trainer
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchmetrics import CatMetric, MaxMetric, MeanMetric, MetricCollection, SumMetric
 
 import metricsync
@@ -32,6 +31,11 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return iter(torch.tensor(self.samples, dtype=torch.float))
+
+
+class Underestimated(Stream):
+    def __len__(self):
+        return 1
 
 
 class Trains(pl.LightningModule):
@@ -82,8 +86,8 @@ def check_exact(model, size):
 
 
 @on_ranks()
-def test_drop_padding_counts_each_sample_once():
-    trainer, model = trainer_with({"drop_padding": True}, max_epochs=2), Counts()
+def test_each_sample_counts_once():
+    trainer, model = trainer_with(max_epochs=2), Counts()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="metricsync")
         trainer.fit(model, numbers(4), numbers(5))
@@ -94,9 +98,89 @@ def test_drop_padding_counts_each_sample_once():
         (7, numbers(7, sampler=range(6, -1, -1))),  # Lightning wraps this sampler in one of its own
         (1, numbers(1, sampler=metricsync.ShardSampler(range(1)))),
         (5, DataLoader(Stream(range(5 * rank())), 2)),
+        (9, DataLoader(Underestimated(range(rank(), 9, 2)), 2)),
     ):
         trainer.test(model, loader, verbose=False)
         check_exact(model, size)
+
+
+class Watches(Trains):
+    """Keeps what a user's own collectives and lists would see."""
+
+    def __init__(self, outside):
+        super().__init__()
+        self.total, self.outside = SumMetric(), lambda: outside  # out of the search's sight
+
+    def on_validation_epoch_start(self):
+        self.batches, self.running, self.lasts = [], [], []
+        for metric in (self.total, self.outside()):
+            metric.reset()
+
+    def validation_step(self, batch, batch_idx):
+        self.batches.append(batch.tolist())
+        self.lasts.append(batch_idx + 1 == self.trainer.num_val_batches[0])
+        self.total.update(batch)
+        self.outside().update(batch)
+        self.running.append(self.total.compute().item())
+
+
+@on_ranks(world=3)
+def test_the_module_sees_stocks_samples_in_equal_shapes_and_counts_each_once():
+    outside = metricsync.wrap(SumMetric())
+    model = Watches(outside)
+    for size, batch_size, limit in (
+        (2, 2, 1.0),
+        (7, 2, 1.0),
+        (10, 4, 1.0),
+        (12, 3, 1.0),
+        (13, 2, 2),
+        (10, 2, 2),
+    ):
+        data = torch.arange(1.0, size + 1)
+        trainer_with(limit_val_batches=limit).validate(model, DataLoader(data, batch_size), verbose=False)
+        seen = None if limit == 1.0 else limit * batch_size
+        on_stock = data[list(DistributedSampler(data, shuffle=False))[:seen]]
+        assert [row for batch in model.batches for row in batch] == on_stock.tolist()
+        shapes = metricsync.all_gather(list(map(len, model.batches)))
+        assert shapes == [shapes[0]] * 3 and model.lasts == [False] * (len(shapes[0]) - 1) + [True]
+        total = data[: seen and 3 * seen].sum()
+        assert model.running[-1] == model.total.compute() == outside.compute() == total
+
+
+class Parallel(Counts):
+    def __init__(self):
+        super().__init__()
+        self.everywhere = SumMetric(process_group=dist.group.WORLD)
+
+    def configure_model(self):
+        pass
+
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        for metric in (self.everywhere, passing := SumMetric()):
+            metric.update(1)
+        self.ranks_counted = self.everywhere.compute(), passing.compute()
+
+    def predict_step(self, batch):
+        return batch
+
+
+@pytest.mark.parametrize("world", [4, 2])
+def test_tensor_parallel_ranks_count_their_batch_once(ranks, world):
+    ranks.run(tensor_parallel, world // 2, world=world)
+
+
+def tensor_parallel(data_parallel_size):
+    def trainer():
+        return trainer_with(strategy=pl.strategies.ModelParallelStrategy(data_parallel_size, 2))
+
+    model = Parallel()
+    (logged,) = trainer().validate(model, numbers(7), verbose=False)
+    check_logged(logged, {"samples": 7, "mean": 3, "total": 21, "plain_epoch": 3})
+    assert model.rows == list(range(7))
+    assert model.ranks_counted == (2 * data_parallel_size, data_parallel_size)
+    outputs = metricsync.lightning.predict(trainer(), model, numbers(7), dst=1)
+    assert outputs.tolist() == list(range(7)) if rank() == 1 else outputs is None
 
 
 @on_ranks()
@@ -106,7 +190,7 @@ def test_a_loaders_error_reaches_every_rank_within_the_batch_limit():
             raise OSError("a damaged file")
         return torch.stack(samples)
 
-    trainer = trainer_with({"drop_padding": True}, limit_val_batches=4)
+    trainer = trainer_with(limit_val_batches=4)
     loader = DataLoader(torch.arange(20.0), collate_fn=collate)
     message = refusal(OSError if rank() else metricsync.SyncError, trainer.validate, Counts(), loader)
     assert "a damaged file" in message
@@ -117,8 +201,9 @@ def test_padding_that_is_counted_is_warned_of_once():
     for size, limit, expected in ((5, 1.0, 1), (6, 1.0, 0), (5, 1, 0)):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            trainer_with(max_epochs=2, limit_val_batches=limit).fit(Counts(), numbers(2), numbers(size))
-        assert sum("drop_padding=True" in str(one.message) for one in caught) == expected * (rank() == 0)
+            trainer = trainer_with({"drop_padding": False}, max_epochs=2, limit_val_batches=limit)
+            trainer.fit(Counts(), numbers(2), numbers(size))
+        assert sum("drop_padding=False" in str(one.message) for one in caught) == expected * (rank() == 0)
 
 
 class TakesAnIterator(Trains):
@@ -132,12 +217,23 @@ class TakesBothLoaders(Trains):
 
 
 @on_ranks()
-def test_loops_that_drop_padding_cannot_serve_run_with_a_warning():
-    both = pl.utilities.CombinedLoader([numbers(5), numbers(5)], "max_size_cycle")
-    for model, loader in ((TakesAnIterator(), numbers(5)), (TakesBothLoaders(), both)):
-        with contextlib.nullcontext() if rank() else pytest.warns(UserWarning, match="cannot help"):
-            logged = trainer_with({"drop_padding": True}).validate(model, loader, verbose=False)
-        assert logged == [{"samples": 6}]
+def test_loops_that_cannot_leave_padding_out_are_refused_if_they_would_reach_it():
+    def counted(model, loader, **options):
+        return trainer_with(options).validate(model, loader, verbose=False)[0]["samples"]
+
+    def both(first, second, mode):
+        return pl.utilities.CombinedLoader([numbers(first), numbers(second)], mode)
+
+    for model, loader, cause in (
+        (TakesAnIterator(), numbers(5), "dataloader_iter"),
+        (TakesBothLoaders(), both(4, 9, "max_size_cycle"), "max_size_cycle"),
+    ):
+        message = refusal(metricsync.StateError, counted, model, loader)
+        assert cause in message and "ShardSampler" in message
+    assert counted(TakesAnIterator(), numbers(6)) == 6
+    assert counted(TakesAnIterator(), numbers(5, sampler=metricsync.ShardSampler(range(5)))) == 5
+    assert counted(TakesBothLoaders(), both(4, 9, "min_size")) == 4
+    assert counted(TakesAnIterator(), numbers(5), drop_padding=False) == 6
 
 
 class SeveralLoaders(Trains):
@@ -187,7 +283,8 @@ class OnRankZero(Trains):
 @on_ranks()
 def test_validation_on_rank_0_alone():
     loader = numbers(0 if rank() else 5)
-    trainer = trainer_with(use_distributed_sampler=False, max_epochs=2, enable_progress_bar=True)
+    options = {"use_distributed_sampler": False, "max_epochs": 2, "enable_progress_bar": True}
+    trainer = trainer_with({"drop_padding": False}, **options)
     trainer.fit(OnRankZero(sync_dist=False), numbers(2), loader)
     assert trainer.callback_metrics == ({} if rank() else {"samples": 5, "mean": 2})
     if rank():
