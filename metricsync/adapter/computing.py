@@ -140,10 +140,15 @@ def by_channel(metrics: Iterable[BoundMetric]) -> list[tuple[Channel, list[Bound
     for bound in metrics:
         bound.note_channel(channel := bound.channel())
         if channel:
-            bound.settle_identities()
+            _prepare(bound, channel)
             groups.setdefault(channel, []).append(bound)
     # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
     return sorted(groups.items(), key=lambda group: group[0].info.ranks)
+
+
+def _prepare(bound: BoundMetric, channel: Channel) -> None:
+    bound.settle_identities()
+    channel.info.note_device(bound.metric.device)  # which its states do not show, under compute_on_cpu
 
 
 def fetch(channel: Channel, request: Request, get: Callable[..., Any] = fetch_results) -> Results:
@@ -179,7 +184,7 @@ def merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] = 
     if is_own_group and isinstance(result := bound.held_result(), Merged):
         return result
     if channel := bound.channel() if is_own_group else channel_for(group):
-        bound.settle_identities()
+        _prepare(bound, channel)
     captured = bound.capture_states(bound.running_call)
     if channel is None:
         return merge_alone(captured)

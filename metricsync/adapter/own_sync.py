@@ -39,6 +39,7 @@ class _GatherAfterMeeting:
         if not self._has_met and (channel := channel_for(group)):
             bound = self._bound
             bound.settle_identities()
+            channel.info.note_device(bound.metric.device)
             whole = bound.history.summary(bound.running_call)
             without_states = Captured(
                 bound.identity, History(call_stack=whole.call_stack, cached_reads=whole.cached_reads)
