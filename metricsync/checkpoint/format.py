@@ -14,6 +14,7 @@ from torch import Tensor
 
 from metricsync.compat.torch_names import is_virtual
 from metricsync.errors import StateError, VersionError
+from metricsync.wire.records import build_record, is_record
 
 FORMAT_VERSION = 1
 
@@ -98,6 +99,8 @@ def encode(value: Any) -> Any:
         return "tensors", _plain(torch.cat([item.flatten() for item in value])).cpu(), shapes
     if _SEQUENCES.get(kind.__name__) is kind:
         return kind.__name__, [encode(item) for item in value]
+    if is_record(kind) and isinstance(value, tuple):
+        return "record", kind.__name__, [encode(field) for field in value]
     if isinstance(value, Mapping):
         tag = kind.__name__ if kind in _MAPPINGS.values() else "dict"
         return tag, [(encode(key), encode(item)) for key, item in value.items()]
@@ -130,6 +133,8 @@ def decode(value: Any, device: torch.device) -> Any:
         return _SEQUENCES[tag](decode(item, device) for item in content)
     if tag in _MAPPINGS:
         return _MAPPINGS[tag]({decode(key, device): decode(item, device) for key, item in content})
+    if tag == "record":
+        return build_record(content, *[decode(field, device) for field in rest[0]])
     if tag == "dtype":
         return getattr(torch, content)
     if tag == "complex":

@@ -18,7 +18,7 @@ from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import MismatchError, StateError, by_rank
 from metricsync.matching import share
 from metricsync.search import Found, metrics_in
-from metricsync.state import holds_no_data, quirks_of
+from metricsync.state import holds_no_data, quirks_of, reduction_for
 from metricsync.tensors import CPU
 from metricsync.wire import copy_value
 
@@ -61,7 +61,7 @@ def reductions_of(module: nn.Module) -> dict[str, str]:
     if not isinstance(module, Metric):
         return {}
     rules = {name: tm.rule_of(tm.declared(module)[name]) for name in sorted(tm_state.own_defaults(module))}
-    return {name: "custom" if callable(rule) else rule or "none" for name, rule in rules.items()}
+    return {name: reduction_for(rule).name for name, rule in rules.items()}
 
 
 def default_shapes(metric: Metric) -> dict[str, list[int]]:
@@ -103,6 +103,8 @@ def _own_part(
     for name, value in values.items():
         # The members of a compute group share their states, which are stored once.
         holder = first_holders.setdefault(id(value), (path, name))
+        if (reduction := reduction_for(tm.declared(metric)[name])).is_keyed:
+            value = reduction.encode(value)
         states[name] = encode(name, value) if holder == (path, name) else ("same as", *holder)
     return Part(updates, states, attributes, default_shapes(metric))
 

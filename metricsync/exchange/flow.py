@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from metricsync.comm import Channel, Delivery, log_exchange, make_topic, post, post_follow_up
 from metricsync.errors import SyncError
 from metricsync.exchange import sharding
+from metricsync.exchange.known_keys import KnownKeys
 from metricsync.exchange.merging import move_and_merge
 from metricsync.exchange.payload import Announced, announced_payloads, check_payloads
 from metricsync.exchange.staging import Staged, stage
@@ -83,13 +84,15 @@ def _take_steps(channel: Channel, request: Request) -> dict[TrackedMetric, Resul
         metrics, dst = negotiate(channel, request)
         captures = [request.metrics.get(metric) or metric.capture() for metric in metrics]
         staged, delivery = _stage_again(channel, request, captures, dst)
-    announced = _read_and_check_payloads(metrics, captures, staged, delivery)
+    while (announced := _read_payloads(metrics, captures, staged, delivery)) is None:  # twice at most
+        staged, delivery = _stage_again(channel, request, captures, delivery.dst)
     results: list[Result] = [Unchanged()] * len(metrics)
     if not all(payload.has_cached_value for payloads in announced for payload in payloads):
         in_shards = sharding.choose(announced)
         if sharding.lacks_states(announced, in_shards):
             staged, delivery = _stage_again(channel, request, captures, delivery.dst, in_shards)
-            announced = _read_and_check_payloads(metrics, captures, staged, delivery)
+            announced = _read_payloads(metrics, captures, staged, delivery)
+            assert announced is not None  # the ranks have just learnt the same keys
 
         # 3. Move: fetch the other ranks' bytes, unless they were few enough to come in the roll call.
         # 4. Merge: give each metric a result, from which its `compute` gets the merged states or the value.
@@ -123,12 +126,16 @@ def _stage_again(
     return staged, post_follow_up(channel, make_topic("states", request.label), staged.message, dst)
 
 
-def _read_and_check_payloads(
+def _read_payloads(
     metrics: Sequence[TrackedMetric], captures: Sequence[Captured], staged: Staged, delivery: Delivery
-) -> Announced:
+) -> Announced | None:
+    """Raises if they cannot be merged. None if every rank must send again, with its keys in full."""
     if staged.reducer and delivery.identical:  # this rank's payloads speak for all
         return [[payload] for payload in staged.payloads]
-    announced = announced_payloads(delivery)
+    announced, known_keys = announced_payloads(delivery), delivery.channel.state(KnownKeys)
+    if not known_keys.learn(announced):
+        return None
+    announced = known_keys.expand(announced)
     if not delivery.identical:  # equal manifests cannot conflict
         for metric, captured, payloads in zip(metrics, captures, announced):
             try:

@@ -15,6 +15,7 @@ from metricsync.comm import Delivery, sum_in_slices
 from metricsync.compat.torch_names import finished
 from metricsync.errors import MismatchError, StateError
 from metricsync.exchange.fused import MOST_FUSED_BYTES
+from metricsync.exchange.known_keys import KnownKeys
 from metricsync.exchange.payload import Announced, Payload, values_of_state
 from metricsync.exchange.staging import Staged, encode
 from metricsync.matching import Captured, Merged
@@ -32,6 +33,7 @@ def move_and_merge(
     if staged.reducer and delivery.identical and sum(delivery.body_sizes) < MOST_FUSED_BYTES:
         totals = staged.reducer.reduce(delivery.joined_bodies())
         return [Merged(partial(staged.reducer.states_of, index, totals)) for index in range(len(captures))]
+    received = delivery.channel.state(KnownKeys).expand(list(zip(*delivery.values())))
     return [
         Merged(
             partial(_merge, captured, delivery.channel.info.ranks, payloads, set(own_sums)),
@@ -41,7 +43,7 @@ def move_and_merge(
             if captured.is_windowed
             else (),
         )
-        for captured, payloads, own_sums in zip(captures, zip(*delivery.values()), sums)
+        for captured, payloads, own_sums in zip(captures, received, sums)
     ]
 
 
@@ -85,8 +87,10 @@ def _copy_states(captured: Captured) -> dict[str, object]:
 
 
 def _plain_states(captured: Captured, payloads: Sequence[Payload]) -> tuple[str, ...]:
-    by_state = zip(captured.layout.reductions, zip(*[payload.forms for payload in payloads]))
-    return tuple(name for name, forms in by_state if any(map(holds_plain_items, forms)))
+    by_state = zip(captured.layout.reductions.items(), zip(*[payload.forms for payload in payloads]))
+    return tuple(
+        name for (name, how), forms in by_state if not how.is_keyed and any(map(holds_plain_items, forms))
+    )
 
 
 def _move(

@@ -31,6 +31,7 @@ class Payload(NamedTuple):
     updates: int | None = None  # sent only where it is needed, as equal manifests are quicker to merge
     attributes: dict[str, object] | None = None  # plain attributes that the class's `compute` needs
     offer: ShardOffer | None = None
+    known_keys: str | None = None  # the version of the sender's `KnownKeys`, if a state is keyed
 
 
 Announced = Sequence[Sequence[Payload]]  # for each metric, every rank's payload without its data

@@ -16,6 +16,7 @@ from torch import Tensor
 from metricsync.comm import Channel
 from metricsync.errors import StateError, name_some
 from metricsync.exchange.fused import FusedReducer, can_fuse
+from metricsync.exchange.known_keys import KnownKeys
 from metricsync.exchange.payload import Payload, ShardOffer
 from metricsync.exchange.sharding import make_offers
 from metricsync.matching import Captured
@@ -53,6 +54,9 @@ def stage(channel: Channel, captures: Sequence[Captured], in_shards: set[int] | 
         _make_payload(captured, [] if index in in_shards else encode(captured, encoded), offers.get(index))
         for index, captured in enumerate(captures)
     ]
+    for index, captured in enumerate(captures):
+        if any(reduction.is_keyed for reduction in captured.layout.reductions.values()):
+            payloads[index] = channel.state(KnownKeys).shorten(payloads[index])
     message = _pack_payloads(captures, payloads)
     message.accelerator = message.accelerator or _accelerator_of(captures)
     layouts = [captured.layout for captured in captures]

@@ -98,6 +98,8 @@ TABLE = {
 
 def quirks_of(metric: Metric) -> Quirks:
     """The table's row for the metric, less whatever the installed torchmetrics has outgrown."""
+    if isinstance(own := getattr(type(metric), "quirks", None), Quirks):  # a class of metricsync's
+        return own
     # By name, because some of these classes can be imported only with optional packages.
     bases = (cls for cls in type(metric).__mro__ if cls.__module__.startswith("torchmetrics."))
     if (base := next((cls for cls in bases if cls.__name__ in TABLE), None)) is None:

@@ -8,7 +8,7 @@ A sync calls `encode` on each rank's value, `find_conflict` on their outlines, a
 A checkpoint that resumes on fewer ranks calls `fold`. Both end in `combine`, which is the arithmetic.
 
 To add a kind of state, subclass `Reduction` in a file of its own, and give `add_state` an instance of it as
-`dist_reduce_fx`.
+`dist_reduce_fx`. `keyed.py` is such a file.
 """
 
 from __future__ import annotations
@@ -42,8 +42,9 @@ class RankValue(NamedTuple):
 class Reduction:
     """Whatever the reduction, a state that is a list keeps every rank's items, in rank order."""
 
-    name: ClassVar[str]  # as ranks compare it, and as checkpoints store it
+    name: str  # as ranks compare it, and as checkpoints store it
     needs_updates: ClassVar[bool] = False
+    is_keyed: ClassVar[bool] = False  # see `keyed.py`
     elementwise: np.ufunc | None = None  # does all that `combine` does, for `exchange/fused.py`
 
     def combine(self, tensors: Sequence[Tensor], updates: Sequence[int] | None = None) -> Any:
@@ -54,7 +55,7 @@ class Reduction:
         """torchmetrics calls a `dist_reduce_fx` with the values stacked."""
         return self.combine(stack.unbind())
 
-    def encode(self, value: object) -> Form:
+    def encode(self, value: Any) -> Form:
         """The form in which this rank's value travels."""
         if isinstance(value, (list, tuple)):
             return compact.bundle(list(value))

@@ -4,16 +4,42 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker, Running
 
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children
+
+
+class MovesItsOwnStates(Metric):
+    """A metric whose states are lists of records. torchmetrics' `to` would take their items for tensors."""
+
+    def move_states(self) -> None:
+        """Called when the metric's device has changed. A change of dtype leaves the states as they are."""
+
+    def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> Module:
+        device = self.device
+        super()._apply(fn, exclude_state=list(self._defaults))
+        if self.device != device:
+            self.move_states()
+        return self
+
+
+def never_sync(metric: Metric) -> None:
+    vars(metric).update(
+        sync_on_compute=False, _to_sync=False, dist_sync_on_step=False, dist_sync_fn=None, process_group=None
+    )
+    metric.distributed_available_fn = bool
+
+
+def switch_off_compute_groups(collection: MetricCollection) -> None:
+    vars(collection).update(_enable_compute_groups=False, _groups_checked=False, _groups={})
 
 
 def own_defaults(metric: Metric) -> dict[str, Any]:

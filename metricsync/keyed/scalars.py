@@ -1,0 +1,236 @@
+"""`Scalars`: named numbers from a training loop, whose names may differ by rank and by step.
+
+An update turns its values into one block of totals for each kind of tensor in it, on the tensors' own device.
+`statistics.py` has the arithmetic.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import numbers
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metricsync.adapter.wrapping import bind_new
+from metricsync.compat.torch_names import finished, flatten
+from metricsync.compat.torchmetrics_names.states import MovesItsOwnStates
+from metricsync.errors import MismatchError, by_rank
+from metricsync.keyed.statistics import STATISTICS
+from metricsync.sharded import has_float64
+from metricsync.state import RankValue
+from metricsync.state.keyed import Key, Keyed, Union, blocks_by_rank, keys_as_text, keys_in, union_of
+from metricsync.tensors import CPU
+from metricsync.wire import Unsendable, require_dense
+
+_MOST_BLOCKS = 16  # beyond this, those of one kind are pooled
+_traits_of = operator.attrgetter("__class__", "dtype", "device", "shape")
+_ONE_WAY = "Reduce a key in one way only, or use two keys."
+
+
+class Scalars(MovesItsOwnStates):
+    """Means, sums, extremes and spreads of named numbers, over all steps and ranks.
+
+    >>> log = Scalars()
+    >>> log.update({"loss": token_losses, f"loss/{domain}": token_losses}, weight=mask)
+    >>> log.update({"grad norm": norm}, reduce="max")
+    >>> log.compute()  # on every rank
+
+    It is bound from the start, and takes the keyword arguments of any Metric.
+    """
+
+    full_state_update = True
+    blocks: list[Keyed]  # the kind of each is the name of its statistic
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.add_state("blocks", [], _Totals())
+        self.compute_on_cpu = False  # `compute` is on the CPU anyway, and `update` must not wait
+        bind_new(self)
+
+    def update(self, values: Mapping[str, Any], weight: Any = None, reduce: str = "mean") -> None:
+        """Record numbers or tensors of any shape. This never waits for an accelerator.
+
+        Args:
+            weight: A number, or a tensor or mask that broadcasts with each value. An element of weight zero
+                is left out, even if it is nan.
+            reduce: "mean", "sum", "min", "max" or "std".
+        """
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(Scalars.update)(self, values, weight, reduce)  # type: ignore[no-any-return]
+        if not (isinstance(reduce, str) and reduce in STATISTICS):
+            raise ValueError(f"reduce={reduce!r}: give one of {', '.join(map(repr, STATISTICS))}.")
+        new = list(_blocks_of(values, _as_weight(weight), reduce))
+        for old, block in itertools.product(self.blocks, new):
+            if old.kind != reduce and (both := _key_set(old.keys) & _key_set(block.keys)):
+                raise ValueError(
+                    f"Scalars got {min(both)!r} with reduce={reduce!r}, and earlier with reduce="
+                    f"{old.kind!r}. {_ONE_WAY}"
+                )
+        blocks = _pooled(self.blocks + new, keep_keys_apart=True)
+        vars(self)["blocks"] = _pooled(blocks) if len(blocks) > _MOST_BLOCKS else blocks
+
+    def compute(self) -> dict[str, Tensor]:
+        """Each key's value as a CPU tensor, sorted by key: int64 for a sum of integers, or else float64."""
+        if clash := _find_clash(tuple(block[:2] for block in self.blocks)):  # ranks that resume as one
+            raise MismatchError(f"Scalars holds {clash!r} with two kinds of reduce. {_ONE_WAY}")
+        values: dict[Any, Tensor] = {}
+        for keys, kind, totals in _pooled(_on_host(self.blocks)):
+            values.update(zip(keys_in(keys), STATISTICS[kind].finish(totals)))
+        return {key: values[key] for key in sorted(values)}
+
+    def move_states(self) -> None:
+        if has_float64(self.device):
+            self.blocks = [block._replace(values=block.values.to(self.device)) for block in self.blocks]
+
+
+class _Totals(Union):
+    name = "scalars"
+
+    def encode(self, value: list[Keyed]) -> list[Keyed]:
+        return _pooled(_on_host(value))
+
+    def find_conflict(self, parts: Sequence[RankValue]) -> str | None:
+        blocks = blocks_by_rank(parts)
+        if (key := _find_clash(tuple(block[:2] for _, block in blocks))) is None:
+            return None
+        ways = [(rank, block.kind) for rank, block in blocks if key in _key_set(block.keys)]
+        return f"{by_rank((rank, f'{key!r} with reduce={kind!r}') for rank, kind in ways)}\n{_ONE_WAY}"
+
+
+@functools.lru_cache(maxsize=64)
+def _key_set(text: str) -> frozenset[Any]:
+    return frozenset(keys_in(text))
+
+
+@functools.lru_cache(maxsize=16)
+def _find_clash(keys_and_kinds: tuple[tuple[str, str], ...]) -> Key | None:
+    """A key that is in blocks of two kinds."""
+    kinds: dict[Key, str] = {}
+    if len({kind for _, kind in keys_and_kinds}) > 1:
+        for text, kind in dict.fromkeys(keys_and_kinds):
+            for key in keys_in(text):
+                if kinds.setdefault(key, kind) != kind:
+                    return key
+    return None
+
+
+def _pooled(blocks: Iterable[Keyed], keep_keys_apart: bool = False) -> list[Keyed]:
+    """One block for each kind and device, and for each list of keys if those are kept apart."""
+    groups: dict[Hashable, list[Keyed]] = {}
+    for block in blocks:
+        groups.setdefault((block.kind, block.values.device, keep_keys_apart and block.keys), []).append(block)
+    return [_pool(group) if len(group) > 1 else group[0] for group in groups.values()]
+
+
+def _pool(blocks: list[Keyed]) -> Keyed:
+    texts, kinds, parts = zip(*blocks)
+    totals = torch.cat(parts, 1)
+    if len(set(texts)) == 1:
+        text, count = texts[0], parts[0].shape[1]
+        places = torch.arange(totals.shape[1], device=totals.device) % count
+    else:
+        union = union_of(texts)
+        text, count, places = union.text, len(union.keys), union.places.to(totals.device, non_blocking=True)
+    return Keyed(text, kinds[0], STATISTICS[kinds[0]].pool(totals, places, count))
+
+
+def _on_host(blocks: list[Keyed]) -> list[Keyed]:
+    """It takes one copy from each device, as every copy waits for it."""
+    moved = list(blocks)
+    for device in {block.values.device for block in blocks} - {CPU}:
+        there = {index: block.values for index, block in enumerate(blocks) if block.values.device == device}
+        pieces = flatten(list(there.values())).cpu().split([totals.numel() for totals in there.values()])
+        for (index, totals), piece in zip(there.items(), pieces):
+            moved[index] = blocks[index]._replace(values=piece.view(totals.shape))
+    return moved
+
+
+def _blocks_of(values: Mapping[str, Any], weight: Tensor, reduce: str) -> Iterator[Keyed]:
+    for names, stack in _stacks_of(values):
+        device = weight.device if stack.is_cpu else stack.device
+        device = device if has_float64(device) else CPU
+        try:
+            rows, weights = _aligned(_moved(stack, device), _moved(weight, device))
+        except ValueError:
+            raise ValueError(
+                f"Scalars got {names[0]!r} of shape {tuple(stack.shape[1:])} and a weight of shape "
+                f"{tuple(weight.shape)}, which do not broadcast. Record it in an update of its own."
+            ) from None
+        yield Keyed(keys_as_text(names), reduce, STATISTICS[reduce].start(rows, weights))
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor if tensor.device == device else tensor.to(device, non_blocking=device != CPU)
+
+
+def _aligned(stack: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A flat row for each key, and a row of as many weights."""
+    count, shape = len(stack), stack.shape[1:]
+    if shape != weight.shape:
+        full = np.broadcast_shapes(shape, weight.shape)
+        stack = stack.view(count, *[1] * (len(full) - len(shape)), *shape).expand(count, *full)
+        weight = weight.expand(full)
+    return stack.reshape(count, weight.numel()), weight.reshape(-1)
+
+
+def _stacks_of(values: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Tensor]]:
+    """The values that are alike, stacked. Where all are alike, no Python code runs for each key."""
+    if not isinstance(values, Mapping):
+        raise TypeError(f"Scalars got a {type(values).__name__}. Pass a dict, such as {{'loss': loss}}.")
+    names, items = tuple(values), list(values.values())
+    if not set(map(type, names)) <= {str}:
+        if others := [name for name in names if not isinstance(name, str)]:
+            raise TypeError(f"Scalars got the key {others[0]!r}. Use strings as keys.")
+        names = tuple(map(str.__str__, names))
+    types = set(map(type, items))
+    if types == {float}:
+        yield names, torch.from_numpy(np.array(items))
+        return
+    if types != {Tensor}:
+        items = list(map(_as_tensor, names, items))
+    traits = list(map(_traits_of, items))
+    groups: dict[Hashable, list[int]] = {}
+    if len(set(traits)) == 1:
+        yield names, _stack(names[0], items)
+        return
+    for index, trait in enumerate(traits):
+        groups.setdefault(trait, []).append(index)
+    for group in groups.values():
+        yield tuple(names[index] for index in group), _stack(names[group[0]], [items[i] for i in group])
+
+
+def _stack(first_name: str, tensors: list[Tensor]) -> Tensor:
+    _as_tensor(first_name, tensors[0])  # the others are like it
+    with torch.no_grad():
+        return torch.stack(tensors).as_subclass(Tensor)
+
+
+def _as_weight(weight: object) -> Tensor:
+    if isinstance(weight, numbers.Real) and not 0 <= float(weight) < math.inf:
+        raise ValueError(f"weight={weight!r}: give a finite number that is not negative.")
+    return _as_tensor("weight", 1 if weight is None else weight).detach()
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    try:
+        if isinstance(value, Tensor):
+            require_dense(tensor := finished(value))
+        else:
+            is_huge = isinstance(value, int) and not -(2**63) <= value < 2**63
+            tensor = torch.from_numpy(np.array(float(value) if is_huge else value, order="C"))
+    except Unsendable as error:
+        raise TypeError(f"Scalars got {name!r} as {error}") from None
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(
+            f"Scalars got {name!r} as a {type(value).__name__}. Pass a number, a tensor or an array."
+        ) from None
+    if tensor.is_complex():
+        raise TypeError(f"Scalars got {name!r} as complex numbers. Record .abs(), or .real and .imag.")
+    return tensor
