@@ -21,15 +21,18 @@ from metricsync.errors import (
     VersionError,
 )
 from metricsync.gather import all_cat, all_gather
+from metricsync.keyed import ByKey, Scalars
 from metricsync.settings import configure
 from metricsync.state import Kind, SyncableState, states
 
 __version__ = "0.1.0"
 __all__ = [
+    "ByKey",
     "Kind",
     "MismatchError",
     "OrderError",
     "Resumable",
+    "Scalars",
     "ShardSampler",
     "StateError",
     "SyncError",
