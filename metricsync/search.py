@@ -51,8 +51,16 @@ class Place(NamedTuple):
     """A module, and how the walk came to it."""
 
     module: nn.Module
-    steps: tuple[Step, ...] = ()
-    parent: Place | None = None  # the nearest module around it
+    parent: Place | None  # the nearest module around it
+    way: str | tuple[Step, ...]  # from there: its name as a submodule, or the steps through plain holders
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        if self.parent is None or not isinstance(self.way, str):
+            return (*(self.parent.steps if self.parent else ()), *cast(tuple[Step, ...], self.way))
+        if self.way in _WRAPPED_UNDER or isinstance(self.parent.module, _PARALLEL):
+            return self.parent.steps
+        return *self.parent.steps, step_to_submodule(self.parent.module, self.way)
 
     @property
     def path(self) -> str:
@@ -75,7 +83,11 @@ def walk(holders: Mapping[str, object], submodules: Submodules = children) -> li
     """
     search = _Walk(submodules)
     for name, holder in holders.items():
-        search.enter(holder, (Step(name, 0, name),) if name else (), None)
+        steps: tuple[Step, ...] = (Step(name, 0, name),) if name else ()
+        if isinstance(holder, nn.Module):
+            search.enter(holder, steps, None)
+        else:
+            search.plain_holders.append((holder, steps, None))
     # Submodules come first, so that a second reference in a plain container does not change a path.
     while waiting := search.plain_holders or search.plain_metrics:
         holder, steps, parent = waiting.popleft()
@@ -179,22 +191,18 @@ class _Walk:
         self._submodules = submodules
         self._seen: set[int] = set()
 
-    def enter(self, holder: object, steps: tuple[Step, ...], parent: Place | None) -> None:
-        if id(holder) in self._seen:
+    def enter(self, module: nn.Module, way: str | tuple[Step, ...], parent: Place | None) -> None:
+        if id(module) in self._seen:
             return
-        self._seen.add(id(holder))
-        if not isinstance(holder, nn.Module):
-            self.plain_holders.append((holder, steps, parent))
-            return
-        self.places.append(place := Place(holder, steps, parent))
-        if not is_built_in(holder):
-            waiting = self.plain_metrics if isinstance(holder, Metric) else self.plain_holders
-            waiting.append((holder, steps, place))
-        inner = self._submodules(holder)
-        for name in sorted(inner):
-            if (child := inner[name]) is not None:
-                is_wrapped = name in _WRAPPED_UNDER or isinstance(holder, _PARALLEL)
-                self.enter(child, steps if is_wrapped else (*steps, step_to_submodule(holder, name)), place)
+        self._seen.add(id(module))
+        self.places.append(place := Place(module, parent, way))
+        if not is_built_in(module):
+            waiting = self.plain_metrics if isinstance(module, Metric) else self.plain_holders
+            waiting.append((module, (), place))
+        if inner := self._submodules(module):
+            for name in sorted(inner):
+                if (child := inner[name]) is not None:
+                    self.enter(child, name, place)
 
     def look_in(self, holder: object, steps: tuple[Step, ...], parent: Place | None, depth: int) -> None:
         found_before = len(self.places)

@@ -12,5 +12,3 @@ from metricsync.adapter.frozen import Frozen
 from metricsync.adapter.stock_copy import without_bindings
 from metricsync.adapter.sync_function import dist_sync_fn
 from metricsync.adapter.wrapping import install, wrap
-
-tracked_of = bound_of

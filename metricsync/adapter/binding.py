@@ -109,7 +109,8 @@ class MetricAdapter:
     def _compute(self, own: Compute, stock: Compute, /, *args: Any, **kwargs: Any) -> Any:
         if not tm.compute_would_sync(self._metric):
             return stock(*args, **kwargs)
-        own, stock = functools.partial(own, *args, **kwargs), functools.partial(stock, *args, **kwargs)
+        if args or kwargs:
+            own, stock = functools.partial(own, *args, **kwargs), functools.partial(stock, *args, **kwargs)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._compute)(own, stock)
         if self._is_built_in:

@@ -97,7 +97,6 @@ class BoundMetric(TrackedMetric):
         return self._layout
 
     def values(self) -> list[object]:
-        """Those of the states that are synced, in the layout's order."""
         metric = self.metric
         return [getattr(metric, name) for name in self.layout.reductions]
 
@@ -124,29 +123,12 @@ class BoundMetric(TrackedMetric):
 
     def capture(self, call: CallStack | None = None, dict_key: str = "") -> Captured:
         """For a `compute`, which a value from shards or, given the `call`, its cached value may satisfy."""
-        return self.capture_states(call)._replace(
-            has_cached_value=call is not None and tm.has_cached_value(self.metric),
-            shardable=self._shardable(),
-            dict_key=dict_key,
-        )
+        has_cached_value = call is not None and tm.has_cached_value(self.metric)
+        return self._capture(call, has_cached_value, self._shardable(), dict_key)
 
-    def capture_states(self, call: CallStack | None = None) -> Captured:
-        """For a `sync`, which needs the merged states themselves. No tensor is copied."""
-        metric, layout = self.metric, self.layout
-        return Captured(
-            self.identity,
-            self._history_to_send(call),
-            layout,
-            self.values(),
-            tm.defaults(metric),
-            self.updates,
-            CPU if metric.compute_on_cpu else metric.device,
-            {name: getattr(metric, name, None) for name in layout.quirks.attributes},
-            is_windowed=self.nesting is Nesting.WINDOWED,
-        )
-
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.updates, self.history.resets, self.values())
+    def capture_states(self, call: CallStack | None) -> Captured:
+        """For a `sync`, which needs the merged states themselves."""
+        return self._capture(call, False, "the call needs the states themselves", "")
 
     def obstacle_to_lending(self, channel: Channel) -> Availability | None:
         if not self.would_sync() or channel_if_open(self.metric.process_group) is not channel:
@@ -178,12 +160,12 @@ class BoundMetric(TrackedMetric):
 
     def hold(self, result: Result | None) -> None:
         """Keep a result for the next `compute` or `sync`, which then needs no exchange."""
-        self._prefetched = None if result is None else (result, self.snapshot())
+        self._prefetched = None if result is None else (result, Snapshot(self))
 
     def held_result(self) -> Result | None:
         """None if the states have changed since it was fetched."""
         held = self._prefetched
-        return held[0] if held and held[1].matches(self.snapshot()) else None
+        return held[0] if held and held[1].matches(self) else None
 
     def note_channel(self, channel: Channel | None) -> None:
         """Drop a value that was cached among other ranks than the channel's. It outlasts the job's end."""
@@ -195,6 +177,25 @@ class BoundMetric(TrackedMetric):
         if text not in self._warned:
             self._warned.add(text)
             warnings.warn(f"{self.identity.label} {text}", stacklevel=2)
+
+    def _capture(
+        self, call: CallStack | None, has_cached_value: bool, shardable: Shardable | str, dict_key: str
+    ) -> Captured:
+        metric, layout = self.metric, self.layout
+        return Captured(
+            self.identity,
+            self._history_to_send(call),
+            layout,
+            [getattr(metric, name) for name in layout.reductions],
+            tm.defaults(metric),
+            tm.update_count(metric),
+            CPU if metric.compute_on_cpu else metric.device,
+            {name: getattr(metric, name, None) for name in layout.quirks.attributes},
+            self.nesting is Nesting.WINDOWED,
+            has_cached_value,
+            shardable,
+            dict_key,
+        )
 
     def _history_to_send(self, call: CallStack | None) -> History:
         if tm.in_forward(self.metric):
@@ -237,8 +238,8 @@ def unbound_copy(metric: _Module) -> _Module:
     """An instance with the metric's attributes, by reference, and with its class's own methods."""
     copy = object.__new__(type(metric))
     vars(copy).update(vars(metric))
-    for name in tm.SHADOWED:
-        vars(copy).pop(name, None)
+    for name in tm.SHADOWED & vars(metric).keys():
+        del vars(copy)[name]
     return copy
 
 

@@ -34,9 +34,9 @@ Results = dict[BoundMetric, Result]
 def compute_metric(bound: BoundMetric, own_compute: Compute, stock_compute: Compute) -> Any:
     """`own_compute` is the class's method. `stock_compute` is the same inside torchmetrics' wrapper."""
     metric = bound.metric
-    if not bound.would_sync():
-        return stock_compute()
     if (result := bound.held_result()) is None:  # else it was exchanged together with others
+        if not bound.would_sync():
+            return stock_compute()
         try:
             result = _fetch_unless_cached([bound]).get(bound)
         except (SyncError, KeyboardInterrupt):

@@ -173,7 +173,7 @@ class Frozen:
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            clone = value.detach().clone()
+            clone = value.clone()
             if not (clone.is_cpu or clone.is_meta):
                 self._on_devices.append(clone)
             return clone
@@ -213,13 +213,16 @@ class Frozen:
     def _freeze_module(self, module: nn.Module) -> nn.Module:
         if (known := self._copies.get(id(module), module)) is not module:
             return known  # type: ignore[no-any-return]
-        duplicate = self._copies[id(module)] = unbound_copy(module)
+        duplicate: nn.Module = unbound_copy(module)
+        self._copies[id(module)] = duplicate
         attributes, bound, outer_items = vars(duplicate), bound_of(module), (self._earlier_items, self._items)
         if bound:
             self._earlier_items, self._items = bound.item_copies, {}
         for name in attributes.keys() - _NOT_FROZEN:
-            attributes[name] = self._freeze(attributes[name])
-        attributes[tm.BUFFERS] = {name: self._freeze(one) for name, one in attributes[tm.BUFFERS].items()}
+            if type(attributes[name]) not in _UNCHANGING:
+                attributes[name] = self._freeze(attributes[name])
+        if buffers := attributes[tm.BUFFERS]:
+            attributes[tm.BUFFERS] = {name: self._freeze(buffer) for name, buffer in buffers.items()}
         attributes[tm.CHILDREN] = {
             name: self._freeze(child) if child is not None and id(child) in self._holders else child
             for name, child in children(module).items()

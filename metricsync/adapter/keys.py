@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from metricsync.callsite import stack
 from metricsync.compat.torchmetrics_names import CHILDREN
-from metricsync.matching import Keys
+from metricsync.matching import KeptUnder
 from metricsync.search import CONTAINERS, NO_KEY, items_of, key_text, may_hold_metrics
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class _Trail:
 
     bound: BoundMetric
     names: tuple[str, ...] = ()  # of the keys on the way
-    keys: Keys | None = None  # from the highest holder on the way in which look-alikes part
+    keys: KeptUnder | None = None  # from the highest holder on the way in which look-alikes part
     is_continued: bool = False  # by a holder above this one
 
 
@@ -104,15 +104,15 @@ def _climb(items: list[tuple[object, _Holder]]) -> list[_Trail]:
         same_path.add(trail.bound)
         if branches[identity.likeness] > 1 and held[identity.likeness] > 1:
             paths = (".".join(trail.names),) if trail.names else ()
-            trail.keys = Keys(paths, first, len(same_path) - 1, has_company=True)
+            trail.keys = KeptUnder(paths, first, len(same_path) - 1, has_company=True)
     return trails
 
 
-def _keys_along(trails: list[_Trail], ordinal: int) -> Keys:
+def _keys_along(trails: list[_Trail], ordinal: int) -> KeptUnder:
     if not any(trail.keys for trail in trails):  # no holder has a look-alike of it
-        return Keys(tuple(sorted({".".join(trail.names) for trail in trails if trail.names})), ordinal)
+        return KeptUnder(tuple(sorted({".".join(trail.names) for trail in trails if trail.names})), ordinal)
     named = [trail.keys for trail in trails if trail.keys and trail.keys.paths and not trail.is_continued]
     if not named:  # it is in a list
-        return Keys()
+        return KeptUnder()
     paths = {path for keys in named for path in keys.paths}
     return min(named, key=lambda keys: keys.first_ordinal)._replace(paths=tuple(sorted(paths)))

@@ -1,13 +1,13 @@
 """Tells which metric is which across ranks, and whom to serve when ranks ask for different ones."""
 
+from metricsync.matching.decision import Availability, Purpose
 from metricsync.matching.history import History, SyncHistory, find_epoch_conflict
 from metricsync.matching.loans import Loans, Snapshot, report_void_loans
 from metricsync.matching.negotiation import negotiate, post_in_call_order, share
-from metricsync.matching.plan import Availability, Purpose
 from metricsync.matching.registry import (
     CreationRun,
     Identity,
-    Keys,
+    KeptUnder,
     Origin,
     TrackedMetric,
     find_origin,

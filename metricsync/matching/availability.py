@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from metricsync.comm import Channel
+from metricsync.matching.decision import Availability, MetricRef
 from metricsync.matching.loans import Loans
-from metricsync.matching.plan import Availability, MetricRef
 from metricsync.matching.registry import TrackedMetric, live_metrics
 
 
@@ -42,7 +42,7 @@ def find_copy(
             return copies[0]
         if same_family_size or copies[0] in in_use:
             return Availability.AMBIGUOUS
-    # Nothing says which it is, so the plan may pair by call order: but not if another metric fits better.
+    # Nothing says which it is, so the decision may pair by call order: but not if another metric fits better.
     nearest = max((_shared_frames(ref, m) for m in asked_here if m.identity.cls == ref.cls), default=0)
     for metric in same_class:
         is_rival = metric.identity.family == ref.family or _shared_frames(ref, metric) > nearest

@@ -7,7 +7,6 @@ change. The loan is then void, and every rank has to hear of it.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -20,20 +19,20 @@ from metricsync.tensors import same_numbers
 
 
 class Snapshot:
-    """A metric's state at one moment, with no tensor copied.
+    """Shows later whether a metric's states have changed, with no tensor copied."""
 
-    A reset leaves an idle state as it was, but ends its epoch, so the resets count too.
-    """
-
-    def __init__(self, updates: int, resets: int, values: Sequence[object]) -> None:
+    def __init__(self, metric: TrackedMetric) -> None:
+        # A reset leaves an idle state as it was, but ends its epoch.
+        self._counts, values = (metric.updates, metric.history.resets), metric.values()
         # Lists are copied because `reset` clears them in place.
         self._values = [list(value) if isinstance(value, list) else value for value in values]
         self._tensors = [value for value in values if isinstance(value, Tensor) and not value.is_inference()]
-        self._counts, self._writes = (updates, resets), write_counts(self._tensors)
+        self._writes = write_counts(self._tensors)
 
-    def matches(self, later: Snapshot) -> bool:
-        is_unwritten = later._counts == self._counts and write_counts(self._tensors) == self._writes
-        return is_unwritten and _unchanged(self._values, later._values)
+    def matches(self, metric: TrackedMetric) -> bool:
+        counts = metric.updates, metric.history.resets
+        is_unwritten = counts == self._counts and write_counts(self._tensors) == self._writes
+        return is_unwritten and _unchanged(self._values, metric.values())
 
 
 def _unchanged(old: object, new: object) -> bool:
@@ -63,11 +62,11 @@ class Loans:
 
     def hold(self, metric: TrackedMetric, result: Result) -> None:
         """Keep the result of a metric that has been lent, until this rank asks for it."""
-        self._held[metric] = result, metric.snapshot()
+        self._held[metric] = result, Snapshot(metric)
 
     def take(self, metric: TrackedMetric) -> Result:
         result, snapshot = self._held.pop(metric)
-        if not snapshot.matches(metric.snapshot()):
+        if not snapshot.matches(metric):
             self._void.append(metric.identity.label)
             raise _void_loan(metric.identity.label)
         return result
@@ -79,7 +78,7 @@ class Loans:
     def raise_if_void(self) -> None:
         """Raises until `mark_reported` says that the other ranks know."""
         for metric, (_, snapshot) in list(self._held.items()):
-            if not snapshot.matches(metric.snapshot()):
+            if not snapshot.matches(metric):
                 del self._held[metric]
                 self._void.append(metric.identity.label)
         if self._void:

@@ -1,7 +1,7 @@
 """The follow-up rounds in which ranks that came for different things agree on what to exchange.
 
 Each rank shares its request, and then whether it can supply what the others ask for. From the same requests
-and answers, `plan.decide` gives every rank the same plan. Gathers come here too, as one may meet a metric.
+and answers, `decide` gives every rank the same result. Gathers come here too, as one may meet a metric.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 from metricsync.comm import Channel, Delivery, Label, make_topic, own_rank, post, post_follow_up
 from metricsync.errors import OrderError, StateError, by_rank
-from metricsync.matching import plan
+from metricsync.matching import decision
 from metricsync.matching.availability import availability_to_lend, find_copy
+from metricsync.matching.decision import Availability, MetricRef, Purpose, RankRequest
 from metricsync.matching.loans import report_void_loans
-from metricsync.matching.plan import Availability, MetricRef, Purpose, RankRequest
 from metricsync.matching.registry import TrackedMetric, live_metrics
 from metricsync.matching.request import Captured, Request
 from metricsync.wire import Message, pack
@@ -32,7 +32,7 @@ def negotiate(channel: Channel, request: Request) -> tuple[list[TrackedMetric], 
         return _share_requests(channel, request.purpose, request.label, request.dst, refs)
 
     requests = share_requests()
-    plan.check_purposes(requests)
+    decision.check_purposes(requests)
     refs = [ref for one in requests for ref in one.metrics]
     if any(ref.paths for ref in refs) and any(ref.keys is None for ref in refs):
         for metric in request.metrics:  # a rank with one metric of a kind has had no cause to look
@@ -40,11 +40,11 @@ def negotiate(channel: Channel, request: Request) -> tuple[list[TrackedMetric], 
                 metric.find_keys()
         requests = share_requests()
     try:
-        return _agree_on_plan(channel, request, requests)
+        return _answer_and_decide(channel, request, requests)
     except OrderError:
         # Metrics sit in reference cycles, so a discarded look-alike lingers on one rank and not on another.
         gc.collect()
-        return _agree_on_plan(channel, request, requests)
+        return _answer_and_decide(channel, request, requests)
 
 
 def post_in_call_order(
@@ -57,7 +57,7 @@ def post_in_call_order(
         message = make_message()
     if delivery := post(channel, topic, message, dst):
         return delivery
-    plan.check_purposes(_share_requests(channel, Purpose.GATHER, label, dst, [], what))
+    decision.check_purposes(_share_requests(channel, Purpose.GATHER, label, dst, [], what))
     return post_follow_up(channel, make_topic(what, label), message, dst)  # only the threads' names differed
 
 
@@ -109,7 +109,7 @@ def _thread_name(thread: threading.Thread) -> str:
     return "" if is_ours_or_torchs or thread is threading.main_thread() else thread.name
 
 
-def _agree_on_plan(
+def _answer_and_decide(
     channel: Channel, request: Request, requests: list[RankRequest]
 ) -> tuple[list[TrackedMetric], int | None]:
     asked_here = list(request.metrics)
@@ -131,13 +131,13 @@ def _agree_on_plan(
             identity = metric.identity
             by_class.setdefault(identity.cls, {})[identity.family, identity.ordinal] = metric
         answers: dict[str, Availability] = {}
-        for ref in plan.contested(requests):
+        for ref in decision.contested(requests):
             if answers.get(ref.key, Availability.READY) is Availability.READY:
                 answers[ref.key] = answer(ref)
         return answers
 
     try:
-        agreed = plan.decide(requests, list(share(channel, "answers", answer_all).values()))
+        agreed = decision.decide(requests, list(share(channel, "answers", answer_all).values()))
         return [copies[key] for key in agreed.keys[channel.info.rank]], agreed.dst
     finally:  # or the traceback would keep discarded metrics alive
         copies.clear()

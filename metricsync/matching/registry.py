@@ -18,8 +18,7 @@ from metricsync.matching.history import SyncHistory
 from metricsync.wire import record
 
 if TYPE_CHECKING:
-    from metricsync.matching.loans import Snapshot
-    from metricsync.matching.plan import Availability
+    from metricsync.matching.decision import Availability
     from metricsync.matching.request import Captured
 
 _REMEMBERED_NAMES = 32
@@ -53,7 +52,7 @@ class CreationRun:
 
 
 @record
-class Keys(NamedTuple):
+class KeptUnder(NamedTuple):
     """The dict keys and attribute names that the user keeps a metric under."""
 
     paths: tuple[str, ...] = ()  # one for each holder, as a metric may be in several
@@ -75,7 +74,7 @@ class Identity:
     cls: str
     ordinal: int = 0  # how many siblings were created before it
     run: CreationRun = field(default_factory=CreationRun)
-    keys: Keys | None = None  # until they have been looked for
+    keys: KeptUnder | None = None  # until they have been looked for
 
     @cached_property
     def family(self) -> str:
@@ -133,8 +132,8 @@ class TrackedMetric(abc.ABC):
         """Its states as they are now, to be lent."""
 
     @abc.abstractmethod
-    def snapshot(self) -> Snapshot:
-        """Shows later whether its states have changed."""
+    def values(self) -> list[object]:
+        """Those of the states that are synced, in its layout's order."""
 
     @abc.abstractmethod
     def obstacle_to_lending(self, channel: Channel) -> Availability | None:

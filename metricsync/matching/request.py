@@ -12,8 +12,8 @@ from torchmetrics import Metric
 from metricsync.callsite import is_in_trainer_without_callback
 from metricsync.comm import Topic, make_topic
 from metricsync.errors import name_some
+from metricsync.matching.decision import Purpose
 from metricsync.matching.history import History
-from metricsync.matching.plan import Purpose
 from metricsync.matching.registry import Identity, TrackedMetric
 from metricsync.state import Layout, holds_no_data
 from metricsync.tensors import CPU
@@ -41,7 +41,7 @@ class Captured(NamedTuple):
     attributes: Mapping[str, object] = {}  # those that the layout's quirks name
     is_windowed: bool = False  # Running has filled it
     has_cached_value: bool = False  # that will do, unless another rank has news
-    shardable: Shardable | str = "the call needs the states themselves"  # or the reason why it is not
+    shardable: Shardable | str = "it has no states"  # or the reason why it is not
     dict_key: str = ""  # its key in the dict given to `metricsync.compute`, if any
 
     def is_idle(self) -> bool:

@@ -9,7 +9,7 @@ import metricsync
 from metricsync.adapter import bound, bound_of
 from metricsync.matching import Loans, negotiation
 from metricsync.matching.availability import availability_to_lend, find_copy
-from metricsync.matching.plan import Availability
+from metricsync.matching.decision import Availability
 
 
 class Channel:

@@ -26,10 +26,10 @@ WRAP_COMPUTE = "_wrap_compute"  # `__init__` and `__setstate__` call it with the
 SYNC_DIST = "_sync_dist"
 STEP_FORWARD = "_forward_full_state_update"  # the `forward` that dist_sync_on_step selects
 LOAD_STATES = "_load_from_state_dict"
-SHADOWED = (
+SHADOWED = frozenset({
     WRAP_COMPUTE, SYNC_DIST, STEP_FORWARD, LOAD_STATES, "add_state", "compute", "forward", "merge_state",
     "reset", "sync", "sync_context", "unsync", "update",
-)  # fmt: skip
+})  # fmt: skip
 COMPUTE_MEMBERS = "_compute_and_reduce"  # a collection's `compute` calls it with "compute"
 
 CHILDREN, BUFFERS = "_modules", "_buffers"  # the attributes in which a module keeps those

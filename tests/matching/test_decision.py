@@ -1,13 +1,13 @@
-"""The plan is a pure function of the ranks' requests and answers."""
+"""The decision is a pure function of the ranks' requests and answers."""
 
 import pytest
 
 from metricsync import OrderError
-from metricsync.matching import Keys, Origin
-from metricsync.matching.plan import (
+from metricsync.matching import KeptUnder, Origin
+from metricsync.matching.decision import (
     Availability,
+    Decision,
     MetricRef,
-    Plan,
     Purpose,
     RankRequest,
     check_purposes,
@@ -38,7 +38,9 @@ def strangers(first, second):
 
 
 def test_swapped_requests_are_both_served_and_a_loan_goes_to_every_rank():
-    assert decide(requests("a", "b", dst=0), [{"a": READY, "b": READY}] * 2) == Plan([["a", "b"]] * 2, None)
+    assert decide(requests("a", "b", dst=0), [{"a": READY, "b": READY}] * 2) == Decision(
+        [["a", "b"]] * 2, None
+    )
 
 
 def test_dst_holds_only_if_nothing_is_lent_and_all_ranks_name_it():
@@ -78,7 +80,7 @@ def test_strangers_pair_by_call_order():
         ("layout", "xy"),
         ("origin", [Origin("x"), Origin("y")]),
         ("path", [("3",), ("7",)]),
-        ("keys", [Keys(("x",)), Keys(("y",))]),
+        ("keys", [KeptUnder(("x",)), KeptUnder(("y",))]),
         ("dict_key", "xy"),
     ],
 )

@@ -1,4 +1,4 @@
-"""What to do when ranks ask for different things. Pure, so every rank reaches the same plan or error."""
+"""What to do when ranks ask for different things. Pure, so every rank reaches the same decision or error."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metricsync.errors import OrderError, by_rank, name_some
-from metricsync.matching.registry import Keys, Origin, without_positions
+from metricsync.matching.registry import KeptUnder, Origin, without_positions
 from metricsync.wire import record
 
 
@@ -24,14 +24,14 @@ class Purpose(enum.Enum):
 class MetricRef(NamedTuple):
     """One metric that a rank asks for, with what the other ranks need to find their own copy of it."""
 
-    key: str  # by which the plan and the answers know it
+    key: str  # by which the decision and the answers know it
     label: str
     family: str
     keyed_family: str
     cls: str
     origin: Origin
     path: tuple[str, ...]
-    keys: Keys | None
+    keys: KeptUnder | None
     ordinal: int
     family_size: int  # how many siblings the rank has ever created
     run: tuple[int, int]  # the start and length of its `CreationRun`
@@ -76,7 +76,7 @@ class Availability(enum.Enum):
     BUSY = "cannot lend it now"
 
 
-class Plan(NamedTuple):
+class Decision(NamedTuple):
     """For each rank, the keys of the metrics that it is to send. Those at equal positions merge."""
 
     keys: list[list[str]]
@@ -88,7 +88,7 @@ Obstacles = dict[str, list[tuple[int, Availability]]]  # by the metric's key, th
 
 
 def check_purposes(requests: Sequence[RankRequest]) -> None:
-    """Refuse requests that no plan could serve together."""
+    """Refuse requests that no decision could serve together."""
     callers = {request.thread for request in requests}
     if any(callers.intersection(request.other_threads) for request in requests):
         raise _refusal(
@@ -123,15 +123,15 @@ def contested(requests: Sequence[RankRequest]) -> list[MetricRef]:
     )
 
 
-def decide(requests: Sequence[RankRequest], answers: Answers) -> Plan:
+def decide(requests: Sequence[RankRequest], answers: Answers) -> Decision:
     """Serve every request that can be served with certainty, or say why none can."""
     dst = requests[0].dst if len({request.dst for request in requests}) == 1 else None
     if _same_dict_keys_rearranged(requests):
-        return Plan([[ref.key for ref in request.metrics] for request in requests], dst)
+        return Decision([[ref.key for ref in request.metrics] for request in requests], dst)
     if _dict_keys_conflict(requests):
         raise _refusal(requests, "Pass metricsync.compute the same keys on every rank.")
     if paired := _pair_by_call_order(requests, answers):
-        return Plan(paired, dst)
+        return Decision(paired, dst)
 
     obstacles: Obstacles = {}
     for request, answered in zip(requests, answers):
@@ -165,7 +165,7 @@ def decide(requests: Sequence[RankRequest], answers: Answers) -> Plan:
     nothing_is_lent = all(len(request.metrics) == len(keys) for request in requests) and len(served) == len(
         requests
     )
-    return Plan([keys] * len(requests), dst if nothing_is_lent else None)
+    return Decision([keys] * len(requests), dst if nothing_is_lent else None)
 
 
 def _dict_keys_conflict(requests: Sequence[RankRequest]) -> bool:
