@@ -12,7 +12,6 @@ Nothing here communicates or knows a sampler's class.
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -53,6 +52,7 @@ class ShardSummary(NamedTuple):
 
     @classmethod
     def of(cls, sampler: str, dataset: Fingerprint, keys: Keys) -> ShardSummary:
+        # A sum ignores the order. The codes are scrambled first, or 0 + 3 would pass for 1 + 2.
         mixed = keys.codes.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(1)
         content = int(((mixed ^ mixed >> np.uint64(29)) * mixed).sum())
         return cls(sampler, dataset, len(keys), digest(keys.codes.data), content, digest(keys.ends.data))
@@ -156,15 +156,16 @@ class _Count:
         source: Integers | None,
     ) -> None:
         self._keys = keys
+        self._batch_size = max(int(np.diff(one.ends, prepend=0).max(initial=1)) for one in keys)
         sizes = {number: _size_of(one) for number, one in zip(datasets, summaries)}
-        self._size = None if None in sizes.values() else sum(filter(None, sizes.values()))
+        self.size = None if None in sizes.values() else sum(filter(None, sizes.values()))
         self._built_to_shard = all(one.place for one in summaries)
         self._size_is_declared = all(one.place and one.place.size for one in summaries)
         codes = [*self._choose_codes(), NO_PADDING if source is None else source]
         *self._samples, asked = _renumber(codes, [*datasets, datasets[0]])
         counts = np.bincount(np.concatenate(self._samples), minlength=asked.max(initial=0) + 1)
         self.total, self.distinct = sum(map(len, self._samples)), int(np.count_nonzero(counts))
-        self.is_complete = self._size is not None and self.distinct >= self._size
+        self.is_complete = self.size is not None and self.distinct >= self.size
 
         # From here on, only the samples that occur more than once matter. They are usually few.
         is_repeated = counts > 1
@@ -190,9 +191,10 @@ class _Count:
     def _choose_codes(self) -> list[Integers]:
         """Padding may travel with another option than its original, as in `(resolution, index)`."""
         indices = [one.indices for one in self._keys if one.indices is not None]
-        if len(indices) == len(self._keys) and self._size:
+        if len(indices) == len(self._keys):
             every = np.concatenate(indices)
-            if len(np.unique(every)) == self._size < len(every) < self._size + len(indices):
+            distinct = len(np.unique(every))
+            if len(every) - distinct < min(distinct, len(indices) * self._batch_size):
                 return indices
         return [one.codes for one in self._keys]
 
@@ -212,7 +214,7 @@ class _Count:
         """Whether the surplus is where, and no more than, a sampler would add to even out the ranks."""
         lengths, spare = list(map(len, self._samples)), list(map(len, self.surplus))
         # There were keys enough for every sample, and yet some are missing. A large subset looks the same.
-        misses = self.distinct < (self._size or 0) <= self.total
+        misses = self.distinct < (self.size or 0) <= self.total
         if misses and self.overlaps and self._size_is_declared:
             return False
         is_least = self.equal_lengths and sum(spare) < len(lengths)
@@ -221,8 +223,7 @@ class _Count:
         starts = [length - count for length, count in zip(lengths, spare)]
         if any(len(own) and own[0] != start for own, start in zip(self.surplus, starts)):
             return False
-        ends = [one.ends for one in self._keys]
-        batch_size = max(int(np.diff(own, prepend=0).max(initial=1)) for own in ends)
+        ends, batch_size = [one.ends for one in self._keys], self._batch_size
         fills_batches = batch_size > 1 and all(length % batch_size == 0 for length in lengths)
         adds_batches = len(set(map(len, ends))) == 1 and all(
             start == 0 or start in own for start, own in zip(starts, ends)
@@ -240,10 +241,10 @@ def _size_of(summary: ShardSummary) -> int | None:
 def _renumber(codes: list[Integers], datasets: list[int]) -> list[Integers]:
     """Small numbers in place of the codes, so that they can be counted. No two data sets share one."""
     numbers, offset = list(codes), 0
-    for _, group in itertools.groupby(
-        sorted(range(len(codes)), key=datasets.__getitem__), datasets.__getitem__
-    ):
-        members = list(group)
+    by_dataset: dict[int, list[int]] = {}
+    for shard, dataset in enumerate(datasets):
+        by_dataset.setdefault(dataset, []).append(shard)
+    for members in by_dataset.values():
         lengths = [len(codes[shard]) for shard in members]
         highest = max(int(codes[shard].max(initial=0)) for shard in members)
         if highest > 2 * sum(lengths) or any(codes[shard].min(initial=0) < 0 for shard in members):
@@ -281,7 +282,14 @@ def _find_refusal(
         is_tiny = count.is_padding and len(shards) > 1  # the padding is the whole data set
         if alike and first.length > 1 and not (count.follows_source or is_tiny):
             return _describe_unsharded(first, list(holders))
-    if count.is_padding or not (count.has_surplus and count.overlaps):
+    total = sum(one.length for one in summaries.values())
+    # Even repeats are a mistake if they take the place of the samples that are missing, as with local ranks.
+    displaced = count.size is not None and abs(total - count.size) < len(summaries) and not count.is_complete
+    is_doubled = (
+        displaced and total >= 2 * count.distinct > 2 and not any(one.place for one in summaries.values())
+    )
+    is_shared = count.overlaps or len(set(readers.values())) < len(readers)
+    if not (is_doubled and is_shared) and (count.is_padding or not (count.has_surplus and count.overlaps)):
         return None
     # Uneven repeats are on purpose if the sampler says so, or if it repeats within a rank and pads none.
     if not dealt and (
@@ -290,7 +298,7 @@ def _find_refusal(
     ):
         return None
     return (
-        f"The ranks' shards overlap: {next(iter(summaries.values())).sampler} gives {count.total} keys, of "
+        f"The ranks' shards overlap: {next(iter(summaries.values())).sampler} gives {total} keys, of "
         f"which {count.distinct} are distinct, and the repeats are not padding at the shards' ends. Give the "
         "sampler the same seed and epoch on every rank, or use metricsync.ShardSampler. To repeat samples on "
         "purpose, keep all the repeats of a sample on one rank."

@@ -86,7 +86,7 @@ def test_repeats_on_purpose_stay(repeats, ranks, evenly):
     ],
 )
 def test_particular_shards(shards, expected):
-    assert kept(shards, 9) == (expected or shards)
+    assert kept(shards, 20) == (expected or shards)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +101,11 @@ def test_particular_shards(shards, expected):
 )
 def test_refusals(shards, places, words):
     assert words in kept(shards, 4, places=places)
+
+
+def test_shards_that_are_read_twice_in_place_of_the_others_are_refused():
+    for again in ([[0, 4], [1, 5]], [[4, 0], [5, 1]]):
+        assert "8 keys, of which 4 are distinct" in kept([[0, 4], [1, 5], *again], 8)
 
 
 def test_a_data_set_smaller_than_a_batch_may_be_padded_with_all_of_itself():

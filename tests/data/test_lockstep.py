@@ -83,6 +83,8 @@ def test_keys_of_any_type_from_a_sampler_that_can_be_read_only_once():
         (lambda index: (224 + random.random(), 300 + rank(), index), lambda key: key[2]),
     ):
         assert counted(DataLoader(ByAnyKey(index_of), 2, sampler=map(key_of, rounded_up(13)))) == DATA
+    to_whole_batches = [(random.random(), index % 13) for index in range(rank(), 18, 3)]
+    assert counted(DataLoader(ByAnyKey(lambda key: key[1]), 3, sampler=to_whole_batches)) == DATA
     assert counted(DataLoader(DATA, batch_sampler=torch.tensor(rounded_up(13)).split(4))) == DATA
 
 
