@@ -12,10 +12,6 @@ from typing import TypeVar
 _Object = TypeVar("_Object")
 
 
-def main_thread_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
-
-
 def thread_frame(thread: threading.Thread) -> FrameType | None:
     return sys._current_frames().get(thread.ident or 0) if thread.is_alive() else None
 

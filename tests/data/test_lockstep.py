@@ -109,7 +109,7 @@ def test_samples_tell_one_data_set_from_one_for_each_rank():
 
     own = Noisy(range(rank(), 12, 3))
     assert counted(DataLoader(own, 2), ids) == DATA[:12]
-    assert counted(DataLoader(Noisy(DATA), 2, sampler=rounded_up(13)), ids) == DATA
+    assert counted(DataLoader(Noisy(DATA), 2, sampler=DistributedSampler(DATA)), ids) == DATA
     assert "sharded twice" in refused(DataLoader(own, 2, sampler=DistributedSampler(own)))
     assert "Nothing shards the data" in refused(DataLoader(DATA, 2, shuffle=True))
     in_collate = DataLoader(range(4), 2, collate_fn=lambda keys: [4 * rank() + key for key in keys])
