@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument(
         "--whole", dest="suite", action="store_const", const="whole", help="the whole computes"
     )
+    timing.add_argument("--loop", dest="suite", action="store_const", const="loop", help="the training loops")
     timing.add_argument("--scale", type=_positive, nargs="+", default=[1], help="multiples of each size")
     timing.add_argument("--seconds", type=_positive, default=2, help="time spent on each contender")
     timing.add_argument("--against", choices=("nothing", "stock", "peers"), default="stock")

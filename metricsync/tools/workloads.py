@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torchmetrics import Metric, classification, regression, retrieval
+from torchmetrics import Metric, MetricCollection, classification, regression, retrieval
 
-from metricsync.tools import contenders
+import metricsync
+from metricsync.tools import contenders, loops
 from metricsync.tools.contenders import Contenders, Setup, State, States
 
 
@@ -156,6 +157,42 @@ _REPORT: dict[str, Callable[..., Metric]] = {
     "calibration": classification.BinaryCalibrationError,
 }
 
+
+# What a training loop asks for.
+
+
+def _log_scalars(setup: Setup) -> Contenders:
+    numbers = {f"loss/{key}": torch.rand((), device=setup.device) for key in range(setup.scaled(50))}
+    return loops.scalars(numbers, setup)
+
+
+def _log_slices(setup: Setup) -> Contenders:
+    keys = torch.arange(setup.scaled(200), device=setup.device).repeat(20)
+    scores = torch.rand(len(keys), device=setup.device)
+    return loops.slices(keys, scores, torch.bernoulli(scores).long(), setup)
+
+
+def _log_collection(setup: Setup) -> Contenders:
+    members = {
+        f"f1 {one}": classification.BinaryF1Score(one / 21, compute_with_cache=False) for one in range(1, 21)
+    }
+    metrics = metricsync.wrap(MetricCollection(dict(members), compute_groups=False)).to(setup.device)
+    metrics.update(*(column.to(setup.device) for column in _clicks(setup)))
+    return loops.reads(metrics)
+
+
+def _log_auroc(setup: Setup) -> Contenders:
+    members = {name: build(compute_with_cache=False) for name, build in _AREAS.items()}
+    metrics = metricsync.wrap(MetricCollection(dict(members))).to(setup.device)
+    for _ in range(setup.scaled(100)):
+        metrics.update(*(column.to(setup.device) for column in _clicks(setup)))
+    return loops.reads(metrics)
+
+
+def _steps(log: Callable[[Setup], Contenders], every: int) -> Workload:
+    return Workload("loop", lambda setup: loops.busy_loops(log(setup), every, setup), steps=loops.STEPS)
+
+
 WORKLOADS = {
     "scalar": _sync(_one_sum),
     "collection": _sync(_small_sums),
@@ -175,4 +212,10 @@ WORKLOADS = {
     "masks": _whole(
         partial(_images, with_masks=True), 6, map=partial(_mean_average_precision, iou_type="segm")
     ),
+    "log-scalars": Workload("loop", _log_scalars),
+    "log-slices": Workload("loop", _log_slices),
+    "log-collection": Workload("loop", _log_collection),
+    "log-auroc": Workload("loop", _log_auroc),
+    "step-scalars": _steps(_log_scalars, every=1),
+    "step-auroc": _steps(_log_auroc, every=loops.STEPS),
 }

@@ -20,7 +20,10 @@ def options(*arguments):
     return _parser().parse_args(["bench", "--seconds", "0.01", *map(str, arguments)])
 
 
-@pytest.mark.parametrize(("flags", "rows"), [([], 6), (["--whole", "--against", "peers", "--memory"], 10)])
+@pytest.mark.parametrize(
+    ("flags", "rows"),
+    [([], 6), (["--whole", "--against", "peers", "--memory"], 10), (["--loop", "--against", "peers"], 6)],
+)
 def test_the_benchmark_times_every_workload(ranks, tmp_path, flags, rows):
     file = tmp_path / "times.json"
     assert ranks.run(bench.run, CPU, options(*flags, "--scale", 0.004, "--json", file)) == [0, 0]

@@ -1,0 +1,96 @@
+"""The ways in which a training loop can ask for its metrics, and a loop that is busy in Python."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torchmetrics import MeanMetric, Metric, MetricCollection
+from torchmetrics.classification import BinaryAccuracy
+
+import metricsync
+from metricsync.tools.contenders import Call, Contenders, Setup, Values
+
+STEPS = 50  # in one run of the busy loop
+_WORK_IN_A_STEP = 200_000  # turns of a loop in Python: 10 to 20 ms
+
+
+def scalars(numbers: dict[str, Tensor], setup: Setup) -> Contenders:
+    """Each call records the numbers, and gives their means over the ranks."""
+
+    def all_reduce_each() -> Values:
+        totals = {key: number.clone() for key, number in numbers.items()}
+        for total in totals.values():
+            dist.all_reduce(total)
+        return {key: total / dist.get_world_size() for key, total in totals.items()}
+
+    def all_reduce_once() -> Values:
+        dist.all_reduce(totals := torch.stack(list(numbers.values())))
+        return dict(zip(numbers, totals / dist.get_world_size()))
+
+    found = _both_ways(lambda: metricsync.Scalars().to(setup.device), numbers)
+    if setup.against == "peers":
+        found |= {"an all-reduce for each": all_reduce_each, "one all-reduce": all_reduce_once}
+    if setup.against != "nothing":
+        means = {key: MeanMetric().to(setup.device) for key in numbers}
+        found["stock"] = lambda: {key: _value_of(means[key], numbers[key]) for key in numbers}
+    return found
+
+
+def slices(keys: Tensor, scores: Tensor, labels: Tensor, setup: Setup) -> Contenders:
+    """Each call takes in the batch, and gives the accuracy of each slice."""
+    found = _both_ways(lambda: metricsync.ByKey(BinaryAccuracy()).to(setup.device), keys, scores, labels)
+    if setup.against != "nothing":
+        each = {key: BinaryAccuracy().to(setup.device) for key in keys.unique().tolist()}
+        found["stock"] = lambda: {
+            key: _value_of(metric, scores[keys == key], labels[keys == key]) for key, metric in each.items()
+        }
+    return found
+
+
+def _both_ways(build: Callable[[], Metric], *batch: object) -> Contenders:
+    blocking, background = build(), build()
+
+    def in_background() -> Future[Values]:
+        background.update(*batch)
+        return metricsync.async_compute(background, reset=True)
+
+    return {"blocking": functools.partial(_value_of, blocking, *batch), "async": in_background}
+
+
+def _value_of(metric: Metric, *batch: object) -> Any:
+    metric.update(*batch)
+    value = metric.compute()
+    metric.reset()
+    return value
+
+
+def reads(metrics: MetricCollection) -> Contenders:
+    """Each call gives the values of metrics that have been fed."""
+    return {"blocking": metrics.compute, "async": functools.partial(metricsync.async_compute, metrics)}
+
+
+def busy_loops(ways: Contenders, every: int, setup: Setup) -> Contenders:
+    """Each call is a run of steps that asks for the metrics every so often, and ends when all have come.
+
+    A step holds the interpreter lock throughout, which is the worst case for a compute in the background.
+    It ends with an all-reduce, so that the ranks keep pace as they do in training.
+    """
+    gradients = torch.zeros(1000, device=setup.device)
+
+    def run(ask: Call) -> Values:
+        answers = []
+        for step in range(STEPS):
+            if step % every == 0:
+                answers.append(ask())
+            sum(number % 7 for number in range(setup.scaled(_WORK_IN_A_STEP)))
+            dist.all_reduce(gradients)
+        return [answer.result() if isinstance(answer, Future) else answer for answer in answers][-1]
+
+    asks: Contenders = {"blocking": ways["blocking"], "async": ways["async"], "no metrics": dict}
+    return {name: functools.partial(run, ask) for name, ask in asks.items()}
