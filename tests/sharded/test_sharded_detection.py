@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from helpers import logged, on_ranks, rank, same, warned, world
+from helpers import alone, feed, logged, on_ranks, rank, same, warned, world
 from pycocotools import mask as mask_tools
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -190,6 +190,17 @@ def test_one_class_of_tied_scores_on_one_rank_is_spread_over_all():
     assert 120 < len(summarize.call_args.args[2].scores) < 280, rank()
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@on_ranks(world=3)
+def test_the_backends_differ_on_a_match_after_the_hundredth_detection(backend):
+    boxes = torch.tensor([[90.0, 90, 9, 9]] * 100 + [[4, 4, 40, 40]])
+    image = one_image({"boxes": boxes, "scores": torch.ones(101), "labels": torch.zeros(101).long()})
+    with box_precision() as build:
+        form = partial(build, backend=backend, max_detection_thresholds=[1, 100, 300], **FEW_THRESHOLDS)
+        (value,) = check([form], [[], [image], []])
+    assert value["map_50"] > 0 and (value["map"] == 0) == (backend == "pycocotools")
+
+
 NOTHING = with_masks(torch.empty(0, 4)) | {"labels": torch.empty(0), "scores": torch.empty(0)}
 
 
@@ -231,3 +242,21 @@ def test_only_options_whose_result_is_not_a_summary_are_gathered():
             metric = build(iou_type=BOTH, backend=backend, **FEW_THRESHOLDS)
             assert coco_backend_name(metric) == backend and why_not_shardable(metric) is None
     assert not texts
+
+
+@on_ranks(world=3)
+def test_a_bound_metric_needs_no_backend_for_a_batch_a_compute_or_one_destination():
+    shards = [
+        [one_image({"scores": torch.tensor([0.5, 0.1]) * one, "labels": torch.tensor([one, 0])})]
+        for one in range(3)
+    ]
+    with box_precision() as build:
+        form = partial(build, iou_type=BOTH, compute_with_cache=False, **FEW_THRESHOLDS)
+        metric, own, whole = metricsync.wrap(form()), alone(form), alone(form)
+        feed(own, whole, shards)
+        expected_here, expected = own.compute(), whole.compute()
+        assert why_not_shardable(metric) is None
+        with mock.patch.object(COCOeval, "evaluate", side_effect=AssertionError):
+            same(metric(*shards[rank()][0]), expected_here)
+            same(metric.compute(), expected)
+            same(metricsync.compute(metric, dst=1), expected if rank() == 1 else None)

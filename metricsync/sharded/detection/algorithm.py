@@ -189,6 +189,8 @@ def _shuffle_key(metric: Any) -> str:
 def _samples(probe: Any, generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
     """Objects of every size, a crowd, a given area, tied scores, and an image without objects."""
     probe.box_format, probe.warn_on_many_detections = "xywh", False
+    if probe.max_detection_thresholds[-1] != 100:  # the backends then differ, which small limits show
+        probe.max_detection_thresholds = [1, 2, 3]
     boxes = torch.tensor(
         [[4.0, 4, 24, 28], [10, 20, 60, 50], [0, 0, 110, 105], [8, 16, 64, 60], [60, 60, 40, 40]]
     )
