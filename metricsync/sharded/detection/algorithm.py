@@ -148,10 +148,13 @@ def _shuffle(peers: Peers, matches: Matches, cuts: list[list[float]]) -> Rounds[
         return [matches.categories[row], -matches.scores[row], peers.rank, row]
 
     counts = np.diff([0, *(bisect.bisect_left(order, cut, key=key) for cut in cuts), len(order)]).tolist()
-    columns = yield from peers.all_to_all([torch.from_numpy(one.take(order, 0)) for one in matches], counts)
-    categories, scores, *_ = received = [column.numpy() for column in columns]
-    order = order_by(categories, scores)
-    return Matches(*(column.take(order, 0) for column in received))
+    # One table travels faster than five columns.
+    table = np.column_stack(matches._replace(scores=matches.scores.view(np.int64))).take(order, 0)
+    (received,) = yield from peers.all_to_all([torch.from_numpy(table)], counts)
+    table = received.numpy()
+    table = table.take(order_by(table[:, 0], table[:, 1].view(np.float64)), 0)
+    is_right, is_counted = map(np.ascontiguousarray, np.split(table[:, 3:], 2, axis=1))
+    return Matches(table[:, 0].copy(), table[:, 1].view(np.float64), table[:, 2].copy(), is_right, is_counted)
 
 
 def _report(metric: Any, by_evaluation: dict[tuple[str, str], Floats], labels: Integers) -> dict[str, Tensor]:
@@ -159,13 +162,15 @@ def _report(metric: Any, by_evaluation: dict[tuple[str, str], Floats], labels: I
     report: dict[str, Tensor] = {}
     names = [statistic.name for statistic in list_statistics(metric)]
     for iou_type, average in _averages(metric).items():
-        values = {}
-        for name, column in zip(names, by_evaluation[iou_type, average].T):
-            defined = column[~np.isnan(column)]
-            values[name] = [defined.mean() if len(defined) else -1]
+        table = by_evaluation[iou_type, average]
+        defined = np.count_nonzero(~np.isnan(table), axis=0)
+        means = np.where(defined, np.nansum(table, 0) / defined.clip(1), -1)
+        values = dict(zip(names, means[:, None].tolist()))
         for name in ("map", f"mar_{metric.max_detection_thresholds[-1]}"):
-            by_class = np.nan_to_num(by_evaluation[iou_type, "macro"][:, names.index(name)], nan=-1)
-            values[f"{name}_per_class"] = by_class.tolist() if metric.class_metrics else [-1]
+            by_class = by_evaluation[iou_type, "macro"][:, names.index(name)]
+            values[f"{name}_per_class"] = (
+                np.nan_to_num(by_class, nan=-1).tolist() if metric.class_metrics else [-1]
+            )
         prefix = f"{iou_type}_" if len(metric.iou_type) > 1 else ""
         report |= {prefix + name: torch.tensor(value, dtype=torch.float32) for name, value in values.items()}
     return report | {"classes": torch.tensor(labels.tolist(), dtype=torch.int32)}

@@ -32,7 +32,7 @@ class Matches(NamedTuple):
 
     categories: Integers
     scores: Floats
-    places: NDArray[np.int32]  # by score, among the detections of the same image and category
+    places: Integers  # by score, among the detections of the same image and category
     is_right: Bits  # a true positive; a column for every 16 thresholds
     is_counted: Bits  # a true or a false positive, and not ignored
 
@@ -69,14 +69,12 @@ def match(
     )
     # A detection without a match is a false positive only in the ranges of its own area.
     is_wrong = ~is_matched & _for_every_threshold(in_area_ranges(shapes.areas[rows]))[:, None]
-    return Matches(
-        categories[rows], images.scores[rows], places.astype(np.int32), is_right, is_right | is_wrong
-    )
+    return Matches(categories[rows], images.scores[rows], places, is_right, is_right | is_wrong)
 
 
 def no_matches(thresholds: int) -> Matches:
     bits = np.empty((0, -(-thresholds // _THRESHOLDS_IN_A_WORD)), np.int64)
-    return Matches(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int32), bits, bits)
+    return Matches(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64), bits, bits)
 
 
 def in_area_ranges(areas: Floats) -> Flags:

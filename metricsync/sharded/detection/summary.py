@@ -71,7 +71,15 @@ def summarize(
     statistics = list_statistics(metric)
     selections = list(dict.fromkeys(statistic.selection for statistic in statistics))
     mine, starts = np.unique(categories.searchsorted(matches.categories), return_index=True)
-    counts, seen = _count(matches, starts, selections, len(metric.iou_thresholds))
+    for_precision = {statistic.selection for statistic in statistics if statistic.is_precision}
+    only_right = matches._replace(is_counted=matches.is_right)  # all that recall depends on
+    tables, places = zip(
+        *(
+            _count(matches if one in for_precision else only_right, starts, one, len(metric.iou_thresholds))
+            for one in selections
+        )
+    )
+    counts, seen = np.stack(tables, axis=1), np.concatenate(places)
     wanted = objects[mine].T[[selection.area_range for selection in selections], None].clip(1)
     neighbours = peers if splits_a_category else Peers(None)
     precision = yield from _average_precisions(neighbours, metric, mine, counts, seen, wanted)
@@ -90,27 +98,20 @@ def summarize(
 
 
 def _count(
-    matches: Matches, starts: Integers, selections: list[Selection], thresholds: int
+    matches: Matches, starts: Integers, selection: Selection, thresholds: int
 ) -> tuple[Integers, Integers]:
-    """Two tables, of the true positives and of all that count, and each true positive's place among those."""
-    tables, places = [], []
-    for area_range, limit in selections:
-        rows = np.flatnonzero(bits_of(matches.is_counted, area_range).any(0) & (matches.places < limit))
-        is_right, is_counted = (
-            unpack(bits_of(bits, area_range).take(rows, 1), thresholds).ravel()
-            for bits in (matches.is_right, matches.is_counted)
-        )
-        counted = np.flatnonzero(is_counted)
-        right = np.flatnonzero(is_right[counted])
-        # Where each cell starts among the rows of all thresholds, among those that count, and those right.
-        cell_starts = (len(rows) * np.arange(thresholds)[:, None] + rows.searchsorted(starts)).ravel()
-        counted_starts = counted.searchsorted(cell_starts)
-        right_sizes = np.diff(right.searchsorted(counted_starts), append=len(right))
-        places.append(right + 1 - counted_starts.repeat(right_sizes))
-        tables.append((right_sizes, np.diff(counted_starts, append=len(counted))))
-    return np.stack(tables, axis=1).reshape(2, len(selections), thresholds, len(starts)), np.concatenate(
-        places
+    """The true positives and all that count in each cell, and each true positive's place among those."""
+    right_bits, counted_bits = (
+        bits_of(one, selection.area_range) for one in (matches.is_right, matches.is_counted)
     )
+    (rows,) = (counted_bits.any(0) & (matches.places < selection.limit)).nonzero()
+    (counted,) = unpack(counted_bits.take(rows, 1), thresholds).ravel().nonzero()
+    (right,) = unpack(right_bits.take(rows, 1), thresholds).take(counted).nonzero()
+    # Where the cells start and end among the rows of all thresholds, among those counted, and those right.
+    cell_starts = len(rows) * np.arange(thresholds)[:, None] + rows.searchsorted(starts)
+    counted_bounds = counted.searchsorted(np.append(cell_starts, len(rows) * thresholds))
+    sizes = np.diff([right.searchsorted(counted_bounds), counted_bounds])
+    return sizes.reshape(2, *cell_starts.shape), right + 1 - counted_bounds[:-1].repeat(sizes[0])
 
 
 def _average_precisions(
