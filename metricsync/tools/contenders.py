@@ -180,10 +180,10 @@ def _evaluate_in_rust(metric: Any) -> Values:
         )
         if iou_type == "bbox":  # it takes these fastest as one array
             results = np.column_stack([found[key] for key in ("images", "boxes", "scores", "labels")])
-            objects = annotations(true, bbox=true["boxes"], area=true["boxes"][:, 2:].prod(1))
+            objects = as_records(true, bbox=true["boxes"], area=true["boxes"][:, 2:].prod(1))
         else:
-            results = annotations(found, segmentation=found["masks"], score=found["scores"])
-            objects = annotations(true, segmentation=true["masks"], area=coco.mask.area(list(true["masks"])))
+            results = as_records(found, segmentation=found["masks"], score=found["scores"])
+            objects = as_records(true, segmentation=true["masks"], area=coco.mask.area(list(true["masks"])))
         height, width = true["masks"][0]["size"] if iou_type == "segm" else (0, 0)
         data_set = {
             "images": [{"id": one, "height": height, "width": width} for one in set(true["images"].tolist())],
@@ -200,7 +200,7 @@ def _evaluate_in_rust(metric: Any) -> Values:
             evaluator.summarize()
         return dict(zip(("map", "map_50", "map_75"), torch.tensor(evaluator.stats[:3])))
 
-    def annotations(side: dict[str, Any], **more: Any) -> Any:
+    def as_records(side: dict[str, Any], **more: Any) -> Any:
         fields = {"image_id": side["images"], "category_id": side["labels"], **more}
         return [dict(zip(fields, row)) for row in zip(*(column.tolist() for column in fields.values()))]
 

@@ -149,9 +149,10 @@ def _shuffle(peers: Peers, matches: Matches, cuts: list[list[float]]) -> Rounds[
 
     counts = np.diff([0, *(bisect.bisect_left(order, cut, key=key) for cut in cuts), len(order)]).tolist()
     # One table travels faster than five columns.
-    table = np.column_stack(matches._replace(scores=matches.scores.view(np.int64))).take(order, 0)
-    (received,) = yield from peers.all_to_all([torch.from_numpy(table)], counts)
-    table = received.numpy()
+    sent = np.column_stack(matches._replace(scores=matches.scores.view(np.int64))).take(order, 0)
+    (received,) = yield from peers.all_to_all([torch.from_numpy(sent)], counts)
+    del sent
+    table: Integers = received.numpy()
     table = table.take(order_by(table[:, 0], table[:, 1].view(np.float64)), 0)
     is_right, is_counted = map(np.ascontiguousarray, np.split(table[:, 3:], 2, axis=1))
     return Matches(table[:, 0].copy(), table[:, 1].view(np.float64), table[:, 2].copy(), is_right, is_counted)
