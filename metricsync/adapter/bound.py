@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import threading
 import warnings
 import weakref
 from collections import Counter
@@ -44,6 +45,7 @@ _PLAIN_WRAPPERS = frozenset({
     "BootStrapper", "ClasswiseWrapper", "CompositionalMetric", "MetricInputTransformer", "MinMaxMetric",
     "MultioutputWrapper", "MultitaskWrapper",
 })  # fmt: skip
+_settling = threading.RLock()
 
 
 class Nesting(enum.Enum):
@@ -144,14 +146,16 @@ class BoundMetric(TrackedMetric):
         """Do for all new metrics what cannot be done when one is made, as it has no members or key yet."""
         if not live_metrics.newcomers:
             return
-        for bound in live_bound_metrics():
-            if bound in live_metrics.newcomers:
-                bound.bind_plain_members()
-        unnamed = [bound for bound in live_bound_metrics() if not bound.identity.origin.is_a_name]
-        new = {bound.identity.likeness for bound in live_metrics.newcomers}
-        live_metrics.newcomers.clear()
-        counts = Counter(bound.identity.likeness for bound in unnamed if bound.identity.likeness in new)
-        find_keys([bound for bound in unnamed if counts[bound.identity.likeness] > 1])
+        with _settling:  # and they stay newcomers meanwhile, so that no other thread goes ahead without keys
+            for bound in live_bound_metrics():
+                if bound in live_metrics.newcomers:
+                    bound.bind_plain_members()
+            newcomers = list(live_metrics.newcomers)
+            new = {bound.identity.likeness for bound in newcomers}
+            unnamed = [bound for bound in live_bound_metrics() if not bound.identity.origin.is_a_name]
+            counts = Counter(bound.identity.likeness for bound in unnamed if bound.identity.likeness in new)
+            find_keys([bound for bound in unnamed if counts[bound.identity.likeness] > 1])
+            live_metrics.newcomers.difference_update(newcomers)
 
     def bind_plain_members(self) -> None:
         from metricsync.adapter import wrapping  # here, because it binds metrics with this module

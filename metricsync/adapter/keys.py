@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import gc
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from metricsync.callsite import stack
@@ -45,8 +45,9 @@ def find_keys(metrics: Sequence[BoundMetric]) -> None:
     totals = _count_look_alikes(metrics)
     found: dict[BoundMetric, list[_Trail]] = {bound: [] for bound in metrics}
     level = [_Holder(bound.metric, [_Trail(bound)]) for bound in metrics]
+    seen: set[tuple[int, BoundMetric]] = set()
     for _ in range(_MOST_LEVELS):
-        holders, level = list(_holders_of(level)), []
+        holders, level = list(_holders_of(level, seen)), []
         for holder in holders:
             for trail in holder.trails:
                 found[trail.bound].append(trail)
@@ -63,15 +64,27 @@ def _count_look_alikes(metrics: Sequence[BoundMetric]) -> Counter[object]:
     return Counter(bound.identity.likeness for bound in set(metrics))
 
 
-def _holders_of(level: list[_Holder]) -> Iterator[_Holder]:
-    by_id = {id(holder.value): holder for holder in level}
+def _holders_of(level: list[_Holder], seen: set[tuple[int, BoundMetric]]) -> Iterator[_Holder]:
+    """`seen` has each holder that a metric's trails have passed, so that none goes round a cycle."""
+    by_id = {id(holder.value): holder.trails for holder in level}
     for value in gc.get_referrers(*(holder.value for holder in level)) if level else ():
         if may_hold_metrics(value) and not _holds_variables(value):
-            # The collector shows an object's attributes either in the object or in its `__dict__`.
-            own_dict = None if isinstance(value, CONTAINERS) else getattr(value, "__dict__", None)
-            items = [(NO_KEY, own_dict)] if id(own_dict) in by_id else list(items_of(value))
-            if trails := _climb([(key, by_id[id(item)]) for key, item in items if id(item) in by_id]):
+            items = [
+                (key, [trail for trail in by_id[id(item)] if (id(value), trail.bound) not in seen])
+                for key, item in _items_leading_to(by_id, value)
+            ]
+            if trails := _climb(items):
+                seen.update((id(value), trail.bound) for trail in trails)
                 yield _Holder(value, trails)
+
+
+def _items_leading_to(ids: Container[int], holder: object) -> list[tuple[object, object]]:
+    if type(holder) in (tuple, list):  # one that is still being filled has gaps, which would crash a loop
+        return [(NO_KEY, item) for item in gc.get_referents(holder) if id(item) in ids]
+    # The collector shows an object's attributes either in the object or in its `__dict__`.
+    if not isinstance(holder, CONTAINERS) and id(own_dict := getattr(holder, "__dict__", None)) in ids:
+        return [(NO_KEY, own_dict)]
+    return [(key, item) for key, item in list(items_of(holder)) if id(item) in ids]
 
 
 def _holds_variables(value: object) -> bool:
@@ -82,13 +95,13 @@ def _holds_variables(value: object) -> bool:
     return "__builtins__" in value or any(frame.f_locals is value for frame in frames)
 
 
-def _climb(items: list[tuple[object, _Holder]]) -> list[_Trail]:
-    """The trails from a holder, given those of its items that lead to metrics."""
+def _climb(items: list[tuple[object, list[_Trail]]]) -> list[_Trail]:
+    """The trails from a holder, given the key and the trails of each of its items."""
     trails, branches = [], Counter[object]()
-    for key, item in items:
+    for key, from_item in items:
         name = None if key is NO_KEY or (isinstance(key, str) and key == CHILDREN) else key_text(key)
-        branches.update({below.bound.identity.likeness for below in item.trails})
-        for below in item.trails:
+        branches.update({below.bound.identity.likeness for below in from_item})
+        for below in from_item:
             path, below.is_continued = below.bound.identity.path, True
             is_in_a_module = isinstance(key, str) and (key in path or f"[{key}]" in path)  # the path has it
             names = (name, *below.names) if name and not is_in_a_module else below.names

@@ -147,6 +147,20 @@ def test_members_under_one_key_go_by_their_positions():
     assert in_my_order(total.compute() for total in in_my_order(pairs["big"])) == [2, 200]
 
 
+@on_ranks()
+def test_holders_in_a_cycle_and_a_tuple_that_is_still_being_filled():
+    def make():
+        return ours(SumMetric)
+
+    owner, _elsewhere = types.SimpleNamespace(), make()
+    owner.meters = {key: types.SimpleNamespace(owner=owner, total=make()) for key in in_my_order(range(60))}
+    for key, meter in owner.meters.items():
+        meter.total.update(key)
+    assert [owner.meters[key].total.compute() for key in range(3)] == [0, 2, 4]
+    made = (make() for _ in range(3))
+    assert len(tuple(total for total in made if total.update(1) or total.compute() == 2)) == 3
+
+
 def keys_that_differ(holder):
     totals = {key: ours(SumMetric) for key in ("1", "7" if rank() else "3")}
     if holder == "collection":
