@@ -9,7 +9,7 @@ of all stretches go to the host together.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -71,7 +71,7 @@ class _Series:
         """How many of the column's samples precede each of these places in `keys`."""
         if self.surplus:
             places = places + (places == len(self.keys)) * self.surplus
-        return (places + self.before).to(dtype)
+        return (places + self.before if self.before else places).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Stretch:
     def every_point(self) -> Points:
         """A point for each sample. Of those that share a key, only the last is on the curve."""
         positives, negatives = self.positives.keys, self.negatives.keys
-        keys = arrays.sort(arrays.join([positives, negatives], positives.dtype, positives.device))
+        keys = arrays.sort(_joined([positives, negatives]))
         places = torch.arange(len(keys), dtype=arrays.index_dtype(sum(self.totals)), device=keys.device)
         is_positive = torch.zeros_like(places)
         is_positive.index_fill_(0, arrays.search(negatives, positives)[0] + places[: len(positives)], 1)
@@ -146,7 +146,7 @@ class Curves:
             both = []
             for pieces, earlier, tied in zip(by_series, before[column][number], at_cut[column][number]):
                 pieces += (cuts[column, number : number + 1],) if tied else ()
-                keys = arrays.sort(torch.cat(pieces) if len(pieces) > 1 else pieces[0])
+                keys = arrays.sort(_joined(pieces))
                 both.append(_Series(keys, earlier, max(tied - 1, 0)))
             if any(len(series.keys) for series in both):
                 self._stretches.append(Stretch(column, both[0], both[1], self.totals[column]))
@@ -184,10 +184,10 @@ class Curves:
     def all_points(self, columns: Container[int] | None = None) -> Rounds[list[Points]]:
         """Each column's whole curve, or those columns'. On a rank that needs no values, the list is empty."""
         stretches = [one for one in self._stretches if columns is None or one.column in columns]
-        parts = [self._no_points(), *(stretch.every_point()[:3] for stretch in stretches)]
+        parts = [stretch.every_point()[:3] for stretch in stretches] or [self._no_points()]
         is_last = [arrays.is_run_end(keys) for keys, _, _ in parts]
-        lengths = torch.stack([mask.count_nonzero() for mask in is_last]).tolist()[1:]
-        fields = arrays.select([torch.cat(field) for field in zip(*parts)], torch.cat(is_last))
+        lengths = torch.stack([mask.count_nonzero() for mask in is_last]).tolist()
+        fields = arrays.select([_joined(field) for field in zip(*parts)], _joined(is_last))
         del parts, is_last
         own = [(stretch.column, length) for stretch, length in zip(stretches, lengths)]
         everyone = yield from self.peers.all_gather(own)
@@ -205,6 +205,11 @@ class Curves:
             lengths[column] += length
         keys, true_positives, false_positives = (field.split(lengths) for field in fields)
         return list(map(Points, keys, true_positives, false_positives, *zip(*self.totals)))
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    """This copies nothing if there is one piece, as in one process."""
+    return arrays.join(pieces, pieces[0].dtype, pieces[0].device) if len(pieces) > 1 else pieces[0]
 
 
 def area_right_of_step(before: Tensor, after: Tensor, limit: Tensor | float) -> Tensor:
