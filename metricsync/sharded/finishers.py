@@ -262,24 +262,28 @@ def _roc_warnings(curves: Curves) -> list[str]:
 
 
 def _roc_curve(points: Points, curves: Curves) -> Curve:
-    thresholds = _after(1, points.keys, curves.score_dtype)
-    thresholds[1:].neg_()
-    fpr, tpr = (
-        _after(0, counts, counts.dtype).div_(counts.new_full((), total))
-        if total
-        else torch.zeros_like(thresholds)
-        for counts, total in (
-            (points.false_positives, points.negatives),
-            (points.true_positives, points.positives),
-        )
+    thresholds = _starting_with(1, points.keys)
+    torch.neg(points.keys, out=thresholds[1:])
+    thresholds = thresholds.to(curves.score_dtype)
+
+    def rate(counts: Tensor, total: int) -> Tensor:
+        if not total:
+            return torch.zeros_like(thresholds)
+        rates = _starting_with(0, counts)
+        torch.div(counts, counts.new_full((), total), out=rates[1:])
+        return rates
+
+    return (
+        rate(points.false_positives, points.negatives),
+        rate(points.true_positives, points.positives),
+        thresholds,
     )
-    return fpr, tpr, thresholds
 
 
-def _after(first: float, values: Tensor, dtype: torch.dtype) -> Tensor:
-    joined = allocate((len(values) + 1,), dtype, values.device)
+def _starting_with(first: float, rest: Tensor) -> Tensor:
+    """A number, and then room for a tensor like `rest`."""
+    joined = allocate((len(rest) + 1,), rest.dtype, rest.device)
     joined[:1].fill_(first)
-    joined[1:].copy_(values)
     return joined
 
 
@@ -295,7 +299,10 @@ def _precision_recall_curves(
     found, lacks_recall = [], _lacks_recall(curves, layout)
     for points, lacks in zip(by_column, lacks_recall):
         recall = torch.ones_like(points.true_positives) if lacks else points.recall
-        rates = [_after(end, rate, rate.dtype).flip(0) for end, rate in ((1, points.precision), (0, recall))]
+        rates = [
+            torch.cat([rate.flip(0), rate.new_full((1,), end)])
+            for rate, end in ((points.precision, 1), (recall, 0))
+        ]
         found.append((rates[0], rates[1], points.keys.flip(0).neg_().to(curves.score_dtype)))
     return found, [_NO_RECALL] * sum(lacks_recall)
 
