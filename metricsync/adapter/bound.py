@@ -218,7 +218,7 @@ class BoundMetric(TrackedMetric):
             return "it has its own sync or compute, or local states"
         limit = sharded.break_even_bytes(metric) if limit is None else limit
         return Shardable(
-            unbound_copy(metric), sharded.describe_job(metric), sharded.state_bytes(metric), limit
+            unbound_copy(metric), sharded.describe_compute(metric), sharded.state_bytes(metric), limit
         )
 
 

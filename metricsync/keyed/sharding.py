@@ -99,7 +99,7 @@ def _compute_in_shards(
         metric.union.unpack(parts, metric.device)[key] if parts else holders[0][key] if holders else None
     )
     jobs = [
-        sharded.describe_job(member) if is_free and not sharded.why_not_shardable(member) else None
+        sharded.describe_compute(member) if is_free and not sharded.why_not_shardable(member) else None
         for member, is_free in zip(worker.members, _free_members(metric.template))
     ]
     by_member = zip(*(yield from peers.all_gather(jobs)))

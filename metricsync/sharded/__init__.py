@@ -9,7 +9,7 @@ from metricsync.sharded.contract import Algorithm, Computed, NeedsWholeState, Sh
 from metricsync.sharded.eligibility import (
     break_even_bytes,
     corrected_compute,
-    describe_job,
+    describe_compute,
     has_float64,
     state_bytes,
     why_not_shardable,

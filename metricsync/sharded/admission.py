@@ -19,8 +19,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from metricsync.compat.python_names import copy_with
 from metricsync.compat.torchmetrics_names import computes as names
-from metricsync.sharded.algorithms import copy_with, form_of
+from metricsync.sharded.algorithms import form_of
 from metricsync.sharded.computing import compute_in_one_shard
 from metricsync.sharded.contract import is_out_of_memory
 from metricsync.tensors import CPU
@@ -71,7 +72,8 @@ def why_not_admitted(metric: Metric) -> str | None:
 def _find_difference(metric: Metric) -> str | None:
     algorithm, base = form_of(metric)
     assert algorithm.samples is not None
-    probe = copy_with(metric, names.ON_CPU, base)
+    probe = copy_with(metric, **names.ON_CPU)
+    object.__setattr__(probe, "__class__", base)  # so that none of a subclass's code sees the samples
     generator = torch.Generator(CPU).manual_seed(0)
     with (
         warnings.catch_warnings(record=True) as caught,

@@ -58,10 +58,3 @@ def device_of(metric: Metric) -> torch.device:
         if (items := items_of(metric, name)) and isinstance(items[0], Tensor):
             return items[0].device
     return CPU if metric.compute_on_cpu else metric.device
-
-
-def copy_with(metric: Metric, attributes: dict[str, Any], cls: type[Metric] | None = None) -> Metric:
-    """A shallow copy with other states or options. No constructor or hook runs, so it is not bound."""
-    copy = object.__new__(cls or type(metric))
-    vars(copy).update(vars(metric), **attributes)
-    return copy

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from metricsync.compat.python_names import copy_with
 from metricsync.errors import MismatchError
-from metricsync.sharded.algorithms import copy_with, device_of, form_of, items_of
+from metricsync.sharded.algorithms import device_of, form_of, items_of
 from metricsync.sharded.contract import Computed, NeedsWholeState, Rows, SharedStates
 from metricsync.sharded.peers import Peers, Rounds
 from metricsync.state import RankValue, read, reduction_for
@@ -58,9 +59,8 @@ def compute_in_shards(peers: Peers, metrics: Sequence[Metric]) -> list[Computed]
     results = peers.run([_compute_shared(peers, *pair) for pair in zip(members, states)])
     given_up = [number for number, result in enumerate(results) if isinstance(result, NeedsWholeState)]
     if given_up:
-        for number, result in zip(
-            given_up, peers.run([_compute_gathered(peers, members[n]) for n in given_up])
-        ):
+        gathered = peers.run([_compute_gathered(peers, members[number]) for number in given_up])
+        for number, result in zip(given_up, gathered):
             logger.debug("%s is gathered after all: %s.", type(members[number][0]).__name__, results[number])
             results[number] = result
     by_index: dict[int, Computed] = {}
@@ -148,4 +148,4 @@ def _compute_gathered(peers: Peers, metrics: list[Metric]) -> Rounds[list[Comput
                 f"{type(metric).__qualname__}: state {name!r} differs between ranks:\n{conflict}"
             )
         whole[name] = reduction.merge(parts, device_of(metric))
-    return [Computed(functools.partial(compute_whole, copy_with(metric, whole))) for metric in metrics]
+    return [Computed(functools.partial(compute_whole, copy_with(metric, **whole))) for metric in metrics]

@@ -12,9 +12,10 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from metricsync import settings
+from metricsync.compat.python_names import copy_with
 from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded.admission import describe_options, why_not_admitted
-from metricsync.sharded.algorithms import ShardedForm, copy_with, device_of, find_form, form_of, items_of
+from metricsync.sharded.algorithms import ShardedForm, device_of, find_form, form_of, items_of
 from metricsync.sharded.computing import compute_whole
 from metricsync.sharded.contract import Algorithm, is_out_of_memory
 from metricsync.tensors import CPU
@@ -27,18 +28,20 @@ def why_not_shardable(metric: Metric) -> str | None:
     """Why this rank's metric must be gathered, or None if it can be computed in shards."""
     if (form := find_form(type(metric))) is None:
         return "its class has no sharded form"
+    if reason := _why_not_covered(metric, form):  # first, so that a background compute finds it admitted
+        return reason
     for hook in names.SYNC_HOOKS:
         if not _class_keeps(metric, form.base, hook):
             return f"its class overrides {hook}"
     # torchmetrics wraps `compute` on each instance, so look at what is beneath the wrappers.
     if "compute" in vars(metric) and inspect.unwrap(metric.compute) != type(metric).compute.__get__(metric):
         return "its compute has been replaced on the instance"
-    if reason := _why_not_covered(metric, form) or _why_not_states(metric, form.algorithm):
+    if reason := _why_not_states(metric, form.algorithm):
         return reason
     return None if has_float64(device := device_of(metric)) else f"the {device.type} device lacks float64"
 
 
-def describe_job(metric: Metric) -> str:
+def describe_compute(metric: Metric) -> str:
     """The class and the options of a shardable metric. Ranks may shard only if theirs are equal."""
     return f"{describe_options(metric)} of torchmetrics {names.release()}"
 
@@ -56,7 +59,7 @@ def break_even_bytes(metric: Metric) -> int:
 
 
 def corrected_compute(metric: Metric) -> Callable[[], Any] | None:
-    """What to call in place of the class's `compute` on whole states, if one shard may be faster or exacter.
+    """What to call in place of the class's `compute` on whole states, if one shard may be better.
 
     This reads no state or option, so the metric's constructor may still be running.
     """
@@ -79,7 +82,7 @@ def _compute_alone(metric: Metric, form: ShardedForm) -> Any:
             return compute_whole(metric)
         if algorithm.corrects_stock and device.type != "meta":
             on_host = {name: copy_value(getattr(metric, name), CPU) for name in algorithm.row_states}
-            return copy_value(compute_whole(copy_with(metric, on_host)), device)
+            return copy_value(compute_whole(copy_with(metric, **on_host)), device)
     return type(metric).compute(metric)
 
 

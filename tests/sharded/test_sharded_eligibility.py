@@ -13,7 +13,7 @@ from torchmetrics import classification as classify
 from torchmetrics.classification import BinaryAUROC
 
 import metricsync
-from metricsync.sharded import arrays, corrected_compute, describe_job, state_bytes, why_not_shardable
+from metricsync.sharded import arrays, corrected_compute, describe_compute, state_bytes, why_not_shardable
 
 pytestmark = pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`")
 
@@ -67,7 +67,7 @@ def test_adopted_metrics_and_plain_subclasses_are_sharded():
         assert why_not_shardable(metric) is None and state_bytes(metric) == 10 * (4 + 8)
 
 
-def test_a_job_s_text_differs_with_each_option_and_not_with_an_address():
+def test_a_compute_s_text_differs_with_each_option_and_not_with_an_address():
     builders = [
         BinaryAUROC,
         partial(BinaryAUROC, max_fpr=0.5),
@@ -80,7 +80,7 @@ def test_a_job_s_text_differs_with_each_option_and_not_with_an_address():
         lambda: retrieval.RetrievalMAP(aggregation=lambda values, dim: values),
     ]
     metrics = [build() for build in builders for _ in range(2)]
-    assert len(set(map(describe_job, metrics))) == len(builders)
+    assert len(set(map(describe_compute, metrics))) == len(builders)
 
 
 def test_only_stock_s_own_spearman_is_corrected():
