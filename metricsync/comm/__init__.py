@@ -4,7 +4,6 @@ Ranks first meet in a roll call on the job's store. Only then do bytes move, ins
 few, and otherwise in collectives.
 """
 
-from metricsync.comm import delivery as transport
 from metricsync.comm.background import background_channel_for
 from metricsync.comm.channel import (
     BACKGROUND_THREAD,

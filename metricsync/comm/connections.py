@@ -115,8 +115,11 @@ class Connections:
         helpers = self._helpers
         if found := helpers.watched.get(key):
             return found
-        if helpers.idle.acquire(blocking=False):
-            found = helpers.watched[key] = queue.SimpleQueue()
+        with self._lock:
+            has_helper = len(helpers.watched) < helpers.count
+            if has_helper:
+                found = helpers.watched[key] = queue.SimpleQueue()
+        if has_helper:
             helpers.wanted.put(key)
         elif not helpers.is_connecting and self.reserve():
             helpers.is_connecting = True
@@ -128,26 +131,27 @@ class Connections:
 
 
 class _Helpers:
-    """What the helper threads share. One whose connection was dropped simply never becomes idle again."""
+    """What the helper threads share. One whose connection was dropped simply watches its key for ever."""
 
     def __init__(self) -> None:
         self.wanted: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self.watched: dict[str, queue.SimpleQueue[bool]] = {}
-        self.idle = threading.Semaphore(0)
+        self.count = 0  # of those that have connected, each of which watches one key at a time
         self.is_connecting = False
 
     def serve(self, opening: Future[dist.Store]) -> None:
         if opening.exception():
             return  # and no other helper tries
-        self.idle.release()
+        connection = opening.result()
+        self.count += 1
         self.is_connecting = False
         while key := self.wanted.get():
             try:
-                wait_for_key(opening.result(), key)
+                wait_for_key(connection, key)
             except RuntimeError:
+                self.count -= 1
                 self.watched.pop(key).put(False)
                 return
-            self.idle.release()
             self.watched.pop(key).put(True)
         self.wanted.put(None)  # for the next helper
 

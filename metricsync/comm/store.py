@@ -23,11 +23,15 @@ _ABSENT = "?"
 _SHORTEST_PAUSE = 0.001
 
 
-class _Polling(threading.local):
-    """One thread's latest wait, which may span many calls."""
+class _Checks(threading.local):
+    """When a thread has checked for the key that it waits for. One wait may span many calls."""
 
     key = ""
-    start = last_check = 0.0
+    first = latest = 0.0
+
+    def follow(self, key: str, now: float) -> None:
+        if key != self.key:
+            self.key, self.first, self.latest = key, now, now
 
 
 class JobStore:
@@ -49,7 +53,7 @@ class JobStore:
         self.connections = Connections(store)
         self.generations: deque[str] = deque(maxlen=256)  # the latest that this rank has joined
         self._garbage: deque[str] = deque()
-        self._polling = _Polling()
+        self._checks = _Checks()
 
     @functools.cached_property
     def prefix(self) -> str:
@@ -105,22 +109,21 @@ class JobStore:
         since a NAT may have dropped the helper's connection without a word.
         """
         self.learn_allowance()
-        found, polling, now = self.connections.watch(key), self._polling, self.now()
-        if polling.key != key:
-            polling.key, polling.start, polling.last_check = key, now, now
-        end, slow = now + seconds, probe_seconds(self._world)
+        found, start = self.connections.watch(key), self.now()
+        if found is not None:
+            try:
+                return found.get(timeout=seconds) or self.root.check([key])  # raises if the store has gone
+            except queue.Empty:
+                pass
+        checks, slow, end = self._checks, probe_seconds(self._world), start + seconds
+        checks.follow(key, start)
         while True:
-            backoff = min(max((polling.last_check - polling.start) / 2, _SHORTEST_PAUSE), slow / 10)
-            next_check = polling.last_check + (slow if found else backoff)
-            pause = max(min(next_check, end) - self.now(), 0)
-            if found:
-                with contextlib.suppress(queue.Empty):
-                    return found.get(timeout=pause) or self.root.check([key])  # raises if the store has gone
-            else:
-                self.sleep(pause)
-            if next_check > end:
+            backoff = min(max((checks.latest - checks.first) / 2, _SHORTEST_PAUSE), slow / 10)
+            due = checks.latest + (backoff if found is None else slow)
+            self.sleep(max(min(due, end) - self.now(), 0))
+            if due > end:
                 return False
-            polling.last_check = self.now()
+            checks.latest = self.now()
             if self.root.check([key]):
                 return True
 

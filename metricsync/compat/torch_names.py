@@ -10,6 +10,7 @@ from typing import Any, Protocol, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree  # noqa: F401
 
 from metricsync.compat import require
 
