@@ -23,6 +23,7 @@ from metricsync.tools.workloads import WORKLOADS
 
 _TURNS = 5  # contenders take turns, so that a slow spell of the machine falls on all of them
 _MOST_CALLS_IN_A_TURN = 200
+_LONG_CALL_SECONDS = 3  # warming up is a small part of such a call, so it need not be repeated
 
 
 def run(device: torch.device, options: argparse.Namespace) -> int:
@@ -76,6 +77,8 @@ class _Timer:
         values = self._time_one_call()
         self.mebibytes = _most(_resident_peak() - before, device) if measures_memory else math.nan
         self.checksums = {key: _checksum(value) for key, value in values.items()}
+        if self._spent < _LONG_CALL_SECONDS:
+            self._spent = 0
 
     def repeat(self, until_spent: float) -> None:
         for _ in range(_MOST_CALLS_IN_A_TURN):
@@ -84,7 +87,7 @@ class _Timer:
             self._time_one_call()
 
     def milliseconds(self) -> float:
-        """The first call counts only if it left no time for another."""
+        """The first call counts only if there was no other."""
         return 1000 * statistics.median(self._times[1:] or self._times)
 
     def _time_one_call(self) -> dict[Any, Any]:

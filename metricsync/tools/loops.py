@@ -17,7 +17,7 @@ import metricsync
 from metricsync.tools.contenders import Call, Contenders, Setup, Values
 
 STEPS = 50  # in one run of the busy loop
-_WORK_IN_A_STEP = 200_000  # turns of a loop in Python: 10 to 20 ms
+_WORK_IN_A_STEP = 100_000  # turns of a loop in Python, which take several milliseconds
 
 
 def scalars(numbers: dict[str, Tensor], setup: Setup) -> Contenders:

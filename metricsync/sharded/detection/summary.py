@@ -110,7 +110,8 @@ def _count(
     # Where the cells start and end among the rows of all thresholds, among those counted, and those right.
     cell_starts = len(rows) * np.arange(thresholds)[:, None] + rows.searchsorted(starts)
     counted_bounds = counted.searchsorted(np.append(cell_starts, len(rows) * thresholds))
-    sizes: Integers = np.diff(np.stack([right.searchsorted(counted_bounds), counted_bounds]))
+    bounds = np.stack([right.searchsorted(counted_bounds), counted_bounds])
+    sizes = bounds[:, 1:] - bounds[:, :-1]
     return sizes.reshape(2, *cell_starts.shape), right + 1 - counted_bounds[:-1].repeat(sizes[0])
 
 
