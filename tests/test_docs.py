@@ -91,10 +91,9 @@ def test_the_example(ranks, tmp_path):
 
 
 def test_the_api_page_lists_every_public_name():
-    text = (DOCS / "api.md").read_text()
-    assert [
-        name for name in [*metricsync.__all__, *metricsync.testing.__all__] if f"`{name}" not in text
-    ] == []
+    listed = set(re.findall(r"`(\w+)[`(]", (DOCS / "api.md").read_text()))
+    modules = metricsync, metricsync.testing, metricsync.lightning
+    assert {name for module in modules for name in module.__all__} - listed == set()
 
 
 def test_troubleshooting_quotes_real_messages():
@@ -104,7 +103,17 @@ def test_troubleshooting_quotes_real_messages():
     assert len(quoted) > 20 and [text for text in quoted if text not in source] == []
 
 
-def test_links_lead_somewhere():
+def anchors_of(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_a_page_and_a_heading_that_exist():
+    broken = []
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
