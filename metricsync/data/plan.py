@@ -138,20 +138,15 @@ class Plan:
                 own = original if self._own_sampler is self.sampler else self._own_sampler
                 self.keys = self._whole = self._read(own)
 
-        def items() -> Iterator[Any]:
-            self.was_used, follows = True, self.is_made or duplicate is not None
+        def start() -> Iterator[Any]:
+            self.was_used, reads_original = True, not self.is_made and duplicate is None
             if not self.is_made:
                 self._make(read)
             if self.coverage.refusal:
                 raise MismatchError(self.coverage.refusal)
-            behind, taken = (original if follows else iter(())), 0
-            for piece in self.pieces():
-                _advance(behind, piece.step + 1 - taken)
-                taken = piece.step + 1
-                yield self.keys.item(piece.positions)
-            _advance(behind, len(self.keys.ends) + 1)  # some samplers count an epoch at its end
+            return _planned_items(self.keys, self.pieces(), iter(()) if reads_original else original)
 
-        return _HandOut(items(), original, duplicate[1] if duplicate else None)
+        return _HandOut(start, original, duplicate[1] if duplicate else None)
 
     def any_item(self) -> Any:
         """What the sampler might give for a batch of one sample, even if it gives this rank none."""
@@ -260,6 +255,16 @@ class Plan:
         return known
 
 
+def _planned_items(keys: Keys, pieces: Iterator[Piece], original: Iterator[Any]) -> Iterator[Any]:
+    """What the loader gets. The sampler's own iterator keeps pace, so that its position can be saved."""
+    taken = 0
+    for piece in pieces:
+        _advance(original, piece.step + 1 - taken)
+        taken = piece.step + 1
+        yield keys.item(piece.positions)
+    _advance(original, len(keys.ends) + 1)  # some samplers count an epoch at its end
+
+
 def _take(iterator: Any, count: int) -> Iterator[Any]:
     """Unlike `islice`, this does not call `iter`, which restarts a sampler that is its own iterator."""
     with contextlib.suppress(StopIteration):
@@ -293,20 +298,27 @@ class _StandIn:
 
 
 class _HandOut:
-    """Gives the planned batches. Its saved state is that of the sampler's own iterator, which keeps pace."""
+    """Gives the planned batches. Its saved state is that of the sampler's own iterator."""
 
-    def __init__(self, items: Iterator[Any], original: Any, duplicate: Any) -> None:
-        self._items, self._iterators = items, [original, duplicate]
+    def __init__(self, start: Callable[[], Iterator[Any]], original: Any, duplicate: Any) -> None:
+        self._start: Callable[[], Iterator[Any]] | None = start
+        self._items: Iterator[Any] = iter(())
         if hasattr(original, "state_dict"):
-            self.state_dict, self.load_state_dict = original.state_dict, self._load_state_dict
+            self.state_dict = original.state_dict
+            self.load_state_dict = functools.partial(_load_into, [original, duplicate])
 
     def __iter__(self) -> _HandOut:
         return self
 
     def __next__(self) -> Any:
+        if self._start:
+            # `start` refers to the loader. Kept, it would make a cycle, and the workers would outlive it.
+            start, self._start = self._start, None
+            self._items = start()
         return next(self._items)
 
-    def _load_state_dict(self, state: object) -> None:
-        for iterator in self._iterators:
-            if iterator is not None:
-                iterator.load_state_dict(copy.deepcopy(state))
+
+def _load_into(iterators: list[Any], state: object) -> None:
+    for iterator in iterators:
+        if iterator is not None:
+            iterator.load_state_dict(copy.deepcopy(state))

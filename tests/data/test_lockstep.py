@@ -201,10 +201,12 @@ def test_workers_persist_and_epochs_reshuffle_and_rows_may_lie_along_any_dimensi
 
 
 @on_ranks()
-def test_workers_end_when_the_loop_is_left():
+def test_workers_end_with_their_loop_or_their_loader():
     before = multiprocessing.active_children()
-    own_samples(lockstep(DataLoader(DATA, 1, sampler=DistributedSampler(DATA), **WORKER)), stop=1)
-    assert multiprocessing.active_children() == before
+    for persistent in (False, True):
+        options = {"sampler": DistributedSampler(DATA), "persistent_workers": persistent, **WORKER}
+        own_samples(lockstep(DataLoader(DATA, 1, **options)), stop=1)
+        assert multiprocessing.active_children() == before
 
 
 class OnAThread(DataLoader):
