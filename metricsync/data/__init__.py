@@ -8,9 +8,7 @@ keys, samples, loaders  Keys as arrays, fingerprints and copies, and facts about
 """
 
 from metricsync.data.loaders import is_stream, length_of
-from metricsync.data.lockstep import Epoch, Lockstep, count_padding, lockstep
+from metricsync.data.lockstep import Epoch, count_padding, lockstep
 from metricsync.data.predictions import predict
 from metricsync.data.readers import Step
 from metricsync.data.sampler import ShardSampler
-
-count_batches = length_of

@@ -74,7 +74,7 @@ class Lockstep(Generic[_Batch]):
             return
         epoch = Epoch(self.loader, self._group)
         if self._length is not None and epoch.length is not None:
-            self._length = epoch.length
+            self._length = epoch.length  # a loader's own length counts the batches that only pad
         yield from ((step.batch, step.real) for step in epoch)
 
 
@@ -128,6 +128,7 @@ class Epoch:
         self.dataset = getattr(inner, "dataset", None)
         self._digests: set[bytes] = set()
 
+        # The reader is made inside the meeting, so that one rank's refusal reaches all of them.
         def open_loader() -> _Opening:
             self._reader = make_reader(loader, group, equal_shapes, ordered)
             return _Opening(len(self._reader.plans), loader_names.saved_at_end(inner))
@@ -264,7 +265,6 @@ def _warn_of_drop_last(ranks: list[int]) -> None:
     if ranks:
         warnings.warn(
             f"The loader drops samples on {name_ranks(ranks)}, so they are not counted. Set drop_last=False "
-            "on "
-            "the loader, on its sampler and on its data set.",
+            "on the loader, on its sampler and on its data set.",
             stacklevel=3,
         )
