@@ -8,15 +8,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from metricsync.compat import require
 from metricsync.compat.python_names import copy_with
-
-tree_map = pytree.tree_map
-tree_leaves = pytree.tree_leaves
 
 WORKERS = "_iterator"  # the loader's attribute that keeps its persistent workers
 _FINISHED = "_iterator_finished"

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from metricsync.adapter import uncounted
 from metricsync.comm import Group, channel_for, member_index, own_rank
-from metricsync.compat.loader_names import tree_map
+from metricsync.compat.torch_names import pytree
 from metricsync.data import loaders
 from metricsync.data.keys import Integers, indices_in, is_code, plain_key
 from metricsync.data.lockstep import Epoch, require_loader
@@ -245,7 +245,7 @@ class _Outputs:
                 pack(column)
             except Unsendable as error:
                 raise _BadOutput(f"{path} holds {error}") from None
-        return tree_map(keep, column)
+        return pytree.tree_map(keep, column)
 
     def _join_batches(self) -> dict[str, _ColumnForm]:
         for path, batches in self._columns.items():

@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
-from metricsync.compat.loader_names import tree_leaves, tree_map
 from metricsync.compat.python_names import copy_with
+from metricsync.compat.torch_names import pytree
 from metricsync.tensors import to_bytes
 from metricsync.wire import record
 
@@ -43,7 +43,7 @@ def copy_batch(batch: Any, dataset: object) -> Any:
     # It holds something like an open file. The copy shares that, and nothing else.
     if dataclasses.is_dataclass(batch) and hasattr(batch, "__dict__"):
         return copy_with(batch, **copy_batch(vars(batch), dataset))
-    return tree_map(lambda leaf: leaf if leaf is batch else copy_batch(leaf, dataset), batch)
+    return pytree.tree_map(lambda leaf: leaf if leaf is batch else copy_batch(leaf, dataset), batch)
 
 
 @contextlib.contextmanager
@@ -102,7 +102,9 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def has_unequal_numbers(batch: object) -> bool:
     """A batch without any, such as one of equal labels, may well be the same in two different shards."""
-    tensors = [leaf.flatten() for leaf in tree_leaves(batch) if type(leaf) is Tensor and _is_dense(leaf)]
+    tensors = [
+        leaf.flatten() for leaf in pytree.tree_leaves(batch) if type(leaf) is Tensor and _is_dense(leaf)
+    ]
     return any(bool((flat != flat[:1]).any()) for flat in tensors)
 
 

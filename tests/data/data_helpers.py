@@ -1,6 +1,7 @@
 """Loaders and checks that the tests of `lockstep` and `predict` share."""
 
 import contextlib
+import gc
 import os
 import warnings
 
@@ -82,6 +83,7 @@ def accelerator_here():
     os.environ.update({key: str(value) for key, value in place.items()}, MASTER_ADDR="127.0.0.1")
     try:
         accelerator = Accelerator(cpu=True)
+        gc.collect()  # a forked worker must not be the one to free an earlier test's loaders or group
         yield prepare
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
