@@ -1,4 +1,4 @@
-"""The stored format of a checkpoint. docs/evaluation.md describes it, and a change needs a new version."""
+"""The stored format of a checkpoint. docs/checkpoints.md describes it, and a change needs a new version."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from torch import Tensor
 
 from metricsync.compat.torch_names import is_virtual
 from metricsync.errors import StateError, VersionError
-from metricsync.wire.records import build_record, is_record
+from metricsync.wire.records import build_record, is_record, record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 had other paths, as in `paths.Format1Paths`, and no records
+SAME_AS = "same as"  # the tag of a state that is stored under another metric
 
 _SEQUENCES: dict[str, Any] = {
     "list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size,
@@ -24,7 +25,8 @@ _SEQUENCES: dict[str, Any] = {
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 
 
-class Part(NamedTuple):
+@record
+class SavedPart(NamedTuple):
     """One rank's share of one metric. It has no states if the metric had seen no data on that rank."""
 
     updates: int
@@ -33,15 +35,16 @@ class Part(NamedTuple):
     default_shapes: dict[str, list[int]]  # these follow from the metric's arguments
 
 
-class Entry(NamedTuple):
+@record
+class SavedMetric(NamedTuple):
     """One metric, or one MetricTracker, whose parts count its steps as updates."""
 
     cls: str
     reductions: dict[str, str]
-    parts: list[Part | None]  # by rank in the metric's group; None where that rank had no such metric
+    parts: list[SavedPart | None]  # by rank in the metric's group; None where that rank had no such metric
 
 
-def to_checkpoint(entries: Mapping[str, Entry]) -> dict[str, Any]:
+def write_checkpoint(entries: Mapping[str, SavedMetric]) -> dict[str, Any]:
     """The entries' values must be encoded already."""
     # torch.distributed.checkpoint loads tensors in place, so their sizes would have to be known beforehand.
     # It stores a tuple whole, and replaces it on loading.
@@ -50,15 +53,15 @@ def to_checkpoint(entries: Mapping[str, Entry]) -> dict[str, Any]:
             "path": path,
             "class": entry.cls,
             "reductions": entry.reductions,
-            "parts": [part and dict(zip(Part._fields, part)) for part in entry.parts],
+            "parts": [part and dict(zip(SavedPart._fields, part)) for part in entry.parts],
         }
         for path, entry in sorted(entries.items())
     )
     return {"format_version": FORMAT_VERSION, "checksum": _checksum(metrics, 0), "metrics": metrics}
 
 
-def from_checkpoint(checkpoint: Any) -> dict[str, Entry]:
-    """The entries of a whole and undamaged checkpoint, with their values still encoded."""
+def read_checkpoint(checkpoint: Any) -> tuple[int, dict[str, SavedMetric]]:
+    """The version and the entries of an undamaged checkpoint, with their values still encoded."""
     if not isinstance(checkpoint, Mapping) or "format_version" not in checkpoint:
         seen = f"the keys {list(checkpoint)[:5]}" if isinstance(checkpoint, Mapping) else type(checkpoint)
         raise StateError(
@@ -76,15 +79,24 @@ def from_checkpoint(checkpoint: Any) -> dict[str, Entry]:
             raise ValueError(f"its format version is {version!r}")
         if _checksum(checkpoint["metrics"], 0) != checkpoint["checksum"]:
             raise ValueError("its checksum does not match")
-        return {
-            entry["path"]: Entry(
-                entry["class"], entry["reductions"], [part and Part(**part) for part in entry["parts"]]
+        return version, {
+            entry["path"]: SavedMetric(
+                entry["class"], entry["reductions"], [part and SavedPart(**part) for part in entry["parts"]]
             )
             for entry in checkpoint["metrics"]
         }
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise StateError(f"The checkpoint of the metrics is damaged: {cause}. Load an earlier one.") from None
+
+
+def stored_state(entries: Mapping[str, SavedMetric], path: str, rank: int, name: str) -> object:
+    """One rank's encoded value of a state, which a member of a compute group shares with the first."""
+    part = entries[path].parts[rank]
+    assert part is not None
+    value = part.states[name]
+    is_shared = isinstance(value, (tuple, list)) and value[0] == SAME_AS
+    return stored_state(entries, value[1], rank, value[2]) if is_shared else value
 
 
 def encode(value: Any) -> Any:

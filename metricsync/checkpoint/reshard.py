@@ -1,7 +1,10 @@
-"""Deals a checkpoint's parts to the ranks that load it, which may be more or fewer than those that saved it.
+"""Works out this rank's share of a checkpoint, which more or fewer ranks may have saved.
 
-With enough ranks, each part goes back whole. With fewer, neighbouring parts are folded into one state that
-the metric can go on updating. That is not what a sync makes of them: it may leave states stacked by rank.
+1. `_deal` gives each rank a run of neighbouring parts. With enough ranks, that is one part or none.
+2. `_fold` turns a run of several into the state of one rank that had seen all their data. For most metrics
+   that is each state's `Reduction.fold`, in `state/reductions.py`.
+
+A folded state can go on being updated. A synced one cannot: it may have a row for each rank.
 """
 
 from __future__ import annotations
@@ -9,30 +12,83 @@ from __future__ import annotations
 import copy
 import itertools
 import warnings
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import torch.distributed as dist
+from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.wrappers import Running
 
-from metricsync.checkpoint.format import Part
+from metricsync.checkpoint.format import SavedMetric, SavedPart, decode, stored_state
+from metricsync.checkpoint.paths import label_of
+from metricsync.checkpoint.save import group_of
+from metricsync.comm import resolve_group
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torchmetrics_names import states as tm_state
-from metricsync.errors import StateError
-from metricsync.state import layout_of
-
-_Item = TypeVar("_Item")
-
-
-def deal(parts: Sequence[_Item], ranks: int) -> list[Sequence[_Item]]:
-    """Each rank's parts. Neighbours stay together, so that joined states keep their order."""
-    share, spare = divmod(len(parts), ranks)
-    starts = [rank * share + min(rank, spare) for rank in range(ranks + 1)]
-    return [parts[start:stop] for start, stop in itertools.pairwise(starts)]
+from metricsync.errors import MismatchError, StateError, SyncError
+from metricsync.state import layout_of, quirks_of
+from metricsync.tensors import CPU
 
 
-def require_foldable(label: str, metric: Metric, parts: Sequence[Part]) -> None:
-    """Refuse states that cannot be folded. It looks at all the parts, so that every rank decides alike."""
+def own_share(path: str, metric: Metric, checkpoint: Mapping[str, SavedMetric]) -> SavedPart:
+    """What this rank's metric is to hold, decoded."""
+    saved = checkpoint[path]
+    label, (runs, own_run) = label_of(path, saved.cls), _deal(len(saved.parts), group_of(metric))
+    names = saved.reductions.keys() - set(quirks_of(metric).attributes)
+    with_data = {index for index, part in enumerate(saved.parts) if part and part.states and names}
+    if all(len(with_data.intersection(run)) < 2 for run in runs):
+        runs = [own_run]  # or else every rank folds every run, so that what fails on one rank fails on all
+    parts = {i: _decoded(metric, checkpoint, path, i) for run in runs for i in run if i in with_data}
+    try:
+        if any(len(parts.keys() & run) > 1 for run in runs):
+            _require_foldable(label, metric, list(parts.values()))
+        folded = [_fold(label, metric, [parts[i] for i in run if i in parts]) for run in runs]
+    except SyncError:
+        raise
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise MismatchError(
+            f"{label} cannot resume on fewer ranks than saved it, because their states do not merge: {error}"
+        ) from error
+    updates, states = folded[runs.index(own_run)]
+    own = [part for index in own_run if (part := saved.parts[index])]
+    attributes = {
+        name: decode(part.attributes[name], metric.device)
+        for part in (*filter(None, saved.parts), *own)  # a rank with no part of its own needs them too
+        for name in quirks_of(metric).attributes
+        if name in part.attributes
+    }
+    # A wrapper has a count of updates, and no states.
+    return SavedPart(updates if names else sum(part.updates for part in own), states, attributes, {})
+
+
+def is_for_other_ranks(saved: SavedMetric) -> bool:
+    """Whether only some ranks had this metric, and none of their parts falls to this rank."""
+    _, own_run = _deal(len(saved.parts), resolve_group(None))
+    return None in saved.parts and not any(saved.parts[index] for index in own_run)
+
+
+def _deal(parts: int, group: dist.ProcessGroup | None) -> tuple[list[range], range]:
+    """Each rank's run of parts, and this rank's. Neighbours stay together, so that rows keep their order."""
+    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+    share, spare = divmod(parts, ranks)
+    starts = [one * share + min(one, spare) for one in range(ranks + 1)]
+    runs = list(itertools.starmap(range, itertools.pairwise(starts)))
+    return runs, runs[rank]
+
+
+def _decoded(metric: Metric, checkpoint: Mapping[str, SavedMetric], path: str, index: int) -> SavedPart:
+    part, states = checkpoint[path].parts[index], {}
+    assert part is not None
+    for name in part.states:
+        value = stored_state(checkpoint, path, index, name)
+        is_keyed = getattr(tm.declared(metric).get(name), "is_keyed", False)
+        on_cpu = is_keyed or (metric.compute_on_cpu and not isinstance(value, Tensor))
+        states[name] = decode(value, CPU if on_cpu else metric.device)
+    return part._replace(states=states)
+
+
+def _require_foldable(label: str, metric: Metric, parts: Sequence[SavedPart]) -> None:
     layout = layout_of(metric)
     if isinstance(metric, Running) or _has_own_merge(metric) or layout.quirks.pool:
         return
@@ -44,7 +100,7 @@ def require_foldable(label: str, metric: Metric, parts: Sequence[Part]) -> None:
             )
 
 
-def fold(label: str, metric: Metric, parts: Sequence[Part]) -> tuple[int, dict[str, Any]]:
+def _fold(label: str, metric: Metric, parts: Sequence[SavedPart]) -> tuple[int, dict[str, Any]]:
     """The update count and the states of one rank that had seen the data of all these parts."""
     updates = sum(part.updates for part in parts)
     if len(parts) < 2:
@@ -65,7 +121,7 @@ def _has_own_merge(metric: Metric) -> bool:
     return getattr(type(metric), "merge_state", None) is not getattr(Metric, "merge_state", None)
 
 
-def _fold_with_own_merge(metric: Metric, parts: Sequence[Part]) -> dict[str, Any]:
+def _fold_with_own_merge(metric: Metric, parts: Sequence[SavedPart]) -> dict[str, Any]:
     total, incoming = copy.copy(metric), copy.copy(metric)
     tm_state.replace_state(total, parts[0].states, {}, parts[0].updates)
     for part in parts[1:]:
@@ -74,7 +130,7 @@ def _fold_with_own_merge(metric: Metric, parts: Sequence[Part]) -> dict[str, Any
     return {name: getattr(total, name) for name in tm.declared(metric)}
 
 
-def _fold_windows(label: str, running: Running, parts: Sequence[Part]) -> tuple[int, dict[str, Any]]:
+def _fold_windows(label: str, running: Running, parts: Sequence[SavedPart]) -> tuple[int, dict[str, Any]]:
     """Put the batches of all the windows in one, oldest first, as far as they fit."""
     slots, window = tm_state.window_slots(running), running.window
     batches = [

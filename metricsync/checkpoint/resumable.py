@@ -11,9 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from metricsync.checkpoint.load import load_states
+from metricsync.checkpoint.load import StagedLoad
 from metricsync.checkpoint.save import save_states
-from metricsync.search import find_metrics
 
 
 class Resumable:
@@ -36,7 +35,7 @@ class Resumable:
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's states, as plain data that is the same on all ranks. Every rank must call this."""
-        return save_states(find_metrics(self._holders))
+        return save_states(self._holders)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the metrics' states with this rank's share of the checkpoint.
@@ -44,4 +43,4 @@ class Resumable:
         Every rank must load the same checkpoint, though none waits for another. A checkpoint that is
         refused raises a SyncError and changes nothing.
         """
-        load_states(self._holders, state_dict)
+        StagedLoad(state_dict).load_all(self._holders)

@@ -1,67 +1,63 @@
-"""Collects every rank's metric state into one checkpoint."""
+"""Collects every rank's metric states into one checkpoint."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from metricsync.checkpoint import format as stored
-from metricsync.checkpoint.format import Entry, Part
+from metricsync.checkpoint.format import SAME_AS, SavedMetric, SavedPart, encode, write_checkpoint
+from metricsync.checkpoint.paths import Holders, Saveable, label_of, metrics_by_path
 from metricsync.comm import channel_for, resolve_group
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import MismatchError, StateError, by_rank
 from metricsync.matching import share
-from metricsync.search import Found, metrics_in
+from metricsync.search import metrics_in, walk
 from metricsync.state import holds_no_data, quirks_of, reduction_for
 from metricsync.tensors import CPU
 from metricsync.wire import copy_value
 
 
-def save_states(found: Sequence[Found], as_if_reset: Collection[int] = ()) -> dict[str, Any]:
-    """One exchange for each process group. `as_if_reset` has the ids of metrics to store with no data."""
-    by_group: dict[dist.ProcessGroup | None, dict[str, Any]] = {}
-    for path, module, _ in found:
-        if isinstance(module, MetricCollection):
-            tm_state.link_compute_groups(module)
-        else:
-            by_group.setdefault(group_of(module), {})[path] = module
+def save_states(
+    holders: Holders, as_if_reset: Collection[int] = (), only: Collection[int] | None = None
+) -> dict[str, Any]:
+    """One exchange for each process group. `as_if_reset` and `only` hold the ids of metrics."""
+    if isinstance(holders, list):  # TEMPORARY
+        holders, only = {one.path: one.module for one in holders}, {id(one.module) for one in holders}
+    for place in walk(holders):
+        if isinstance(place.module, MetricCollection):
+            tm_state.link_compute_groups(place.module)
+    by_group: dict[dist.ProcessGroup | None, dict[str, Saveable]] = {}
+    for path, module in metrics_by_path(holders, only).items():
+        by_group.setdefault(group_of(module), {})[path] = module
     by_group = by_group or {resolve_group(None): {}}  # other ranks may have metrics that this one lacks
-    entries: dict[str, Entry] = {}
+    saved: dict[str, SavedMetric] = {}
     # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
     for group in sorted(by_group, key=lambda group: dist.get_process_group_ranks(group) if group else []):
-        describe = functools.partial(_describe_all, by_group[group], as_if_reset)
-        told = (
-            {0: describe()}
-            if group is None
-            else share(channel_for(group), "saving the metrics' states", describe)
-        )
+        own_parts = functools.partial(_own_parts, by_group[group], as_if_reset)
+        told = share(group and channel_for(group), "saving the metrics' states", own_parts)
         # The tensors are views of the received bytes, and torch.save refuses views of several dtypes.
-        entries |= _entries_of(copy_value(told, CPU) if group else told)
-    return stored.to_checkpoint(entries)
+        saved |= _joined(copy_value(told, CPU) if group else told)
+    return write_checkpoint(saved)
 
 
-def group_of(module: nn.Module) -> dist.ProcessGroup | None:
+def group_of(module: Saveable) -> dist.ProcessGroup | None:
     """The group on which a metric syncs, or None if it is alone. A wrapper's is that of the metric in it."""
     groups = (metric.process_group for metric in metrics_in(module))
     return resolve_group(next((group for group in groups if group is not None), None))
 
 
-def label_of(path: str, cls: str) -> str:
-    return f"{cls} {path!r}" if path else cls
-
-
-def reductions_of(module: nn.Module) -> dict[str, str]:
+def reductions_of(module: Saveable) -> dict[str, str]:
     """The name of each state's reduction."""
     if not isinstance(module, Metric):
         return {}
-    rules = {name: tm.rule_of(tm.declared(module)[name]) for name in sorted(tm_state.own_defaults(module))}
-    return {name: reduction_for(rule).name for name, rule in rules.items()}
+    names, declared = sorted(tm_state.own_defaults(module)), tm.declared(module)
+    return {name: reduction_for(tm.rule_of(declared[name])).name for name in names}
 
 
 def default_shapes(metric: Metric) -> dict[str, list[int]]:
@@ -69,24 +65,26 @@ def default_shapes(metric: Metric) -> dict[str, list[int]]:
     return {name: list(default.shape) for name, default in defaults.items() if isinstance(default, Tensor)}
 
 
-def _describe_all(modules: dict[str, Any], as_if_reset: Collection[int]) -> dict[str, tuple[Any, ...]]:
+def _own_parts(modules: Mapping[str, Saveable], as_if_reset: Collection[int]) -> dict[str, SavedMetric]:
+    """Each metric with one part, which is this rank's."""
     first_holders: dict[int, tuple[str, str]] = {}
-    described = {}
+    own = {}
     for path, module in modules.items():
         if isinstance(module, Metric):
             part = _own_part(path, module, id(module) in as_if_reset, first_holders)
         else:
-            part = Part(module.n_steps, {}, {}, {})
-        described[path] = type(module).__name__, reductions_of(module), tuple(part)
-    return described
+            part = SavedPart(module.n_steps, {}, {}, {})
+        own[path] = SavedMetric(type(module).__name__, reductions_of(module), [part])
+    return own
 
 
 def _own_part(
     path: str, metric: Metric, as_if_reset: bool, first_holders: dict[int, tuple[str, str]]
-) -> Part:
-    def encode(name: str, value: Any) -> Any:
+) -> SavedPart:
+    def encoded(name: str, value: object) -> object:
+        reduction = reduction_for(tm.rule_of(tm.declared(metric).get(name)))
         try:
-            return stored.encode(value)
+            return encode(reduction.encode(value) if reduction.is_keyed else value)
         except (TypeError, RecursionError) as error:
             raise StateError(
                 f"{label_of(path, type(metric).__name__)} cannot be saved: its state {name!r} holds {error}. "
@@ -94,33 +92,31 @@ def _own_part(
             ) from None
 
     values = {name: tm_state.local_value(metric, name) for name in quirks_of(metric).attributes}
-    attributes = {name: encode(name, value) for name, value in values.items() if value is not None}
+    attributes = {name: encoded(name, value) for name, value in values.items() if value is not None}
     defaults, updates = tm_state.own_defaults(metric), tm_state.count_updates(metric)
     values = {name: tm_state.local_value(metric, name) for name in defaults}
     if as_if_reset or (not updates and holds_no_data(values.items(), defaults)):
-        return Part(0, {}, attributes, {})
+        return SavedPart(0, {}, attributes, {})
     states = {}
     for name, value in values.items():
         # The members of a compute group share their states, which are stored once.
         holder = first_holders.setdefault(id(value), (path, name))
-        if (reduction := reduction_for(tm.declared(metric)[name])).is_keyed:
-            value = reduction.encode(value)
-        states[name] = encode(name, value) if holder == (path, name) else ("same as", *holder)
-    return Part(updates, states, attributes, default_shapes(metric))
+        states[name] = encoded(name, value) if holder == (path, name) else (SAME_AS, *holder)
+    return SavedPart(updates, states, attributes, default_shapes(metric))
 
 
-def _entries_of(told: dict[int, dict[str, tuple[Any, ...]]]) -> dict[str, Entry]:
-    entries = {}
-    for path in sorted({path for described in told.values() for path in described}):
-        holders = {rank: described[path] for rank, described in told.items() if path in described}
-        classes = {rank: cls for rank, (cls, _, _) in holders.items()}
-        if len(set(classes.values())) > 1:
+def _joined(told: Mapping[int, Mapping[str, SavedMetric]]) -> dict[str, SavedMetric]:
+    """Each metric with the parts of all ranks."""
+    joined = {}
+    for path in sorted({path for own in told.values() for path in own}):
+        holders = {rank: own[path] for rank, own in told.items() if path in own}
+        if len({saved.cls for saved in holders.values()}) > 1:
+            facts = by_rank((rank, saved.cls) for rank, saved in holders.items())
             raise MismatchError(
-                f"The ranks hold different metrics as {path!r}:\n{by_rank(classes.items())}\nBuild the same "
-                "metrics on every rank."
+                f"The ranks hold different metrics as {path!r}:\n{facts}\nBuild the same metrics on every "
+                "rank."
             )
         # A rank with no data may not have declared every state yet.
-        cls, reductions, _ = max(holders.values(), key=lambda described: len(described[1]))
-        parts = [Part(*holders[rank][2]) if rank in holders else None for rank in told]
-        entries[path] = Entry(cls, reductions, parts)
-    return entries
+        fullest = max(holders.values(), key=lambda saved: len(saved.reductions))
+        joined[path] = fullest._replace(parts=[holders[r].parts[0] if r in holders else None for r in told])
+    return joined

@@ -40,8 +40,6 @@ class _Templates(dict[Hashable, Staged]):
 
 def stage(channel: Channel, captures: Sequence[Captured], in_shards: set[int] | None = None) -> Staged:
     """Once the ranks have decided which metrics are `in_shards`, exactly those leave their states behind."""
-    for captured in captures:
-        channel.info.note_device(captured.device)
     templates, (key, tensors) = channel.state(_Templates), _template_key(captures)
     if template := templates.get(key):
         return Staged(template.message.with_tensors(tensors), template.payloads, template.reducer)

@@ -29,7 +29,7 @@ class Quirks(NamedTuple):
 
     @property
     def attributes(self) -> tuple[str, ...]:
-        """All that the metric accumulates outside its states."""
+        """All that the metric accumulates outside its states. A later release may declare some as states."""
         return self.set_by_update + self.set_by_compute + self.only_saved
 
     def as_sent(self, name: str, value: object) -> object:
@@ -105,16 +105,10 @@ def quirks_of(metric: Metric) -> Quirks:
     if (base := next((cls for cls in bases if cls.__name__ in TABLE), None)) is None:
         return Quirks()
     row, declared = TABLE[base.__name__], tm.declared(metric)
-
-    def still_attributes(names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(name for name in names if name not in declared)
-
     return row._replace(
         lists=tuple(name for name in row.lists if tm.rule_of(declared.get(name)) == "cat"),
         pool=row.pool if row.pool and _pools_as_one_process(base, row) else None,
-        set_by_update=still_attributes(row.set_by_update),
-        set_by_compute=still_attributes(row.set_by_compute),
-        only_saved=still_attributes(row.only_saved),
+        set_by_update=tuple(name for name in row.set_by_update if name not in declared),
     )
 
 

@@ -298,7 +298,7 @@ def test_a_refused_checkpoint_changes_nothing():
         (Resumable(other).state_dict(), MismatchError, "'window' was saved with the class SumMetric"),
         (Resumable(fewer).state_dict(), MismatchError, "lacks PearsonCorrCoef 'pairs.PearsonCorrCoef'"),
         (Resumable(more).state_dict(), MismatchError, "holds MaxMetric 'extra'"),
-        ({**state, "format_version": 2}, VersionError, "format version 2"),
+        ({**state, "format_version": 3}, VersionError, "format version 3"),
         ({**state, "format_version": "1"}, StateError, "damaged"),
         ({**state, "metrics": state["metrics"][:-1]}, StateError, "damaged"),
         (damage(state, lambda state: state.pop("checksum")), StateError, "lacks 'checksum'"),
@@ -328,3 +328,67 @@ def test_what_cannot_be_saved_is_refused_on_every_rank():
     assert "Holder 'odd' cannot be saved: its state 'value' holds a value of type object" in message
     message = refusal(MismatchError, Resumable({"odd": MaxMetric() if rank() else SumMetric()}).state_dict)
     assert "rank 0: SumMetric" in message and "rank 1: MaxMetric" in message
+
+
+def sums():
+    starts = {"from ten": torch.tensor(10), "short": torch.zeros((), dtype=torch.int32)}
+    return {name: metricsync.wrap(Holder(start, "sum")) for name, start in starts.items()}
+
+
+def save_sums(holders):
+    metrics = sums()
+    if rank() in holders:
+        metrics["from ten"].update(1)
+        metrics["short"].update(1_500_000_000)
+    return Resumable(metrics).state_dict(), metricsync.compute(metrics)
+
+
+def resume_sums(state, synced):
+    Resumable(metrics := sums()).load_state_dict(state)
+    same(metricsync.compute(metrics), synced)  # the dtypes too
+    metrics["from ten"].update(100)
+    assert metrics["from ten"].compute() == synced["from ten"] + 100 * world()
+
+
+@pytest.mark.parametrize("holders", [[0, 1, 2], [0, 1], [2]], ids=str)
+def test_a_folded_sum_counts_its_default_once_and_widens(ranks, holders):
+    state, synced = ranks.run(save_sums, holders, world=3)[0]
+    assert synced == {"from ten": 10 + len(holders), "short": 1_500_000_000 * len(holders)}
+    for size in (1, 2, 3):
+        ranks.run(resume_sums, state, synced, world=size)
+
+
+def keyed_metrics(*seeds, **options):
+    metrics = {"log": metricsync.Scalars(**options), "sliced": metricsync.ByKey(PearsonCorrCoef(), **options)}
+    return feed_keyed(metrics, *seeds)
+
+
+def feed_keyed(metrics, *seeds):
+    for seed in seeds:
+        scores, labels = binary(seed, 12)
+        metrics["log"].update({"all": scores, f"from {seed}": scores}, reduce="std")
+        metrics["sliced"].update([-1, seed] * 6, scores, scores + labels)
+    return metrics
+
+
+def save_keyed():
+    return to_bytes(Resumable(keyed_metrics(rank())).state_dict())
+
+
+def resume_keyed(saved, seeds):
+    metrics, later = keyed_metrics(99), range(1, 1 + world())
+    Resumable(metrics).load_state_dict(from_bytes(saved))
+    same(metricsync.compute(metrics), metricsync.compute(keyed_metrics(*seeds, sync_on_compute=False)))
+    feed_keyed(metrics, later[rank()])
+    same(
+        metricsync.compute(metrics), metricsync.compute(keyed_metrics(*seeds, *later, sync_on_compute=False))
+    )
+    return to_bytes(Resumable(metrics).state_dict()), [*seeds, *later]
+
+
+def test_loading_creates_the_keys_on_any_number_of_ranks(ranks):
+    saved, seeds = ranks.run(save_keyed, world=2)[0], [0, 1]
+    for size in (3, 2, 1):
+        saved, seeds = ranks.run(resume_keyed, saved, seeds, world=size)[0]
+    other = {"log": metricsync.Scalars(), "sliced": metricsync.ByKey(R2Score())}
+    assert "slices of R2Score" in refusal(MismatchError, Resumable(other).load_state_dict, from_bytes(saved))

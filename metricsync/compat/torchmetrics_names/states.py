@@ -75,14 +75,14 @@ def replace_state(
 ) -> None:
     """States that are not given go back to their defaults."""
     tm.leave_sync(metric)
-    if not awaits_its_size(metric):
-        vars(metric).update(attributes)
-    elif states:
-        vars(metric).update(attributes, _is_initialized=True)
+    if awaits_its_size(metric) and states:
+        vars(metric).update(_is_initialized=True)
         tm.defaults(metric).update({name: torch.zeros_like(value) for name, value in states.items()})
     for name, default in own_defaults(metric).items():
         fresh: Any = default.detach().clone().to(metric.device) if isinstance(default, Tensor) else []
         setattr(metric, name, states.get(name, fresh))
+    if not awaits_its_size(metric):
+        vars(metric).update(attributes)
     counter = "_num_vals_seen" if isinstance(metric, Running) else "_update_count"
     vars(metric).update({counter: updates}, _computed=None, _forward_cache=None)
 

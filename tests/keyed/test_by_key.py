@@ -1,0 +1,227 @@
+import copy
+import math
+import pickle
+from collections import namedtuple
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from helpers import Holder, binary, on_ranks, rank, refusal, same, world
+from torchmetrics import CatMetric, MaxMetric, MeanMetric, MetricCollection, SumMetric
+from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryROC
+from torchmetrics.regression import PearsonCorrCoef, R2Score, SpearmanCorrCoef
+from torchmetrics.text import CHRFScore, WordErrorRate
+from torchmetrics.wrappers import MinMaxMetric, MultitaskWrapper
+
+import metricsync
+from metricsync import ByKey, MismatchError
+from metricsync.adapter import uncounted
+from metricsync.keyed import sharding
+from metricsync.keyed.columns import MOST_KEYS
+
+
+def pairs(seed, size):
+    scores, labels = binary(seed, size)
+    return scores, scores + labels
+
+
+def sentences(seed, size):
+    words = np.random.default_rng(seed).choice(["a", "cat", "sat"], (2, size, 3))
+    return tuple([" ".join(row) for row in side] for side in words)
+
+
+def accuracies():
+    return {"low": BinaryAccuracy(0.2), "high": BinaryAccuracy(0.8)}
+
+
+SAMPLE = {
+    "collection": (lambda: MetricCollection({**accuracies(), "auroc": BinaryAUROC()}), binary),
+    "curve": (BinaryROC, binary),
+    "binned": (lambda: BinaryAUROC(thresholds=5), binary),
+    "pooled": (lambda: MetricCollection([PearsonCorrCoef(), R2Score(), SpearmanCorrCoef()]), pairs),
+    "extreme": (MaxMetric, lambda *args: binary(*args)[:1]),
+    "text": (WordErrorRate, sentences),
+    "lists": (lambda: CHRFScore(n_char_order=2, return_sentence_level_score=True), sentences),
+    "composed": (lambda: 1 - BinaryAccuracy(), binary),
+    "dicts": (
+        lambda: MultitaskWrapper(accuracies()),
+        lambda *args: [dict.fromkeys(accuracies(), one) for one in binary(*args)],
+    ),
+    "from ten": (lambda: Holder(torch.tensor(10.0), "sum"), lambda *_: [1.0]),
+    "plain items": (lambda: Holder([], None), lambda *args: sentences(*args)[:1]),
+}
+
+
+def rows_of(value, rows):
+    if isinstance(value, dict):
+        return {name: rows_of(item, rows) for name, item in value.items()}
+    return [value[row] for row in rows] if isinstance(value, list) else value[rows]
+
+
+@pytest.mark.parametrize("shard_above", [math.inf, 0])
+@on_ranks(world=3)
+def test_each_key_gets_the_value_of_one_process(shard_above):
+    """Rank 1 is idle, the key "big" has most of the rows, and each other key is on one rank."""
+    metricsync.configure(shard_above=shard_above)
+    for name, (make, draw) in SAMPLE.items():
+        sliced, references = ByKey(make()), {}
+        for owner, seed in [(0, 0), (0, 1), (2, 2)]:
+            keys, batch = ["big", f"only {owner}", "big"] * 8, draw(seed, 24)
+            for key in dict.fromkeys(keys):
+                rows = [row for row in range(24) if keys[row] == key]
+                own = batch if name == "from ten" else [rows_of(one, rows) for one in batch]
+                references.setdefault(key, make()).update(*own)
+                if owner == rank() and name == "from ten":
+                    sliced.update(key, *batch)
+            if owner == rank() and name != "from ten":
+                sliced.update(keys, *batch)
+        for module in (module for reference in references.values() for module in reference.modules()):
+            module.distributed_available_fn = bool
+        expected = {key: references[key].compute() for key in sorted(references)}
+        for values in (sliced.compute(), metricsync.async_compute(sliced).result()):
+            assert list(values) == list(expected)
+            assert values == expected if name == "plain items" else same(values, expected) is None, name
+    metricsync.configure(shard_above=None)
+
+
+@on_ranks(world=3)
+def test_no_rank_receives_all_the_rows_of_large_states():
+    sliced, size = ByKey(BinaryAUROC()), 150_000
+    keys = (torch.arange(size) % 30).clamp(max=12)  # key 12 has more than a rank's share
+    sliced.update(keys, *binary(rank(), size))
+    with mock.patch.object(sharding, "_values_of", wraps=sharding._values_of) as spy:
+        values = metricsync.compute(sliced, dst=1)
+    assert sharding._bytes_in(spy.call_args.args[1]) < 1.1 * sharding._bytes_in(sliced.slices)
+    if rank() == 1:
+        scores, labels = map(torch.cat, zip(*[binary(seed, size) for seed in range(world())]))
+        for key in (0, 12):
+            rows = keys.repeat(world()) == key
+            same(values[key], BinaryAUROC(sync_on_compute=False)(scores[rows], labels[rows]))
+
+
+Result = namedtuple("Result", "total")
+
+
+class Unsendable(SumMetric):
+    def compute(self):
+        return Result(self.sum_value)
+
+
+@pytest.mark.parametrize("shard_above", [math.inf, 0])
+@on_ranks()
+def test_errors_and_values_that_cannot_be_sent_reach_every_rank(shard_above):
+    metricsync.configure(shard_above=shard_above)
+    sliced = ByKey(R2Score())
+    sliced.update(["both", "both", "lonely"][: 2 + rank()], *pairs(rank(), 2 + rank()))
+    assert "the slice 'lonely'. ValueError: Needs at least two" in refusal(ValueError, sliced.compute)
+    sliced.update("lonely", *pairs(5, 2))
+    assert list(sliced.compute()) == ["both", "lonely"]
+
+    mixed, other, odd = ByKey(SumMetric()), ByKey(MaxMetric() if rank() else SumMetric()), ByKey(Unsendable())
+    mixed.update("en" if rank() else 7, 1)
+    assert "'en'" in refusal(MismatchError, mixed.compute)
+    assert "slices of MaxMetric" in refusal(MismatchError, other.compute)
+    odd.update([0, rank()], torch.ones(2))
+    assert odd.compute() == {0: Result(3), 1: Result(1)}
+    metricsync.configure(shard_above=None)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (torch.tensor([5, 2, 5]), {2: 2, 5: 5}),
+        (torch.tensor([[5], [2], [5]]), {2: 2, 5: 5}),
+        ([np.int32(5), torch.tensor(2), 5], {2: 2, 5: 5}),
+        (np.array(["b", "a", "b"]), {"a": 2, "b": 5}),
+        (torch.tensor([[1, 2], [0, 3], [1, 2]]), {(0, 3): 2, (1, 2): 5}),
+        (("en", "dev", "a"), {("en", "dev", "a"): 7}),
+        (torch.tensor(4), {4: 7}),
+    ],
+)
+def test_keys_in_any_usual_form(keys, expected):
+    sliced = ByKey(SumMetric())
+    sliced.update(keys, value=torch.tensor([1.0, 2.0, 4.0]))
+    assert list(sliced.compute().items()) == list(expected.items())
+
+
+@pytest.mark.parametrize(
+    ("keys", "labels", "words"),
+    [
+        ([1, 2, 3], [0, 1, 1, 1], "3 keys and 4 rows"),
+        ([1, 2, "a", 4], [0, 1, 1, 1], "mixed types"),
+        ("en", [0, 1, 1, 1], "mixed types"),
+        (torch.ones(4), [0, 1, 1, 1], "a float as a key"),
+        ((1, 2, 3, 4), [0, 1, 1, 1], "list(keys)"),
+        ([1, 2, 3, 4], [0, 1, 1, 7], "could not update the slice 4"),
+    ],
+)
+def test_a_refused_update_changes_no_key(keys, labels, words):
+    sliced = ByKey(BinaryAccuracy())
+    sliced.update(1, torch.ones(1), torch.ones(1).long())
+    errors = TypeError, ValueError, RuntimeError
+    assert words in refusal(errors, sliced.update, keys, torch.ones(4), torch.tensor(labels))
+    assert sliced.compute() == {1: 1}
+
+
+class OwnSync(SumMetric):
+    def sync(self, *args, **kwargs):
+        super().sync(*args, **kwargs)
+
+
+def test_limits():
+    many = torch.arange(MOST_KEYS + 1)
+    assert "retrieval metrics" in refusal(ValueError, ByKey(SumMetric()).update, many, many)
+    assert "own sync" in refusal(TypeError, ByKey, OwnSync())
+    assert "Pass a Metric" in refusal(TypeError, ByKey, SumMetric)
+
+
+class Remembers(SumMetric):
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.parts = [], {"mean": MeanMetric()}
+
+    def update(self, value):
+        self.sizes.append(len(value))
+        self.parts["mean"].update(value)
+
+    def compute(self):
+        return self.sizes, self.parts["mean"].compute()
+
+
+def test_keys_share_no_plain_attribute_and_the_original_is_left_alone():
+    original = metricsync.wrap(Remembers())
+    sliced = ByKey(original)
+    for _ in range(2):
+        sliced.update([0, 1, 1], torch.tensor([1.0, 2.0, 4.0]))
+    assert sliced.compute() == {0: ([1, 1], 1), 1: ([2, 2], 3)}
+    assert not original.sizes and not original.parts["mean"].update_count
+
+
+@on_ranks()
+def test_extremes_last_from_one_compute_to_the_next():
+    sliced = ByKey(MinMaxMetric(SumMetric()))
+    for value in (3, -2):
+        sliced.update("en", value)
+        values = sliced.compute()
+    assert values == {"en": {"raw": 2, "min": 2, "max": 6}}
+
+
+@on_ranks()
+def test_collections_copies_forward_and_filler_steps():
+    pair = metricsync.wrap(MetricCollection({"rows": ByKey(CatMetric()), "sum": ByKey(SumMetric())}))
+    pair.update([], torch.empty(0))
+    pair.update([0], torch.ones(1))
+    rows, total = pair["rows"], pair["sum"]
+    assert total([0, 1], torch.tensor([2.0, 3.0])) == {0: 2, 1: 3}
+    with uncounted():
+        total.update(5, 1.0)
+        assert total(0, 9.0) == {0: 9}
+    pair.to(torch.bfloat16)
+    with metricsync.synced(pair):
+        assert rows.compute()[0].tolist() == [1, 1] and total.compute() == {0: 6, 1: 6}
+    for twin in (copy.deepcopy(total), pickle.loads(pickle.dumps(total))):
+        twin.update(1, 1.0)
+        assert twin.compute() == {0: 6, 1: 8}
+    total.reset()
+    assert total.compute() == {}
