@@ -36,7 +36,7 @@ NO_KEY = object()
 _WORD = re.compile(r"(?!None$|True$|False$)[^\W\d][^.]*")
 
 
-class Step(NamedTuple):
+class Link(NamedTuple):
     """From a holder to one thing that it holds."""
 
     key: object  # an attribute's name, a dict's key, or None in a sequence
@@ -52,19 +52,19 @@ class Place(NamedTuple):
 
     module: nn.Module
     parent: Place | None  # the nearest module around it
-    way: str | tuple[Step, ...]  # from there: its name as a submodule, or the steps through plain holders
+    way: str | tuple[Link, ...]  # from there: its name as a submodule, or the links through plain holders
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def links(self) -> tuple[Link, ...]:
         if self.parent is None or not isinstance(self.way, str):
-            return (*(self.parent.steps if self.parent else ()), *cast(tuple[Step, ...], self.way))
+            return (*(self.parent.links if self.parent else ()), *cast(tuple[Link, ...], self.way))
         if self.way in _WRAPPED_UNDER or isinstance(self.parent.module, _PARALLEL):
-            return self.parent.steps
-        return *self.parent.steps, step_to_submodule(self.parent.module, self.way)
+            return self.parent.links
+        return *self.parent.links, link_to_submodule(self.parent.module, self.way)
 
     @property
     def path(self) -> str:
-        return ".".join(map(str, self.steps))
+        return ".".join(map(str, self.links))
 
 
 class Found(NamedTuple):
@@ -83,15 +83,15 @@ def walk(holders: Mapping[str, object], submodules: Submodules = children) -> li
     """
     search = _Walk(submodules)
     for name, holder in holders.items():
-        steps: tuple[Step, ...] = (Step(name, 0, name),) if name else ()
+        links: tuple[Link, ...] = (Link(name, 0, name),) if name else ()
         if isinstance(holder, nn.Module):
-            search.enter(holder, steps, None)
+            search.enter(holder, links, None)
         else:
-            search.plain_holders.append((holder, steps, None))
+            search.plain_holders.append((holder, links, None))
     # Submodules come first, so that a second reference in a plain container does not change a path.
     while waiting := search.plain_holders or search.plain_metrics:
-        holder, steps, parent = waiting.popleft()
-        search.look_in(holder, steps, parent, _DEEPEST)
+        holder, links, parent = waiting.popleft()
+        search.look_in(holder, links, parent, _DEEPEST)
     return search.places
 
 
@@ -111,6 +111,15 @@ def find_metrics(holders: Mapping[str, object]) -> list[Found]:
 def metrics_in(holder: object) -> list[Metric]:
     """The holder, if it is a Metric, and all those inside it."""
     return [place.module for place in walk({"": holder}) if isinstance(place.module, Metric)]
+
+
+def leading_to_metrics(places: list[Place]) -> set[int]:
+    """The ids of the metrics and collections among a walk's places, and of the modules around them."""
+    holders: set[int] = set()
+    for place in reversed(places):  # children before their parents
+        if isinstance(place.module, (Metric, MetricCollection)) or id(place.module) in holders:
+            holders.update((id(place.module), id((place.parent or place).module)))
+    return holders
 
 
 def key_text(key: object) -> str | None:
@@ -149,14 +158,14 @@ def items_of(holder: object) -> Iterable[tuple[object, object]]:
     return [(name, attributes[name]) for name in sorted(names)]
 
 
-def step_to(key: object, position: int) -> Step:
-    return Step(None, position, None) if key is NO_KEY else Step(key, position, key_text(key))
+def link_to(key: object, position: int) -> Link:
+    return Link(None, position, None) if key is NO_KEY else Link(key, position, key_text(key))
 
 
-def step_to_submodule(parent: nn.Module, name: str) -> Step:
+def link_to_submodule(parent: nn.Module, name: str) -> Link:
     if name.isdecimal() and isinstance(parent, (nn.ModuleList, nn.Sequential)):
-        return Step(None, int(name), None)
-    return Step(name, 0, name)
+        return Link(None, int(name), None)
+    return Link(name, 0, name)
 
 
 def may_hold_metrics(value: object) -> bool:
@@ -186,12 +195,12 @@ class _Walk:
     def __init__(self, submodules: Submodules) -> None:
         self.places: list[Place] = []
         # Those whose plain attributes are still to do.
-        self.plain_holders: deque[tuple[object, tuple[Step, ...], Place | None]] = deque()
-        self.plain_metrics: deque[tuple[object, tuple[Step, ...], Place | None]] = deque()
+        self.plain_holders: deque[tuple[object, tuple[Link, ...], Place | None]] = deque()
+        self.plain_metrics: deque[tuple[object, tuple[Link, ...], Place | None]] = deque()
         self._submodules = submodules
         self._seen: set[int] = set()
 
-    def enter(self, module: nn.Module, way: str | tuple[Step, ...], parent: Place | None) -> None:
+    def enter(self, module: nn.Module, way: str | tuple[Link, ...], parent: Place | None) -> None:
         if id(module) in self._seen:
             return
         self._seen.add(id(module))
@@ -204,22 +213,22 @@ class _Walk:
                 if (child := inner[name]) is not None:
                     self.enter(child, name, place)
 
-    def look_in(self, holder: object, steps: tuple[Step, ...], parent: Place | None, depth: int) -> None:
+    def look_in(self, holder: object, links: tuple[Link, ...], parent: Place | None, depth: int) -> None:
         found_before = len(self.places)
-        for step, item in self._candidates(holder, lambda: len(self.places) > found_before):
+        for link, item in self._candidates(holder, lambda: len(self.places) > found_before):
             if isinstance(item, nn.Module):
-                self.enter(item, (*steps, step), parent)
+                self.enter(item, (*links, link), parent)
             elif depth and id(item) not in self._seen:
                 self._seen.add(id(item))
-                self.look_in(item, (*steps, step), parent, depth - 1)
+                self.look_in(item, (*links, link), parent, depth - 1)
 
     @staticmethod
-    def _candidates(holder: object, has_found_any: Callable[[], bool]) -> Iterator[tuple[Step, object]]:
+    def _candidates(holder: object, has_found_any: Callable[[], bool]) -> Iterator[tuple[Link, object]]:
         """A dict's come by their keys, since ranks may have filled it in different orders."""
         items = enumerate(items_of(holder))
         for count in (_ITEMS_TRIED, None):
             some = itertools.islice(items, count)
-            pairs = [(step_to(key, index), item) for index, (key, item) in some if may_hold_metrics(item)]
+            pairs = [(link_to(key, index), item) for index, (key, item) in some if may_hold_metrics(item)]
             yield from sorted(pairs, key=lambda pair: pair[0].name or "")
             if isinstance(holder, CONTAINERS) and not has_found_any():
                 return

@@ -31,7 +31,14 @@ from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, record_event, write_counts
 from metricsync.errors import StateError
 from metricsync.matching import Availability, Loans, SyncHistory
-from metricsync.search import MODULE_ATTRIBUTES, Place, items_of, may_hold_metrics, metrics_in
+from metricsync.search import (
+    MODULE_ATTRIBUTES,
+    Place,
+    items_of,
+    leading_to_metrics,
+    may_hold_metrics,
+    metrics_in,
+)
 from metricsync.tensors import CPU
 
 _UNCHANGING = frozenset({type(None), bool, int, float, str, torch.device, torch.dtype})
@@ -123,7 +130,7 @@ class Frozen:
         self._items: ItemCopies = {}
         self._holders: set[int] = set()  # the modules to copy. The others, such as networks, are shared.
         for module in metrics.values():
-            self._note_holders(_bind_for_the_background(module))
+            self._holders |= leading_to_metrics(_bind_for_the_background(module))
         with torch.inference_mode(False), torch.no_grad():
             self.named = {key: self._freeze_module(module) for key, module in metrics.items()}
         self._events = [record_event(device) for device in {tensor.device for tensor in self._on_devices}]
@@ -158,11 +165,6 @@ class Frozen:
         for metric in self.metrics:
             vars(metric).update(dict.fromkeys(tm.state_names(metric)))
 
-    def _note_holders(self, places: list[Place]) -> None:
-        for place in reversed(places):  # children before their parents
-            if isinstance(place.module, (Metric, MetricCollection)) or id(place.module) in self._holders:
-                self._holders.update((id(place.module), id(place.parent and place.parent.module)))
-
     def _freeze(self, value: Any) -> Any:
         if type(value) in _UNCHANGING:
             return value
@@ -179,7 +181,7 @@ class Frozen:
             return clone
         if isinstance(value, nn.Module):
             if id(value) not in self._holders:  # such as the metric of one key of a ByKey
-                self._note_holders(places_computed_with(value))
+                self._holders |= leading_to_metrics(places_computed_with(value))
             return self._freeze_module(value) if id(value) in self._holders else value
         if type(value) is list:
             return [self._freeze_item(item) if type(item) is Tensor else self._freeze(item) for item in value]

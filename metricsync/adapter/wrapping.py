@@ -25,7 +25,7 @@ from metricsync.comm import Group, as_process_group
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import decline_child
 from metricsync.matching import Identity, Origin, find_origin, live_metrics
-from metricsync.search import Place, Step, is_built_in, metrics_in, step_to_submodule, walk
+from metricsync.search import Link, Place, is_built_in, link_to_submodule, metrics_in, walk
 
 _Module = TypeVar("_Module", bound=nn.Module)
 Path = tuple[str, ...]
@@ -119,7 +119,7 @@ def _members(root: _Member) -> Iterator[_Member]:
         if place.parent is None:
             return root
         parent = found[id(place.parent)]
-        path = root.path + tuple(map(_path_text, place.steps))
+        path = root.path + tuple(map(_path_text, place.links))
         return _Member(place.module, path, _nesting_under(parent.module, parent.nesting), parent.module)
 
     found: dict[int, _Member] = {}
@@ -128,9 +128,9 @@ def _members(root: _Member) -> Iterator[_Member]:
             yield found.setdefault(id(place), member_at(place))
 
 
-def _path_text(step: Step) -> str:
+def _path_text(link: Link) -> str:
     """A position is marked, because it may differ between ranks that mean the same metric. A key may not."""
-    return f"[{step.position}]" if step.name is None else step.name
+    return f"[{link.position}]" if link.name is None else link.name
 
 
 def _nesting_under(parent: nn.Module, nesting: Nesting) -> Nesting:
@@ -210,7 +210,7 @@ def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> Non
     binds_children = _is_wrapped(parent)
     if binds_children or (live_metrics and isinstance(child, (Metric, nn.ModuleDict, nn.ModuleList))):
         nesting, options = _wrapped.get(parent, (Nesting.FREE, None))
-        path = (_path_text(step_to_submodule(parent, name)),)
+        path = (_path_text(link_to_submodule(parent, name)),)
         members = list(_members(_Member(child, path, _nesting_under(parent, nesting), parent)))
         _extend_paths(members)
         if binds_children:

@@ -12,7 +12,7 @@ from torchmetrics.wrappers import MetricTracker
 
 from metricsync.compat.torch_names import children
 from metricsync.errors import StateError
-from metricsync.search import CONTAINERS, MODULE_ATTRIBUTES, Step, may_hold_metrics, walk
+from metricsync.search import CONTAINERS, MODULE_ATTRIBUTES, Link, may_hold_metrics, walk
 
 Holders = Mapping[str, object]
 Saveable = Metric | MetricTracker  # a collection has no state but its members'
@@ -21,17 +21,17 @@ Saveable = Metric | MetricTracker  # a collection has no state but its members'
 def metrics_by_path(holders: Holders, only: Collection[int] | None = None) -> dict[str, Saveable]:
     """Every metric and tracker in the holders, or `only` those with these ids."""
     places = walk(holders)
-    paths = {id(place.module): place.path for place in places if not any(map(_is_nameless, place.steps))}
+    paths = {id(place.module): place.path for place in places if not any(map(_is_nameless, place.links))}
 
-    def text_of(step: Step) -> str:
+    def text_of(link: Link) -> str:
         # A key that is a layer of the model goes by that layer's path. A position never stands in for a key.
-        return f"<{paths.get(id(step.key), '?')}>" if _is_nameless(step) else str(step)
+        return f"<{paths.get(id(link.key), '?')}>" if _is_nameless(link) else str(link)
 
     found: dict[str, Saveable] = {}
-    for module, steps, _ in places:
+    for module, links in ((place.module, place.links) for place in places):
         if not isinstance(module, Saveable) or (only is not None and id(module) not in only):
             continue
-        if found.setdefault(path := ".".join(map(text_of, steps)), module) is not module:
+        if found.setdefault(path := ".".join(map(text_of, links)), module) is not module:
             raise StateError(
                 f"A checkpoint cannot tell the metrics at {path!r} apart, because their dict keys have no "
                 "names that last from one run to the next. Use strings, numbers, enums or tuples as keys."
@@ -39,8 +39,8 @@ def metrics_by_path(holders: Holders, only: Collection[int] | None = None) -> di
     return found
 
 
-def _is_nameless(step: Step) -> bool:
-    return step.key is not None and step.name is None
+def _is_nameless(link: Link) -> bool:
+    return link.key is not None and link.name is None
 
 
 def label_of(path: str, cls: str) -> str:

@@ -7,7 +7,7 @@ send them and merges them, and `sharding.py` gives each key to one rank when the
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torchmetrics import Metric, MetricCollection
@@ -23,6 +23,12 @@ from metricsync.search import metrics_in
 from metricsync.state import Quirks
 from metricsync.state.keyed import Key, Keyed, keys_in
 from metricsync.wire import copy_value
+
+
+class Template(NamedTuple):
+    """Hides the metric from the search, which would have it bound and saved by itself. Pickles store this."""
+
+    metric: Metric | MetricCollection
 
 
 class ByKey(MovesItsOwnStates):
@@ -42,7 +48,6 @@ class ByKey(MovesItsOwnStates):
     full_state_update = True
     sharded_algorithm = sharding.ALGORITHM
     quirks = Quirks(set_by_compute=("left_by_compute",))
-    template: Metric | MetricCollection
     # Updates go to the last item. Any before it are other ranks' blocks, from a sync or a checkpoint.
     slices: list[Keyed | Slices]
 
@@ -56,9 +61,7 @@ class ByKey(MovesItsOwnStates):
             "sync_on_compute": all(member.sync_on_compute for member in members),
         }
         super().__init__(**inherited | kwargs)
-        vars(self)["template"] = make_template(
-            metric
-        )  # as a submodule it would be synced and saved by itself
+        self._template = Template(make_template(metric))
         if self.compute_on_cpu:
             for member in metrics_in(self.template):
                 member.compute_on_cpu = True
@@ -67,6 +70,10 @@ class ByKey(MovesItsOwnStates):
         self.left_by_compute: dict[Key, Slice] = {}
         self.to(members[-1].device)
         bind_new(self)
+
+    @property
+    def template(self) -> Metric | MetricCollection:
+        return self._template.metric
 
     @property
     def union(self) -> SliceUnion:

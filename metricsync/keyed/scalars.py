@@ -50,7 +50,7 @@ class Scalars(MovesItsOwnStates):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.add_state("blocks", [], _Totals())
+        self.add_state("blocks", [], TotalsUnion())
         self.compute_on_cpu = False  # `compute` is on the CPU anyway, and `update` must not wait
         bind_new(self)
 
@@ -90,7 +90,9 @@ class Scalars(MovesItsOwnStates):
             self.blocks = [block._replace(values=block.values.to(self.device)) for block in self.blocks]
 
 
-class _Totals(Union):
+class TotalsUnion(Union):
+    """The reduction of a Scalars' state. Pickles store this class."""
+
     name = "scalars"
 
     def encode(self, value: list[Keyed]) -> list[Keyed]:
@@ -196,10 +198,10 @@ def _stacks_of(values: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Ten
     if types != {Tensor}:
         items = list(map(_as_tensor, names, items))
     traits = list(map(_traits_of, items))
-    groups: dict[Hashable, list[int]] = {}
     if len(set(traits)) == 1:
         yield names, _stack(names[0], items)
         return
+    groups: dict[Hashable, list[int]] = {}
     for index, trait in enumerate(traits):
         groups.setdefault(trait, []).append(index)
     for group in groups.values():

@@ -22,7 +22,7 @@ from metricsync import sharded
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.keyed.rows import Call
-from metricsync.search import is_built_in, items_of, metrics_in, walk
+from metricsync.search import is_built_in, items_of, leading_to_metrics, metrics_in, walk
 from metricsync.state import quirks_of
 
 # For each Metric in the sliced one: its states, its count of updates, and any attribute that has changed.
@@ -161,10 +161,7 @@ def _own_objects(member: Metric) -> list[str]:
 
 def _copy_metrics(root: nn.Module) -> Any:
     """Unbound copies of the metrics, and of the modules and containers that lead to them."""
-    holders: set[int] = set()
-    for place in reversed(walk({"": root})):  # children before their parents
-        if isinstance(place.module, (Metric, MetricCollection)) or id(place.module) in holders:
-            holders.update((id(place.module), id(place.parent.module if place.parent else root)))
+    holders = leading_to_metrics(walk({"": root}))
     copies: dict[int, Any] = {}
 
     def copy_of(value: Any) -> Any:

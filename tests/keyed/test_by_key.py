@@ -2,6 +2,7 @@ import copy
 import math
 import pickle
 from collections import namedtuple
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -225,3 +226,27 @@ def test_collections_copies_forward_and_filler_steps():
         assert twin.compute() == {0: 6, 1: 8}
     total.reset()
     assert total.compute() == {}
+
+
+class OwnByKey(ByKey):
+    def __init__(self):
+        super().__init__(SumMetric())
+
+
+def test_the_metric_inside_a_subclass_is_not_saved_by_itself():
+    assert [one["class"] for one in metricsync.Resumable(OwnByKey()).state_dict()["metrics"]] == ["OwnByKey"]
+
+
+def pickled_sample():
+    log, sliced = metricsync.Scalars(), ByKey(SumMetric())
+    log.update({"loss": 1.0})
+    sliced.update("en", 1.0)
+    return log, sliced
+
+
+def test_the_stored_pickle_opens_and_goes_on():
+    """It holds what `pickled_sample` returns."""
+    log, sliced = pickle.loads(Path(__file__).with_name("keyed.pickle").read_bytes())
+    log.update({"loss": 3.0})
+    sliced.update("en", 3.0)
+    assert (log.compute(), sliced.compute()) == ({"loss": 2}, {"en": 4})
