@@ -20,6 +20,7 @@ from metricsync import ByKey, MismatchError
 from metricsync.adapter import uncounted
 from metricsync.keyed import sharding
 from metricsync.keyed.columns import MOST_KEYS
+from metricsync.search import metrics_in
 
 
 def pairs(seed, size):
@@ -77,12 +78,15 @@ def test_each_key_gets_the_value_of_one_process(shard_above):
                     sliced.update(key, *batch)
             if owner == rank() and name != "from ten":
                 sliced.update(keys, *batch)
-        for module in (module for reference in references.values() for module in reference.modules()):
+        for module in metrics_in(references):
             module.distributed_available_fn = bool
         expected = {key: references[key].compute() for key in sorted(references)}
         for values in (sliced.compute(), metricsync.async_compute(sliced).result()):
             assert list(values) == list(expected)
-            assert values == expected if name == "plain items" else same(values, expected) is None, name
+            if name == "plain items":
+                assert values == expected
+            else:
+                same(values, expected)
     metricsync.configure(shard_above=None)
 
 

@@ -84,7 +84,7 @@ def test_a_spread_around_a_large_mean_keeps_its_precision():
 
 @pytest.mark.parametrize(
     ("reduce", "of_nothing"),
-    [("mean", math.nan), ("sum", 0), ("min", math.inf), ("max", -math.inf), ("std", math.nan)],
+    [("mean", math.nan), ("sum", 0.0), ("min", math.inf), ("max", -math.inf), ("std", math.nan)],
 )
 def test_a_counted_nan_shows_and_no_element_gives_the_identity(reduce, of_nothing):
     log = Scalars()

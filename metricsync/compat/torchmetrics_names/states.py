@@ -20,6 +20,8 @@ from metricsync.compat.torch_names import children
 class MovesItsOwnStates(Metric):
     """A metric whose states are lists of records. torchmetrics' `to` would take their items for tensors."""
 
+    __hash__ = object.__hash__  # torchmetrics' hashes the items too
+
     def move_states(self) -> None:
         """Called when the metric's device has changed. A change of dtype leaves the states as they are."""
 
