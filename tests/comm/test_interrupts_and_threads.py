@@ -150,6 +150,17 @@ def test_two_threads_on_one_group_take_turns():
     for _ in range(10):
         assert in_threads(gathers(1), gathers(2)) in ([[1], [2]], [None, None])
 
+    # In this turn the order is certain: the second thread asks while the first is inside its exchange.
+    first_is_inside = threading.Event()
+
+    def first():
+        with channel_for(None).exchanging(str):
+            first_is_inside.set()
+            time.sleep(0.1 * rank())
+            return gathers(1)()
+
+    assert in_threads(first, lambda: first_is_inside.wait(20) and gathers(2)()) == [[1], [2]]
+
 
 @on_ranks()
 def test_one_worker_thread_may_have_any_name():
