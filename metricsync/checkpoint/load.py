@@ -117,9 +117,9 @@ class StagedLoad:
         for path, metric in metrics.items():
             _replace(metric, shares[path])
         loaded = set(map(id, metrics.values()))
-        for _, module, _ in find_metrics(holders):
-            if isinstance(module, MetricCollection) and not loaded.isdisjoint(map(id, metrics_in(module))):
-                tm_state.forget_compute_groups(module)
+        for _, found, _ in find_metrics(holders):
+            if isinstance(found, MetricCollection) and not loaded.isdisjoint(map(id, metrics_in(found))):
+                tm_state.forget_compute_groups(found)
         self._waiting = {path: saved for path, saved in self._waiting.items() if path not in live}
 
 

@@ -40,7 +40,7 @@ def save_states(
     # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
     for group in sorted(by_group, key=lambda group: dist.get_process_group_ranks(group) if group else []):
         own_parts = functools.partial(_own_parts, by_group[group], as_if_reset)
-        told = share(group and channel_for(group), "saving the metrics' states", own_parts)
+        told = share(channel_for(group) if group else None, "saving the metrics' states", own_parts)
         # The tensors are views of the received bytes, and torch.save refuses views of several dtypes.
         saved |= _joined(copy_value(told, CPU) if group else told)
     return write_checkpoint(saved)

@@ -46,6 +46,7 @@ class Scalars(MovesItsOwnStates):
     """
 
     full_state_update = True
+    computes_copies = True  # so they need not be copied again, which would take most of a compute
     blocks: list[Keyed]  # the kind of each is the name of its statistic
 
     def __init__(self, **kwargs: Any) -> None:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import abc
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,7 +39,7 @@ class Mean(Statistic):
         return torch.stack([sums, weights.sum().expand_as(sums)])
 
     def finish(self, totals: Tensor) -> list[Tensor]:
-        return list((totals[0] / totals[1]).unbind())
+        return _each(totals[0] / totals[1])
 
 
 class Sum(Statistic):
@@ -70,7 +72,7 @@ class Sum(Statistic):
         floats, with_floats, high, low = totals
         exact, rounded = high.long() * _LIMB + low.long(), high * _LIMB + low + floats
         is_exact = (with_floats == 0) & (rounded.abs() < 2.0**63)
-        return [exact[key] if whole else rounded[key] for key, whole in enumerate(is_exact.tolist())]
+        return [pair[whole] for pair, whole in zip(zip(_each(rounded), _each(exact)), is_exact.tolist())]
 
 
 class Extreme(Statistic):
@@ -90,7 +92,7 @@ class Extreme(Statistic):
         return pooled.scatter_reduce_(1, places[None], totals, self._operation)
 
     def finish(self, totals: Tensor) -> list[Tensor]:
-        return list(totals[0].unbind())
+        return _each(totals[0])
 
 
 class Spread(Statistic):
@@ -118,7 +120,7 @@ class Spread(Statistic):
 
     def finish(self, totals: Tensor) -> list[Tensor]:
         weight, _, sums, squares = totals
-        return list((squares / weight - (sums / weight) ** 2).clamp_(min=0).sqrt_().unbind())
+        return _each((squares / weight - (sums / weight) ** 2).clamp_(min=0).sqrt_())
 
 
 STATISTICS: dict[str, Statistic] = {
@@ -133,6 +135,12 @@ STATISTICS: dict[str, Statistic] = {
 def _counted(values: Tensor, weights: Tensor, instead: float = 0.0) -> Tensor:
     """A float64 copy without the elements of weight zero, which may be nan."""
     return values.double().masked_fill(weights == 0, instead)
+
+
+def _each(values: Tensor) -> list[Tensor]:
+    """Copies, since pickling one view would write the storage of them all."""
+    unbind: Callable[..., Any] = torch.unbind_copy  # its stub says that it may return None
+    return list(unbind(values))
 
 
 def _ratio(total: Tensor, weight: Tensor) -> Tensor:
