@@ -27,8 +27,6 @@ def save_states(
     holders: Holders, as_if_reset: Collection[int] = (), only: Collection[int] | None = None
 ) -> dict[str, Any]:
     """One exchange for each process group. `as_if_reset` and `only` hold the ids of metrics."""
-    if isinstance(holders, list):  # TEMPORARY
-        holders, only = {one.path: one.module for one in holders}, {id(one.module) for one in holders}
     for place in walk(holders):
         if isinstance(place.module, MetricCollection):
             tm_state.link_compute_groups(place.module)

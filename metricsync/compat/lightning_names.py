@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree as pytree  # noqa: F401
 from torchmetrics import Metric
 
 from metricsync.compat import require

@@ -112,7 +112,7 @@ class SavedStates:
                 as_if_reset |= {id(one.module) for one in found if one.path in reset_between_epochs}
                 kept = [one for one in found if id(one.module) not in as_if_reset]
                 self._saved_with_data |= _paths_with_data(kept)
-            states = save_states(found, as_if_reset)
+            states = save_states(holders_of(trainer), as_if_reset, {id(one.module) for one in found})
         return {STATES_KEY: states, RESETS_KEY: sorted(reset_between_epochs)}
 
     @property
@@ -137,31 +137,31 @@ class SavedStates:
         load, self._loading = self._loading, None
         if load is None:
             return
-        holders, facts = self._load(trainer, load), []
+        loaded, facts = self._load(trainer, load), []
         if self._every_metric and (unclaimed := load.unclaimed()):
             facts.append(f"its states of {name_some(unclaimed)} are dropped, as no such metric exists yet")
-        if unsaved := load.unsaved(holders):
+        if unsaved := load.unsaved(holders_of(trainer), loaded):
             facts.append(f"it has no state for {name_some(unsaved)}")
         if facts:
             warnings.warn(f"The checkpoint is of other metrics: {', and '.join(facts)}.", stacklevel=2)
 
-    def _load(self, trainer: Trainer, load: StagedLoad) -> dict[str, Any]:
-        """Returns the holders that it has loaded into."""
+    def _load(self, trainer: Trainer, load: StagedLoad) -> set[int] | None:
+        """Returns the ids of the metrics that it has loaded into, or None if that is all of them."""
         if self._every_metric:
-            load.load_into(holders := holders_of(trainer))
-            return holders
-        metrics = {one.path: one.module for one in _metrics(trainer, every_metric=False)}
-        holders = {path: metric for path, metric in metrics.items() if isinstance(metric, Metric)}
+            load.load_into(holders_of(trainer))
+            return None
+        metrics = [
+            one.module for one in _metrics(trainer, every_metric=False) if isinstance(one.module, Metric)
+        ]
         others = [
             (metric, name, getattr(metric, name))
-            for holder in holders.values()
-            for metric in metrics_in(holder)
+            for metric in metrics
             for name in tm_state.own_defaults(metric).keys() - tm_state.persistent_states(metric)
         ]
-        load.load_into(holders)
+        load.load_into(holders_of(trainer), only := set(map(id, metrics)))
         for metric, name, value in others:  # as on stock, a state that is not persistent stays as it was
             setattr(metric, name, value)
-        return holders
+        return only
 
 
 def restore_persistent_states(trainer: Trainer) -> None:

@@ -13,7 +13,6 @@ from torchmetrics import Metric
 from metricsync.adapter import bound_of, metrics_computed_with, wrap
 from metricsync.adapter.bound import live_bound_metrics
 from metricsync.compat.lightning_names import Trainer
-from metricsync.compat.torch_names import children
 from metricsync.search import find_metrics
 
 _handled: Any = WeakIdKeyDictionary()  # a set, of metrics and collections
@@ -54,7 +53,7 @@ def bind_new_metrics(trainer: Trainer) -> None:
     So ranks may create them in any order, and on any line.
     """
     found = [one for one in find_metrics(holders_of(trainer)) if not (one.is_inner or one.module in _handled)]
-    submodules = _submodule_ids(trainer.lightning_module) if found else set()
+    submodules = set(map(id, trainer.lightning_module.modules())) if found else set()
     for path, module, _ in found:
         _handled[module] = True
         members = metrics_computed_with(module)
@@ -63,12 +62,6 @@ def bind_new_metrics(trainer: Trainer) -> None:
     if (group := data_parallel_group(trainer)) is not None or _groups_given:
         for bound in live_bound_metrics():  # those out of the search's sight too
             give_group(group, bound.metric)
-
-
-def _submodule_ids(module: nn.Module) -> set[int]:
-    """`modules()` would hash the metrics' states."""
-    inner = (child for child in children(module).values() if child is not None)
-    return {id(module)}.union(*map(_submodule_ids, inner))
 
 
 def unbound_metrics(trainer: Trainer) -> list[Metric]:

@@ -140,13 +140,17 @@ class EvaluationSync:
             self._loop.limits = limits
 
     def _read(self, number: int, loader: object) -> Iterator[object]:
-        epoch = Epoch(loader, self._group, self._limit(self._longest[number]), equal_shapes=True)
-        if epoch.length and not self._trainer.sanity_checking:
-            self._loop.limits[number] = epoch.length
-        for taken, step in enumerate(epoch, start=1):
-            self._is_filler = not step.real
-            self._is_last_step = taken == epoch.length and number + 1 == len(self._longest)
-            yield step.batch
+        try:
+            epoch = Epoch(loader, self._group, self._limit(self._longest[number]), equal_shapes=True)
+            if epoch.length and not self._trainer.sanity_checking:
+                self._loop.limits[number] = epoch.length
+            for taken, step in enumerate(epoch, start=1):
+                self._is_filler = not step.real
+                self._is_last_step = taken == epoch.length and number + 1 == len(self._longest)
+                yield step.batch
+        except MismatchError as error:
+            remedy = "To read the loader as it is, pass MetricSyncCallback(drop_padding=False)."
+            raise MismatchError(f"{error} {remedy}") from None
 
     def _limit(self, longest: float) -> int | None:
         """How many of a loader's batches the user has asked for. A stream's own length sets no limit."""

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from metricsync.comm import Group, channel_for, own_rank
-from metricsync.compat.lightning_names import Trainer, as_tensors, pytree
+from metricsync.compat.lightning_names import Trainer, as_tensors
+from metricsync.compat.torch_names import pytree
 from metricsync.errors import MismatchError, by_rank, name_some
 from metricsync.gather import all_gather
 from metricsync.lightning.shadows import Shadows

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -91,6 +92,32 @@ def test_totals_survive_a_restart_and_finished_epochs_do_not(ranks, tmp_path):
     other.whole_run = MaxMetric()
     with pytest.raises(metricsync.MismatchError, match="'whole_run'"):
         trainer_with().fit(other, DataLoader(DATA, 8), ckpt_path=tmp_path / "epoch's end.ckpt")
+
+
+class ByKey(Totals):
+    def __init__(self):
+        super().__init__()
+        del self.trained, self.validated
+        self.by_key = {key: SumMetric() for key in (7, "3", "a.b")}
+
+    def on_train_start(self):
+        pass
+
+    def training_step(self, batch):
+        return self.weight.square()
+
+
+def resume_format_1():
+    """Two ranks saved it after one epoch, in which the keys had 2, 3 and 4 times the data."""
+    model, path = ByKey(), Path(__file__).with_name("states_format_1.ckpt")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="metricsync")
+        trainer_with(max_epochs=2).fit(model, DataLoader(DATA, 8), ckpt_path=path)
+    assert [metric.compute() for metric in (model.whole_run, *model.by_key.values())] == [28, 56, 84, 112]
+
+
+def test_a_checkpoint_of_an_earlier_release_resumes(ranks):
+    ranks.run(resume_format_1)
 
 
 class Persistent(Totals):

@@ -147,6 +147,22 @@ def test_the_module_sees_stocks_samples_in_equal_shapes_and_counts_each_once():
         assert model.running[-1] == model.total.compute() == outside.compute() == total
 
 
+class SyncsOnItsOwn(Trains):
+    def __init__(self):
+        super().__init__()
+        self.samples = SumMetric(dist_sync_fn=lambda tensor, group: metricsync.all_gather(tensor))
+
+    def validation_step(self, batch):
+        self.samples.update(len(batch))
+
+
+@on_ranks()
+def test_a_metric_with_its_own_sync_function_leaves_fillers_out_too():
+    with pytest.warns(UserWarning, match="leaves it alone"):
+        trainer_with().validate(model := SyncsOnItsOwn(), numbers(3), verbose=False)
+    assert model.samples.compute() == 3
+
+
 class Parallel(Counts):
     def __init__(self):
         super().__init__()
@@ -204,6 +220,17 @@ def test_padding_that_is_counted_is_warned_of_once():
             trainer = trainer_with({"drop_padding": False}, max_epochs=2, limit_val_batches=limit)
             trainer.fit(Counts(), numbers(2), numbers(size))
         assert sum("drop_padding=False" in str(one.message) for one in caught) == expected * (rank() == 0)
+
+
+@on_ranks()
+def test_a_loader_that_every_rank_reads_whole_is_refused_unless_asked_for():
+    def validate(**options):
+        return trainer_with(options, use_distributed_sampler=False).validate(
+            Counts(), numbers(4), verbose=False
+        )
+
+    assert "drop_padding=False" in refusal(metricsync.MismatchError, validate)
+    assert validate(drop_padding=False)[0]["samples"] == 8
 
 
 class TakesAnIterator(Trains):
