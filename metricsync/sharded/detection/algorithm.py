@@ -100,6 +100,7 @@ def _match_own_images(peers: Peers, metrics: list[Any]) -> tuple[Matches, _Censu
             counts = np.zeros((len(categories), len(AREA_RANGES)), np.int64)
             counts[first_object:] = counted_objects(images)
             totals = _total_objects([totals, (categories, counts)])
+        del images  # before the next are read
 
     matches = Matches(*map(np.concatenate, zip(*parts)))
     count = len(matches.scores)
