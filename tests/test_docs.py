@@ -15,6 +15,7 @@ from commands import ROOT
 from helpers import rank
 
 import metricsync
+from metricsync.compat import TESTED_WITH
 from metricsync.testing import RankPool
 
 DOCS = ROOT / "docs"
@@ -101,6 +102,10 @@ def test_troubleshooting_quotes_real_messages():
     source = re.sub(r'"\s*\n\s*f?"', "", source)  # strings that continue on the next line
     quoted = re.findall(r"^\| `([^`]+)` \|", (DOCS / "troubleshooting.md").read_text(), re.MULTILINE)
     assert len(quoted) > 20 and [text for text in quoted if text not in source] == []
+
+
+def test_the_docs_name_the_versions_that_errors_do():
+    assert TESTED_WITH in (DOCS / "architecture.md").read_text()
 
 
 def anchors_of(page):
