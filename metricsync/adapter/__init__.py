@@ -3,7 +3,7 @@
 A compute is three steps, in `computing.py`: capture the states, exchange them, and compute on the result.
 """
 
-from metricsync.adapter.batches import as_dict, compute, compute_dict, prefetch, synced
+from metricsync.adapter.batches import as_dict, compute, compute_dict, fetch_by_key, prefetch, synced
 from metricsync.adapter.binding import restore
 from metricsync.adapter.bound import BoundMetric, bound_of, metrics_computed_with
 from metricsync.adapter.computing import compute_collection

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -85,7 +85,9 @@ def _may_update_in_compute(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def prefetch(
-    metrics: Mapping[BoundMetric, str], dst: int | None = None, matched_by_dict_key: bool = False
+    metrics: Mapping[BoundMetric, str],
+    dst: int | None = None,
+    fetch_with: Callable[[Channel, Request], Results] = fetch,
 ) -> Iterator[None]:
     """Exchange the metrics now, once for each process group, so that the block computes them on its own.
 
@@ -94,17 +96,15 @@ def prefetch(
     """
     results: Results = {}
     for channel, members in by_channel(m for m in metrics if m.can_prefetch() and m.held_result() is None):
-        if (
-            dst is None or dst in channel.info.ranks
-        ):  # the ranks of any other group have nothing to give `dst`
+        if dst is None or dst in channel.info.ranks:  # another group has nothing to give `dst`
             captures = {bound: bound.capture(dict_key=metrics[bound]) for bound in members}
             request = Request(captures, dst=member_index(channel, dst))  # type: ignore[arg-type]
-            results |= _fetch_by_key(channel, request) if matched_by_dict_key else fetch(channel, request)
+            results |= fetch_with(channel, request)
     with holding({m: one.reusable() if isinstance(one, Merged) else one for m, one in results.items()}):
         yield
 
 
-def _fetch_by_key(channel: Channel, request: Request) -> Results:
+def fetch_by_key(channel: Channel, request: Request) -> Results:
     """The ranks have agreed on the keys, so those serve as the metrics' names, and all exchange afresh."""
     named = {
         bound: captured._replace(identity=Identity(Origin(captured.dict_key), (), captured.identity.cls))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torchmetrics import Metric
 
-from metricsync.adapter import metrics_computed_with, prefetch
+from metricsync.adapter import fetch_by_key, metrics_computed_with, prefetch
 from metricsync.comm import Channel, channel_for
 from metricsync.compat.lightning_names import LogOptions, Results, Trainer
 from metricsync.errors import MismatchError, StateError, by_rank, name_ranks
@@ -103,7 +103,7 @@ def _settle_keys(channel: Channel | None, label: str, results: Results, keys: li
     with channel.confirming(lambda: label) if channel and some_rank_lacks_a_key else contextlib.nullcontext():
         metrics = {key: _metric(results, key, own) for key, own in options.items() if not own.is_tensor}
     members = {one: name for key in metrics for one, name in metrics_computed_with(metrics[key], key).items()}
-    with prefetch(members, matched_by_dict_key=True):
+    with prefetch(members, fetch_with=fetch_by_key):
         for key, holders in by_key.items():
             values, weights = (
                 [one.value for one in holders.values()],
