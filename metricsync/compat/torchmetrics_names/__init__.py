@@ -125,7 +125,7 @@ def assign(metric: Metric, values: dict[str, Any]) -> None:
 
 
 def prepare_copy(copy: Metric, device: torch.device) -> None:
-    """Cut a shallow copy loose from its original's declarations, and make it compute afresh on this device."""
+    """Cut a shallow copy loose from its original's declarations, to compute afresh on this device."""
     attributes = vars(copy)
     attributes.update(_defaults=dict(attributes["_defaults"]), _reductions=dict(attributes["_reductions"]))
     attributes.update(_computed=None, _forward_cache=None, _device=device, compute_with_cache=False)
@@ -239,7 +239,7 @@ def has_stock_wrapper(metric: Metric) -> bool:
 
 def finish_compute(metric: Metric, value: Any) -> Any:
     """What stock's wrapper does with the value of a class's `compute`: squeeze, copy and cache it."""
-    if type(value) not in (int, float):
+    if type(value) not in (int, float) and "computes_copies" not in vars(type(metric)):
         value = data.apply_to_collection(
             value, Tensor, lambda x: data._squeeze_scalar_element_tensor(x).clone()
         )
