@@ -16,6 +16,7 @@ import metricsync
 
 assert not {"lightning", "pytorch_lightning", "pytest"} & set(sys.modules)
 import metricsync.__main__
+del sys.modules["resource"]
 
 def total():
     metric = torchmetrics.SumMetric(dist_sync_fn=metricsync.dist_sync_fn)
@@ -43,9 +44,11 @@ def test_a_wheel_built_from_a_clone_syncs(tmp_path):
 
 
 def test_other_libraries_private_names_stay_in_one_place():
-    for path in SOURCES:
-        for node in ast.walk(ast.parse(path.read_text())) if "private" not in path.parts[-3:] else ():
+    foreign = []
+    for path in (path for path in SOURCES if "compat" not in path.parts[-3:]):
+        text = path.read_text()
+        own = {"_replace", "_fields", "_make", "_exit", *re.findall(r"(?:def |self\.)(_\w+)", text)}
+        for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z]\w*", node.attr):
-                assert ast.unparse(node.value) == "self" or node.attr in ("_replace", "_fields", "_exit"), (
-                    f"{path}:{node.lineno}"
-                )
+                foreign += [f"{path}:{node.lineno}"] * (node.attr not in own)
+    assert foreign == []

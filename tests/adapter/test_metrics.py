@@ -103,9 +103,10 @@ def test_a_quirk_is_dropped_where_the_class_has_changed():
         "PearsonCorrCoef", (pearson,), {"update": update_with_a_variance, "__module__": "torchmetrics.x"}
     )
     assert quirks.quirks_of(later()).pool is None
-    extremes = wrappers.MinMaxMetric(SumMetric())
-    extremes.add_state("min_val", torch.tensor(torch.inf), "min")
-    assert "min_val" not in quirks.quirks_of(extremes).attributes
+    sliding = find("image.RootMeanSquaredErrorUsingSlidingWindow")()
+    assert quirks.quirks_of(sliding).attributes == ("rmse_map",)
+    sliding.add_state("rmse_map", torch.zeros(1), "sum")
+    assert quirks.quirks_of(sliding).attributes == ()
 
 
 def caught_while(function):

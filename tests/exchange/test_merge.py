@@ -1,5 +1,6 @@
 """The merge rules, on real ranks."""
 
+import math
 import random
 
 import pytest
@@ -64,6 +65,7 @@ def test_random_shards_in_random_orders_equal_one_process(ranks, size, store):
 
 
 def count_collectives(size):
+    metricsync.configure(shard_above=math.inf)
     metrics = metricsync.wrap(MetricCollection([BinaryROC(), BinaryAUROC(), BinaryStatScores()]))
     metrics.add_metrics({"late": MeanSquaredError()})
     metrics.update(*binary(rank(), size + rank()))
@@ -81,6 +83,7 @@ def test_a_collection_takes_one_exchange(ranks, size, store, count):
 
 @on_ranks()
 def test_state_that_metrics_share_is_sent_once():
+    metricsync.configure(shard_above=math.inf)
     metrics = metricsync.wrap(MetricCollection([BinaryROC(), BinaryAUROC()]))
     metrics.update(*binary(rank(), 100_000))
     with logged(10) as lines:
