@@ -68,10 +68,12 @@ def async_compute(
     member_index(channel, dst)
     worker = _running_worker()
     worker.wait_for_room()
-    future = worker.submit(functools.partial(_compute, Frozen(named), channel, dst, own_rank()), channel)
-    if reset:
-        for module in named.values():
+    frozen = Frozen(named)
+    try:  # the worker starts last, or it would take the interpreter lock from the reset
+        for module in named.values() if reset else ():
             module.reset()
+    finally:
+        future = worker.submit(functools.partial(_compute, frozen, channel, dst, own_rank()), channel)
     return future
 
 

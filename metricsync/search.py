@@ -11,7 +11,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MemberDescriptorType
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from metricsync.compat.torch_names import children
 _WRAPPED_UNDER = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_hparams_initial"}  # Lightning's copy, for loggers
+_METRIC_ATTRIBUTES = MODULE_ATTRIBUTES | tm.BOOKKEEPING | tm.SHADOWED | tm.SETTINGS
 # Their objects lead to the whole program, or to data, and not to the holder's own metrics.
 _FRAMEWORKS = {"accelerate", "builtins", "lightning", "lightning_fabric", "logging", "metricsync", "numpy",
                "pytorch_lightning", "torch", "transformers"}  # fmt: skip
@@ -33,6 +34,7 @@ CONTAINERS = (dict, list, tuple, deque)
 _DEEPEST = 4  # plain containers within one another
 _ITEMS_TRIED = 100  # a container with no metric among so many items holds data
 NO_KEY = object()
+_T = TypeVar("_T")
 _WORD = re.compile(r"(?!None$|True$|False$)[^\W\d][^.]*")
 
 
@@ -76,12 +78,14 @@ class Found(NamedTuple):
 Submodules = Callable[[nn.Module], Mapping[str, nn.Module | None]]
 
 
-def walk(holders: Mapping[str, object], submodules: Submodules = children) -> list[Place]:
+def walk(
+    holders: Mapping[str, object], submodules: Submodules = children, only_submodules: bool = False
+) -> list[Place]:
     """Every module in the holders once, parents first, at the first path that leads to it.
 
     A path starts with its holder's name, unless that is empty. The order is the same on every rank.
     """
-    search = _Walk(submodules)
+    search = _Walk(submodules, only_submodules)
     for name, holder in holders.items():
         links: tuple[Link, ...] = (Link(name, 0, name),) if name else ()
         if isinstance(holder, nn.Module):
@@ -150,11 +154,11 @@ def items_of(holder: object) -> Iterable[tuple[object, object]]:
     if isinstance(holder, CONTAINERS):
         return zip(itertools.repeat(NO_KEY), holder)
     attributes = dict(getattr(holder, "__dict__", {}))
-    for name in _slots_of(cast(type, type(holder))):
+    for name in _slots_of(type(holder)):
         attributes[name] = getattr(holder, name, None)
     names = attributes.keys() - MODULE_ATTRIBUTES
     if isinstance(holder, Metric):
-        names -= {*tm.BOOKKEEPING, *tm.state_names(holder)}
+        names -= {*_METRIC_ATTRIBUTES, *tm.state_names(holder)}
     return [(name, attributes[name]) for name in sorted(names)]
 
 
@@ -169,7 +173,7 @@ def link_to_submodule(parent: nn.Module, name: str) -> Link:
 
 
 def may_hold_metrics(value: object) -> bool:
-    return isinstance(value, nn.Module) or _is_searched(cast(type, type(value)))
+    return _is_searched(type(value))
 
 
 def is_built_in(module: nn.Module) -> bool:
@@ -177,27 +181,47 @@ def is_built_in(module: nn.Module) -> bool:
     return type(module).__module__.startswith(("torchmetrics.", "metricsync."))
 
 
-@functools.lru_cache(maxsize=1024)
+def has_plain_holders(module: nn.Module) -> bool:
+    """Whether a plain attribute may lead to a module. Every compute asks, so this is quicker than a walk."""
+    attributes, is_metric = vars(module), isinstance(module, Metric)
+    names = attributes.keys() - (_METRIC_ATTRIBUTES if is_metric else MODULE_ATTRIBUTES)
+    for name in names.difference(tm.state_names(module)) if is_metric else names:
+        if _is_searched(type(value := attributes[name])):
+            if not isinstance(value, CONTAINERS):
+                return True
+            items = itertools.islice(value.values() if isinstance(value, dict) else value, _ITEMS_TRIED)
+            if any(map(_is_searched, set(map(type, items)))):
+                return True
+    return bool(_slots_of(type(module)))
+
+
+def _for_each_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    return functools.lru_cache(maxsize=1024)(function)
+
+
+@_for_each_class
 def _is_searched(cls: type) -> bool:
+    if issubclass(cls, nn.Module):
+        return True
     if issubclass(cls, CONTAINERS):
         return not cls.__module__.startswith("metricsync.")
     packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__[:-1]}
     return not issubclass(cls, Tensor) and packages.isdisjoint(_FRAMEWORKS)
 
 
-@functools.lru_cache(maxsize=1024)
+@_for_each_class
 def _slots_of(cls: type) -> list[str]:
     members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
     return [name for name, value in itertools.chain(*members) if isinstance(value, MemberDescriptorType)]
 
 
 class _Walk:
-    def __init__(self, submodules: Submodules) -> None:
+    def __init__(self, submodules: Submodules, only_submodules: bool) -> None:
         self.places: list[Place] = []
         # Those whose plain attributes are still to do.
         self.plain_holders: deque[tuple[object, tuple[Link, ...], Place | None]] = deque()
         self.plain_metrics: deque[tuple[object, tuple[Link, ...], Place | None]] = deque()
-        self._submodules = submodules
+        self._submodules, self._only_submodules = submodules, only_submodules
         self._seen: set[int] = set()
 
     def enter(self, module: nn.Module, way: str | tuple[Link, ...], parent: Place | None) -> None:
@@ -205,7 +229,7 @@ class _Walk:
             return
         self._seen.add(id(module))
         self.places.append(place := Place(module, parent, way))
-        if not is_built_in(module):
+        if not (self._only_submodules or is_built_in(module)) and has_plain_holders(module):
             waiting = self.plain_metrics if isinstance(module, Metric) else self.plain_holders
             waiting.append((module, (), place))
         if inner := self._submodules(module):

@@ -62,9 +62,9 @@ def test_an_item_is_copied_again_only_if_it_has_been_written_to():
     rows = metricsync.wrap(Holder([], "cat"))
     rows.update(buffer := torch.ones(2))
     first, second = (async_compute(rows) for _ in range(2))
-    copied = bound_of(rows).item_copies[id(buffer)]
+    (copied,) = bound_of(rows).item_copies.values()
     async_compute(rows)
-    assert bound_of(rows).item_copies[id(buffer)] is copied
+    assert [pair is copied for pair in bound_of(rows).item_copies.values()] == [True]
     buffer += 1
     third = async_compute(rows)
     assert [future.result()[0].tolist() for future in (first, second, third)] == [[1, 1], [1, 1], [2, 2]]

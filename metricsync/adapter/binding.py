@@ -116,8 +116,9 @@ class MetricAdapter:
         if self._is_built_in:
             return self._compute_by_its_route(own, stock)
         self.bound.bind_plain_members()
-        with refusing_recounts(self.bound) if self.bound.local is None else contextlib.nullcontext():
-            return self._compute_by_its_route(own, stock)
+        if self.bound.local is None:
+            return refusing_recounts(self.bound, self._compute_by_its_route, own, stock)
+        return self._compute_by_its_route(own, stock)
 
     def _compute_by_its_route(self, own: Compute, stock: Compute) -> Any:
         bound, attributes = self.bound, vars(self._metric)

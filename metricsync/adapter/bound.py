@@ -33,13 +33,13 @@ from metricsync.matching import (
     TrackedMetric,
     live_metrics,
 )
-from metricsync.search import Place, walk
+from metricsync.search import Place, has_plain_holders, is_built_in, walk
 from metricsync.state import Layout, layout_of, start_of
 from metricsync.tensors import CPU
 
 _Module = TypeVar("_Module", bound=nn.Module)
-# By the id of an item of a list state: the item, how often it had been written to, and a copy of it.
-ItemCopies = dict[int, tuple[Tensor, list[int], Tensor]]
+# By the id of an item of a list state, and how often it had been written to: the item, and a copy of it.
+ItemCopies = dict[tuple[int, int], tuple[Tensor, Tensor]]
 # Their `compute` computes each child as it stands. Any other parent may change a child first.
 _PLAIN_WRAPPERS = frozenset({
     "BootStrapper", "ClasswiseWrapper", "CompositionalMetric", "MetricInputTransformer", "MinMaxMetric",
@@ -158,9 +158,10 @@ class BoundMetric(TrackedMetric):
             live_metrics.newcomers.difference_update(newcomers)
 
     def bind_plain_members(self) -> None:
-        from metricsync.adapter import wrapping  # here, because it binds metrics with this module
+        if not is_built_in(self.metric) and (children(self.metric) or has_plain_holders(self.metric)):
+            from metricsync.adapter import wrapping  # here, because it binds metrics with this module
 
-        wrapping.bind_plain_members(self)
+            wrapping.bind_plain_members(self)
 
     def hold(self, result: Result | None) -> None:
         """Keep a result for the next `compute` or `sync`, which then needs no exchange."""
@@ -240,10 +241,10 @@ def live_bound_metrics() -> list[BoundMetric]:
 
 def unbound_copy(metric: _Module) -> _Module:
     """An instance with the metric's attributes, by reference, and with its class's own methods."""
-    copy = object.__new__(type(metric))
-    vars(copy).update(vars(metric))
-    for name in tm.SHADOWED & vars(metric).keys():
-        del vars(copy)[name]
+    copy, attributes = object.__new__(type(metric)), vars(metric).copy()
+    for name in tm.SHADOWED.intersection(attributes):
+        del attributes[name]
+    object.__setattr__(copy, "__dict__", attributes)
     return copy
 
 
@@ -260,6 +261,13 @@ def metrics_computed_with(module: nn.Module, dict_key: str = "") -> dict[BoundMe
     """
     places = places_computed_with(module, dict_key)
     return {bound: dict_key and place.path for place in places if (bound := bound_of(place.module))}
+
+
+def members_to_prefetch(container: nn.Module) -> list[BoundMetric]:
+    """The members of a collection or a wrapper that can share an exchange, and have no result yet."""
+    places = walk({"": container}, _computed_submodules, only_submodules=True)
+    members = (bound_of(place.module) for place in places)
+    return [bound for bound in members if bound and bound.can_prefetch() and bound.held_result() is None]
 
 
 def places_computed_with(module: nn.Module, dict_key: str = "") -> list[Place]:

@@ -16,7 +16,7 @@ from torch import nn
 from torchmetrics import MetricCollection
 from torchmetrics.wrappers import Running
 
-from metricsync.adapter.bound import BoundMetric, Nesting, metrics_computed_with
+from metricsync.adapter.bound import BoundMetric, Nesting, members_to_prefetch
 from metricsync.adapter.recounts import note_gathered_items, our_own_traffic
 from metricsync.callsite import CallStack, find_call_stack, stack
 from metricsync.comm import Channel, Group, channel_for, run_eagerly
@@ -71,8 +71,7 @@ def compute_metric(bound: BoundMetric, own_compute: Compute, stock_compute: Comp
 
 def compute_together(container: nn.Module, compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
     """Compute a collection's or a wrapper's members, after one exchange for them all."""
-    members = [bound for bound in metrics_computed_with(container) if bound.can_prefetch()]
-    with holding(_fetch_unless_cached([bound for bound in members if bound.held_result() is None])):
+    with holding(_fetch_unless_cached(members_to_prefetch(container))):
         return compute(*args, **kwargs)
 
 

@@ -13,7 +13,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from metricsync.adapter.bound import BoundMetric, ItemCopies, bound_of, places_c
 from metricsync.adapter.computing import compute_collection
 from metricsync.adapter.own_sync import is_ours
 from metricsync.adapter.wrapping import awaits_binding, wrap
-from metricsync.comm import Channel, background_channel_for, make_topic
+from metricsync.comm import Channel, Group, background_channel_for, make_topic
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, record_event, write_counts
 from metricsync.errors import StateError
@@ -42,7 +42,7 @@ from metricsync.search import (
 from metricsync.tensors import CPU
 
 _UNCHANGING = frozenset({type(None), bool, int, float, str, torch.device, torch.dtype})
-_NOT_FROZEN = MODULE_ATTRIBUTES | tm.BOOKKEEPING | {"process_group", "distributed_available_fn"}
+_NOT_FROZEN = MODULE_ATTRIBUTES | tm.BOOKKEEPING | tm.SETTINGS
 _POLL_SECONDS = 0.001
 _REMEMBERED_VALUES = 256  # more than the calls that can be pending
 
@@ -59,21 +59,27 @@ class BackgroundMemory:
 _memories: weakref.WeakKeyDictionary[BoundMetric, BackgroundMemory] = weakref.WeakKeyDictionary()
 
 
+class _FrozenBinding(NamedTuple):
+    """What the worker needs to bind a copy, as it was at the call."""
+
+    original: BoundMetric
+    metric: Metric  # the copy
+    channel: Channel | None
+    fields: dict[str, Any]  # of the original's binding
+    totals: tuple[int, int]  # its resets and loads
+    attributes: dict[str, object]  # those that one `compute` leaves for the next
+
+
 class FrozenMetric(BoundMetric):
     """The binding of a copy. It has its original's identity, and is in no registry."""
 
-    def __init__(self, original: BoundMetric, metric: Metric) -> None:
-        quirks = original.layout.quirks  # first, so that the layout is made once, and is copied with the rest
-        vars(self).update(vars(original), _prefetched=None, collection=None, cached_on=None, local=())
-        self.metric, self.original = metric, original
-        self.memory = _memories.get(original) or _memories.setdefault(original, BackgroundMemory())
+    def __init__(self, frozen: _FrozenBinding) -> None:
+        self.metric, self.original, self._channel = frozen.metric, frozen.original, frozen.channel
+        vars(self).update(frozen.fields, _prefetched=None, collection=None, cached_on=None, local=())
+        self.memory = _memories.setdefault(self.original, BackgroundMemory())
         self.history = self.memory.history
-        self._totals = original.history.total_resets, original.history.total_loads
-        self._attributes = {name: vars(original.metric)[name] for name in quirks.set_by_compute}
-        live = original.metric
-        syncs = original.syncs_in_compute and tm.compute_would_sync(live) and live.distributed_available_fn()
-        self._channel = background_channel_for(live.process_group) if syncs else None
-        vars(metric).update(
+        self._totals, self._attributes = frozen.totals, frozen.attributes
+        vars(self.metric).update(
             distributed_available_fn=functools.partial(bool, self._channel), process_group=None
         )
 
@@ -122,7 +128,8 @@ class Frozen:
 
     def __init__(self, metrics: Mapping[Any, nn.Module]) -> None:
         self.metrics: list[Metric] = []
-        self._bindings: list[FrozenMetric] = []
+        self._bindings: list[_FrozenBinding] = []
+        self._channels: dict[Group, Channel | None] = {}
         self._collections: list[MetricCollection] = []
         self._on_devices: list[Tensor] = []
         self._copies: dict[int, Any] = {}  # by id, so that what compute groups share stays shared
@@ -135,11 +142,12 @@ class Frozen:
             self.named = {key: self._freeze_module(module) for key, module in metrics.items()}
         self._events = [record_event(device) for device in {tensor.device for tensor in self._on_devices}]
         self._copies.clear()
+        self._channels.clear()
 
     @contextlib.contextmanager
     def thawed(self) -> Iterator[dict[Any, Any]]:
         """The copies by their keys, on the CPU and ready to compute."""
-        channels = filter(None, (binding.channel() for binding in self._bindings))
+        channels = filter(None, (binding.channel for binding in self._bindings))
         first = min(channels, key=lambda channel: channel.info.ranks, default=None)
         # A rank that failed here in silence would be one call ahead of the others from then on.
         topic = make_topic("states on the host", lambda: "a compute in the background")
@@ -148,14 +156,15 @@ class Frozen:
                 time.sleep(_POLL_SECONDS)
             for tensor in self._on_devices:
                 torch.utils.swap_tensors(tensor, tensor.cpu())
-        for binding in self._bindings:
+        bindings = list(map(FrozenMetric, self._bindings))
+        for binding in bindings:
             bind(binding)
         for metric in self.metrics:
             tm.wrap_methods(metric)
         for collection in self._collections:
             vars(collection)["compute"] = functools.partial(compute_collection, collection)
         with contextlib.ExitStack() as stack:
-            for binding in self._bindings:
+            for binding in bindings:
                 stack.enter_context(binding.following_earlier_calls())
             stack.callback(self._release)
             yield self.named
@@ -168,10 +177,10 @@ class Frozen:
     def _freeze(self, value: Any) -> Any:
         if type(value) in _UNCHANGING:
             return value
-        if id(value) not in self._copies:
-            self._copies[id(value)] = value  # what a cycle finds
-            self._copies[id(value)] = self._copy(value)
-        return self._copies[id(value)]
+        if (key := id(value)) not in self._copies:
+            self._copies[key] = value  # what a cycle finds
+            self._copies[key] = self._copy(value)
+        return self._copies[key]
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -184,7 +193,7 @@ class Frozen:
                 self._holders |= leading_to_metrics(places_computed_with(value))
             return self._freeze_module(value) if id(value) in self._holders else value
         if type(value) is list:
-            return [self._freeze_item(item) if type(item) is Tensor else self._freeze(item) for item in value]
+            return self._freeze_list(value)
         if isinstance(value, tuple):
             items = list(map(self._freeze, value))
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
@@ -202,15 +211,14 @@ class Frozen:
             object.__setattr__(duplicate, str(name), self._freeze(item))
         return duplicate
 
-    def _freeze_item(self, item: Tensor) -> Tensor:
+    def _freeze_list(self, items: list[Any]) -> list[Any]:
         """An item may be a buffer that the loop reuses, so it is copied too: though only once."""
-        if item.is_inference():  # it does not count its writes
-            return self._freeze(item)  # type: ignore[no-any-return]
-        earlier, writes = self._earlier_items.get(id(item)), write_counts([item])
-        self._items[id(item)] = (
-            earlier if earlier and earlier[1] == writes else (item, writes, self._freeze(item))
-        )
-        return self._items[id(item)][2]
+        if set(map(type, items)) != {Tensor} or any(map(Tensor.is_inference, items)):  # which count no writes
+            return list(map(self._freeze, items))
+        keys = list(zip(map(id, items), write_counts(items)))
+        pairs = [self._earlier_items.get(key) or (item, self._freeze(item)) for key, item in zip(keys, items)]
+        self._items.update(zip(keys, pairs))
+        return [duplicate for _, duplicate in pairs]
 
     def _freeze_module(self, module: nn.Module) -> nn.Module:
         if (known := self._copies.get(id(module), module)) is not module:
@@ -225,37 +233,47 @@ class Frozen:
                 attributes[name] = self._freeze(attributes[name])
         if buffers := attributes[tm.BUFFERS]:
             attributes[tm.BUFFERS] = {name: self._freeze(buffer) for name, buffer in buffers.items()}
-        attributes[tm.CHILDREN] = {
-            name: self._freeze(child) if child is not None and id(child) in self._holders else child
-            for name, child in children(module).items()
-        }
+        inner = attributes[tm.CHILDREN] = children(module).copy()
+        for name, child in inner.items():
+            if id(child) in self._holders:
+                inner[name] = self._freeze_module(child)
         if bound:
             bound.item_copies, (self._earlier_items, self._items) = self._items, outer_items
         if isinstance(duplicate, Metric):
-            assert isinstance(module, Metric)
-            sharded.why_not_shardable(module)  # its first call tries the class out, which is for this thread
+            sharded.try_out(duplicate)  # on the worker, that would swallow the loop's output
             tm.prepare_copy(duplicate, CPU)
             self.metrics.append(duplicate)
             if bound:
-                self._bindings.append(FrozenMetric(bound, duplicate))
+                self._bindings.append(self._freeze_binding(bound, duplicate))
         elif isinstance(duplicate, MetricCollection) and "compute" in vars(module):
             self._collections.append(duplicate)
         return duplicate
 
+    def _freeze_binding(self, bound: BoundMetric, duplicate: Metric) -> _FrozenBinding:
+        live, channel = bound.metric, None
+        if bound.syncs_in_compute and tm.compute_would_sync(live) and live.distributed_available_fn():
+            if (group := live.process_group) not in self._channels:
+                self._channels[group] = background_channel_for(group)
+            channel = self._channels[group]
+        # The layout comes first, so that it is made once, and is among the fields.
+        attributes = {name: vars(live)[name] for name in bound.layout.quirks.set_by_compute}
+        totals = bound.history.total_resets, bound.history.total_loads
+        return _FrozenBinding(bound, duplicate, channel, vars(bound).copy(), totals, attributes)
+
 
 def _bind_for_the_background(module: nn.Module) -> list[Place]:
     places = places_computed_with(module)
-    if any(awaits_binding(place.module) for place in places):
-        wrap(module)
     for place in places:
-        if isinstance(place.module, Metric):
-            _require_no_collectives(place.module).settle_identities()
+        if (bound := bound_of(place.module)) is None and awaits_binding(place.module):
+            wrap(module)
+            bound = bound_of(place.module)
+        if bound or isinstance(place.module, Metric):
+            _require_no_collectives(place.module, bound).settle_identities()
     return places
 
 
-def _require_no_collectives(metric: Metric) -> BoundMetric:
-    bound = bound_of(metric)
-    if bound is None or not is_ours(metric.dist_sync_fn):
+def _require_no_collectives(module: nn.Module, bound: BoundMetric | None) -> BoundMetric:
+    if bound is None or not is_ours((metric := bound.metric).dist_sync_fn):
         cause = "has a dist_sync_fn of its own"
     elif bound.overrides_sync:
         cause = "has its own sync"
@@ -268,6 +286,6 @@ def _require_no_collectives(metric: Metric) -> BoundMetric:
     else:
         return bound
     raise StateError(
-        f"{type(metric).__name__} {cause}, so it may run collectives, which cannot be done in the "
+        f"{type(module).__name__} {cause}, so it may run collectives, which cannot be done in the "
         "background. Use metricsync.compute for it."
     )

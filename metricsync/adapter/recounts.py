@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from metricsync.adapter.bound import BoundMetric
 from metricsync.comm import communication_count
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import StateError
+
+_T = TypeVar("_T")
 
 
 class _Watches(threading.local):
@@ -52,18 +55,18 @@ def note_gathered_items(bound: BoundMetric, names: Sequence[str]) -> None:
         _watches.after_gathering[bound] = names, TrafficWatch()
 
 
-@contextlib.contextmanager
-def refusing_recounts(bound: BoundMetric) -> Iterator[None]:
-    """Around a `compute`: raises if it communicates once metricsync has gathered plain items for it."""
+def refusing_recounts(bound: BoundMetric, compute: Callable[..., _T], *args: object) -> _T:
+    """Run a `compute`, and raise if it communicates once metricsync has gathered plain items for it."""
     _watches.after_gathering[bound] = None
     try:
-        yield
+        value = compute(*args)
     finally:
         gathered = _watches.after_gathering.pop(bound, None)
         has_communicated = gathered is not None and gathered[1].stop()
     if gathered and has_communicated:
         tm.drop_cached_value(bound.metric)
         raise recount_error(bound, "communicates in its compute()", gathered[0])
+    return value
 
 
 def recount_error(bound: BoundMetric, what_it_does: str, names: Sequence[str]) -> StateError:

@@ -25,7 +25,7 @@ from metricsync.comm import Group, as_process_group
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import decline_child
 from metricsync.matching import Identity, Origin, find_origin, live_metrics
-from metricsync.search import Link, Place, is_built_in, link_to_submodule, metrics_in, walk
+from metricsync.search import Link, Place, link_to_submodule, metrics_in, walk
 
 _Module = TypeVar("_Module", bound=nn.Module)
 Path = tuple[str, ...]
@@ -86,7 +86,7 @@ def bind_plain_members(bound: BoundMetric) -> None:
 
     Each takes its owner's ordinal, since the ranks may come to their owners in different orders.
     """
-    if is_built_in(bound.metric):
+    if not any(awaits_binding(place.module) for place in walk({"": bound.metric})):
         return
     owner, (_, options) = bound.identity, _wrapped.get(bound.metric, (None, _Options()))
     members = _members(_Member(bound.metric, owner.path, bound.nesting))

@@ -12,6 +12,7 @@ from metricsync.sharded.eligibility import (
     describe_compute,
     has_float64,
     state_bytes,
+    try_out,
     why_not_shardable,
 )
 from metricsync.sharded.peers import Peers, Rounds

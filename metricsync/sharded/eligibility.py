@@ -28,7 +28,7 @@ def why_not_shardable(metric: Metric) -> str | None:
     """Why this rank's metric must be gathered, or None if it can be computed in shards."""
     if (form := find_form(type(metric))) is None:
         return "its class has no sharded form"
-    if reason := _why_not_covered(metric, form):  # first, so that a background compute finds it admitted
+    if reason := _why_not_covered(metric, form):
         return reason
     for hook in names.SYNC_HOOKS:
         if not _class_keeps(metric, form.base, hook):
@@ -39,6 +39,12 @@ def why_not_shardable(metric: Metric) -> str | None:
     if reason := _why_not_states(metric, form.algorithm):
         return reason
     return None if has_float64(device := device_of(metric)) else f"the {device.type} device lacks float64"
+
+
+def try_out(metric: Metric) -> None:
+    """Compare the class with our algorithm now, if that is still to do. It captures warnings and output."""
+    if form := find_form(type(metric)):
+        _why_not_covered(metric, form)
 
 
 def describe_compute(metric: Metric) -> str:

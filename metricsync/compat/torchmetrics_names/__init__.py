@@ -42,6 +42,10 @@ _ATTRIBUTES = (
 )  # fmt: skip
 # What torchmetrics keeps on every metric for its own use, and what we put beside that.
 BOOKKEEPING = frozenset({*_ATTRIBUTES, "_forward_cache", "_persistent", "_update_signature", "dist_sync_fn"})
+SETTINGS = frozenset({
+    "_device", "_dtype", "_dtype_convert", "_enable_grad", "compute_on_cpu", "compute_with_cache",
+    "dist_sync_on_step", "distributed_available_fn", "process_group", "sync_on_compute",
+})  # fmt: skip
 _RULES = {getattr(data, f"dim_zero_{rule}"): rule for rule in ("sum", "mean", "min", "max", "cat")}
 # These overrides add nothing to our exchange: one does nothing, and one gathers the masks again.
 _NEEDLESS_OVERRIDES = ("CompositionalMetric._sync_dist", "MeanAveragePrecision._sync_dist")
@@ -75,7 +79,7 @@ def declared(metric: Metric) -> dict[str, Any]:
     return metric._reductions
 
 
-def state_names(metric: Metric) -> Iterable[str]:
+def state_names(metric: nn.Module) -> Iterable[str]:
     """None while the metric's constructor has yet to declare any."""
     names: Iterable[str] = vars(metric).get("_defaults", ())
     return names
