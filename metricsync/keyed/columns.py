@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import itertools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torchmetrics.wrappers import Running
 
 from metricsync.compat import torchmetrics_names as tm
+from metricsync.compat.torchmetrics_names.states import RUNNING_UPDATES
 from metricsync.errors import MismatchError, StateError, by_rank, name_some
 from metricsync.keyed.rows import type_of_key
 from metricsync.keyed.slices import Slice
@@ -46,7 +49,7 @@ class Slices(NamedTuple):
 
 @record
 class Lists(NamedTuple):
-    """A list for each key, end to end. Checkpoints store this class."""
+    """A list for each key, end to end. Checkpoints and pickles store this class."""
 
     items: JoinedList | list[Any]
     counts: list[int]
@@ -56,7 +59,7 @@ Column = Tensor | Lists | list[Any]  # the keys' values: stacked, as `Lists`, or
 
 
 class SliceUnion(Union):
-    """The reduction of a ByKey's state, whose items are `Slices`, or blocks from other ranks."""
+    """The reduction of a ByKey's state: a list of `Slices` and other ranks' blocks. Pickles store this."""
 
     def __init__(self, template: Any) -> None:
         self._template, self._members = template, metrics_in(template)
@@ -106,6 +109,8 @@ class SliceUnion(Union):
         for member, layout, *columns in zip(self._members, self.layouts, *(one.values for one in blocks)):
             merger = _Merger(type(member).__name__, layout, union.keys, places, device)
             by_member.append(merger.merge(columns))
+            if isinstance(member, Running):
+                merger.warn_if_windows_overflow(columns, member.window)
         return dict(zip(union.keys, map(list, zip(*by_member))))
 
 
@@ -140,6 +145,15 @@ class _Merger:
         if pool := self._layout.quirks.pool:
             merged = [one | pool(one) if len(counts) > 1 else one for one, counts in zip(merged, updates)]
         return merged
+
+    def warn_if_windows_overflow(self, blocks: Sequence[Mapping[str, Column]], window: int) -> None:
+        updates = self._by_key([block.get(RUNNING_UPDATES) for block in blocks])
+        if any(len(counts) > 1 and sum(counts) > window for counts in updates):
+            warnings.warn(
+                f"ByKey of {self._cls} may differ from its value in one process: Running keeps each rank's "
+                "own last batches of a key, which have no common order.",
+                stacklevel=2,
+            )
 
     def _by_key(self, columns: Sequence[Column | None]) -> list[list[Any]]:
         found: list[list[Any]] = [[] for _ in self._keys]

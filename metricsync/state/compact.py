@@ -77,7 +77,7 @@ def _count_ones(bitmaps: list[Tensor], length: int) -> Tensor:
 
 @record
 class JoinedList(NamedTuple):
-    """A list of tensors that differ only in length, joined into one."""
+    """A list of tensors that differ only in length, joined into one. Checkpoints and pickles store this."""
 
     rows: Tensor
     lengths: Tensor

@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+import warnings
 from collections import namedtuple
 from pathlib import Path
 from unittest import mock
@@ -13,7 +14,7 @@ from torchmetrics import CatMetric, MaxMetric, MeanMetric, MetricCollection, Sum
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryROC
 from torchmetrics.regression import PearsonCorrCoef, R2Score, SpearmanCorrCoef
 from torchmetrics.text import CHRFScore, WordErrorRate
-from torchmetrics.wrappers import MinMaxMetric, MultitaskWrapper
+from torchmetrics.wrappers import MinMaxMetric, MultitaskWrapper, Running
 
 import metricsync
 from metricsync import ByKey, MismatchError
@@ -254,3 +255,16 @@ def test_the_stored_pickle_opens_and_goes_on():
     log.update({"loss": 3.0})
     sliced.update("en", 3.0)
     assert (log.compute(), sliced.compute()) == ({"loss": 2}, {"en": 4})
+
+
+@on_ranks()
+def test_running_warns_when_the_ranks_batches_of_one_key_outnumber_its_window():
+    sums = ByKey(Running(SumMetric(), window=2))
+    for key in ["shared", *[f"only {rank()}"] * 3]:
+        sums.update(key, 1.0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert sums.compute() == {"only 0": 2, "only 1": 2, "shared": 2}
+    sums.update("shared", 1.0)
+    with pytest.warns(UserWarning, match="may differ from its value in one process"):
+        sums.compute()

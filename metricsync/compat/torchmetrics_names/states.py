@@ -16,6 +16,8 @@ from torchmetrics.wrappers import MetricTracker, Running
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children
 
+RUNNING_UPDATES = "_num_vals_seen"  # the attribute in which Running counts its updates
+
 
 class MovesItsOwnStates(Metric):
     """A metric whose states are lists of records. torchmetrics' `to` would take their items for tensors."""
@@ -85,7 +87,7 @@ def replace_state(
         setattr(metric, name, states.get(name, fresh))
     if not awaits_its_size(metric):
         vars(metric).update(attributes)
-    counter = "_num_vals_seen" if isinstance(metric, Running) else "_update_count"
+    counter = RUNNING_UPDATES if isinstance(metric, Running) else "_update_count"
     vars(metric).update({counter: updates}, _computed=None, _forward_cache=None)
 
 
