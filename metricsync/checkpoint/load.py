@@ -91,7 +91,10 @@ class StagedLoad:
         return {path: m for path, m in found if id(m) not in known and (only is None or id(m) in only)}
 
     def _trackers_as_saved(self, holders: Holders, only: Collection[int] | None) -> contextlib.ExitStack:
-        """A tracker has one copy of its metric for each step, and a new tracker has none yet."""
+        """Give each tracker its saved number of steps, each of which has a copy of its metric to load.
+
+        An error inside the returned context puts the trackers back as they were.
+        """
         with contextlib.ExitStack() as stack:
             for path, module in self._by_path(holders, only).items():
                 saved = self._waiting.get(path)

@@ -1,5 +1,7 @@
 """Works out this rank's share of a checkpoint, which more or fewer ranks may have saved.
 
+A part is what one rank saved for one metric.
+
 1. `_deal` gives each rank a run of neighbouring parts. With enough ranks, that is one part or none.
 2. `_fold` turns a run of several into the state of one rank that had seen all their data. For most metrics
    that is each state's `Reduction.fold`, in `state/reductions.py`.
@@ -37,8 +39,9 @@ def own_share(path: str, metric: Metric, checkpoint: Mapping[str, SavedMetric]) 
     label, (runs, own_run) = label_of(path, saved.cls), _deal(len(saved.parts), group_of(metric))
     names = saved.reductions.keys() - set(quirks_of(metric).attributes)
     with_data = {index for index, part in enumerate(saved.parts) if part and part.states and names}
+    # Every rank folds every run, so that a failure reaches all of them. With nothing to fold, none can fail.
     if all(len(with_data.intersection(run)) < 2 for run in runs):
-        runs = [own_run]  # or else every rank folds every run, so that what fails on one rank fails on all
+        runs = [own_run]
     parts = {i: _decoded(metric, checkpoint, path, i) for run in runs for i in run if i in with_data}
     try:
         if any(len(parts.keys() & run) > 1 for run in runs):
@@ -95,8 +98,9 @@ def _require_foldable(label: str, metric: Metric, parts: Sequence[SavedPart]) ->
     for name, reduction in layout.reductions.items():
         if not reduction.can_fold([part.states[name] for part in parts]):
             raise StateError(
-                f"{label} cannot resume on fewer ranks than saved it: its state {name!r} has no reduction "
-                "that can be applied twice. Resume on as many ranks, or give the class a merge_state method."
+                f"{label} cannot resume on fewer ranks than saved it: the dist_reduce_fx of its state "
+                f"{name!r} is None, or is a function that cannot be applied in stages. Resume on as many "
+                "ranks, or give the class a merge_state method."
             )
 
 
@@ -114,6 +118,7 @@ def _fold(label: str, metric: Metric, parts: Sequence[SavedPart]) -> tuple[int, 
         name: reduction.fold([layout.quirks.as_sent(name, part.states[name]) for part in parts], counts)
         for name, reduction in layout.reductions.items()
     }
+    # Pearson's states and the like now have a row for each part, which `pool` turns into one process's.
     return updates, states | (layout.quirks.pool(states) if layout.quirks.pool else {})
 
 

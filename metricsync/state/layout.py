@@ -18,6 +18,8 @@ from metricsync.tensors import same_numbers
 
 
 class Kind(enum.Enum):
+    """How `states` describes a state to users. Its `Reduction` decides how it merges."""
+
     SCALAR = "a tensor of fixed shape"
     LIST = "a list whose items keep their boundaries"
     CAT = "rows of any number, joined along dim 0"

@@ -5,10 +5,11 @@
 tensor(3)
 
 A sync calls `encode` on each rank's value, `find_conflict` on their outlines, and `merge` on what arrives.
-A checkpoint that resumes on fewer ranks calls `fold`. Both end in `combine`, which is the arithmetic.
+A checkpoint that resumes on fewer ranks calls `fold`. For tensors both end in `combine`, which is the
+arithmetic. Lists are joined in rank order instead.
 
 To add a kind of state, subclass `Reduction` in a file of its own, and give `add_state` an instance of it as
-`dist_reduce_fx`. `keyed.py` is such a file.
+`dist_reduce_fx`. Syncs, checkpoints and `ByKey` then use it, and no other file changes.
 """
 
 from __future__ import annotations
@@ -40,15 +41,25 @@ class RankValue(NamedTuple):
 
 
 class Reduction:
-    """Whatever the reduction, a state that is a list keeps every rank's items, in rank order."""
+    """A subclass sets `name`. What else it defines depends on the state:
+
+    - For a tensor of fixed shape, `combine`, as `Max` does. If the result cannot be updated or combined
+      again, also `can_fold`, as `Stack` does.
+    - For a tensor whose shape may differ by rank, also `_remedy_for_shapes`, as `Cat` does.
+    - For a list, nothing: it keeps every rank's items, and the metric's `compute` merges them, as in
+      `keyed.py`. An item is a tensor, plain data, or a named tuple that `wire.record` has registered.
+
+    The methods that start with an underscore are there for subclasses to override.
+    """
 
     name: str  # as ranks compare it, and as checkpoints store it
-    needs_updates: ClassVar[bool] = False
-    is_keyed: ClassVar[bool] = False  # see `keyed.py`
+    needs_updates: ClassVar[bool] = False  # whether the parts given to `merge` carry their counts of updates
+    # Whether `encode` gives `Keyed` blocks. Their keys travel once, and they are saved and loaded as encoded.
+    is_keyed: ClassVar[bool] = False
     elementwise: np.ufunc | None = None  # does all that `combine` does, for `exchange/fused.py`
 
     def combine(self, tensors: Sequence[Tensor], updates: Sequence[int] | None = None) -> Any:
-        """A new value from tensors of one dtype. `updates` says how many batches each stands for."""
+        """A new value from tensors of one dtype. A fold says in `updates` how many batches each saw."""
         raise NotImplementedError
 
     def __call__(self, stack: Tensor) -> Any:
@@ -171,7 +182,11 @@ class Max(Reduction):
 
 
 class Mean(Reduction):
-    """The mean over the batches, as torchmetrics' `forward` keeps it. Equal values stay as they are."""
+    """The mean over the batches, as torchmetrics' `forward` keeps it. Equal values stay as they are.
+
+    A fold weights by the counts of updates, because a saved checkpoint has to open. A sync refuses unequal
+    counts, also where an uneven fold has made them so.
+    """
 
     name = "mean"
     needs_updates = True

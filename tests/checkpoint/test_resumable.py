@@ -24,6 +24,7 @@ from torchmetrics.wrappers import ClasswiseWrapper, MetricTracker, MinMaxMetric,
 import metricsync
 from metricsync import MismatchError, Resumable, StateError, VersionError
 from metricsync.matching import negotiation
+from metricsync.state import Reduction
 
 SAMPLE = Path(__file__).with_name("checkpoint_format_1.pt")
 
@@ -191,6 +192,27 @@ def largest(stack):
     return stack.amax(0)
 
 
+class LeastTwo(Reduction):
+    """A new kind of state, with no more than the docstring of `Reduction` asks for."""
+
+    name = "least two"
+
+    def combine(self, tensors, updates=None):
+        return torch.cat(list(tensors)).sort().values[:2]
+
+
+@on_ranks()
+def test_a_new_kind_of_state_is_synced_sliced_and_folded():
+    plain, sliced = metricsync.wrap(Holder(torch.zeros(2), LeastTwo())), Holder(torch.zeros(2), LeastTwo())
+    sliced, alone = metricsync.ByKey(sliced), Holder(torch.zeros(2), LeastTwo())
+    plain.update(own := torch.tensor([1.0, 5.0]) + rank())
+    sliced.update("key", own)
+    saved = Resumable(plain).state_dict()
+    alone.process_group = dist.new_subgroups(1)[0]
+    Resumable(alone).load_state_dict(saved)
+    assert plain.compute().tolist() == sliced.compute()["key"].tolist() == alone.value.tolist() == [1, 2]
+
+
 def custom_states():
     zero = torch.zeros(())
     return {
@@ -216,9 +238,16 @@ def refuse_unfoldable_states(saved):
         assert "fewer ranks" in message and "'value'" in message and "merge_state" in message
 
 
+def refuse_a_mean_of_uneven_folds(saved):
+    mean = metricsync.wrap(custom_states()["mean"])
+    Resumable(mean).load_state_dict(saved)
+    assert "2 updates" in refusal(MismatchError, mean.compute)
+
+
 def test_custom_states_fold_or_are_refused_on_every_rank(ranks):
     saved, metrics = ranks.run(save_custom_states, world=3)[0], custom_states()
     ranks.run(refuse_unfoldable_states, saved)
+    ranks.run(refuse_a_mean_of_uneven_folds, saved["mean"])
     for name, expected in {"merges": 9, "largest": 6, "mean": 3}.items():
         Resumable(metrics[name]).load_state_dict(saved[name])
         assert metrics[name].compute() == expected
