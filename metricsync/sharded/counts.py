@@ -9,7 +9,7 @@ of all stretches go to the host together.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -49,7 +49,7 @@ class Points(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """For each positive of a stretch, the counts at its score, in float64."""
+    """For each of some positives of a stretch, the counts at its score, in float64."""
 
     true_positives: Tensor
     false_positives: Tensor
@@ -84,18 +84,24 @@ class Stretch:
     totals: tuple[int, int]  # the positives and the negatives of the whole column
 
     @cached_property
-    def steps(self) -> Steps:
-        below, not_above = arrays.search(self.negatives.keys, self.positives.keys)
-        return Steps(
-            self.positives.count(arrays.run_ends(self.positives.keys), torch.float64),
-            self.negatives.count(not_above, torch.float64),
-            self.negatives.count(below, torch.float64),
-        )
+    def _places(self) -> list[Tensor]:
+        """Where each positive's key falls among the keys, for each field of `Steps`. Metrics share this."""
+        dtype = arrays.index_dtype(sum(self.totals))
+        below, not_above = (one.to(dtype) for one in arrays.search(self.negatives.keys, self.positives.keys))
+        return [arrays.run_ends(self.positives.keys).to(dtype), not_above, below]
+
+    def steps(self) -> Iterator[Steps]:
+        """They come in blocks, because with more ranks the positives crowd into the highest stretches."""
+        for run_ends, not_above, below in zip(*map(arrays.split_for_cache, self._places)):
+            yield Steps(
+                self.positives.count(run_ends, torch.float64),
+                self.negatives.count(not_above, torch.float64),
+                self.negatives.count(below, torch.float64),
+            )
 
     def corners(self) -> Points:
         """The point at each positive's score. No other point has a better precision at its recall."""
-        counts = (one.to(torch.get_default_dtype()) for one in self.steps[:2])
-        return Points(self.positives.keys, next(counts), next(counts), *self.totals)
+        return self._points(self.positives.keys, *self._places[:2])
 
     def points_at(self, keys: Tensor) -> Points:
         places = (arrays.search(series.keys, keys)[1] for series in (self.positives, self.negatives))
@@ -158,8 +164,11 @@ class Curves:
         """
         stretches, sums = [one for one in self._stretches if len(one.positives.keys)], []
         for stretch in stretches:
-            terms = term(stretch.steps, stretch.totals[1])
-            sums.append((terms.sum() + stretch.positives.surplus * terms[-1]) / stretch.totals[0])
+            total: Tensor | float = 0.0
+            for steps in stretch.steps():
+                terms = term(steps, stretch.totals[1])
+                total += terms.sum()
+            sums.append((total + stretch.positives.surplus * terms[-1]) / stretch.totals[0])
         own = [one.column for one in stretches], torch.stack(sums).tolist() if sums else []
         means = [0.0] * len(self.totals)
         for columns, parts in (yield from self.peers.all_gather(own)):

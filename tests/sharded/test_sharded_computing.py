@@ -129,6 +129,13 @@ def test_a_long_curve_is_read_without_being_gathered():
     assert not collected
 
 
+@on_ranks(world=2)
+def test_an_area_adds_up_over_several_blocks_of_tied_positives():
+    preds, target = binary(0, 3000)
+    with mock.patch.object(arrays, "_BLOCK_ELEMENTS", 16):
+        check(CURVES, deal(seeded(0), (preds.round(decimals=2), target), [2000, 1000]))
+
+
 @on_ranks(world=3)
 def test_kendall_is_scipy_s_where_stock_overflows():
     from scipy.stats import kendalltau
