@@ -150,7 +150,7 @@ ALGORITHM = Algorithm(
         for name, (form, kind) in _CLASSES.items()
     },
     _compute,
-    break_even_bytes=2 * 2**20,
+    break_even_bytes=6 * 2**20,
     samples=_samples,
     row_states=("preds", "target"),
     why_not=_why_not,

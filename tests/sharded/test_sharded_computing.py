@@ -27,7 +27,7 @@ from torchmetrics import classification as classify
 from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision
 
 import metricsync
-from metricsync.comm import communication_count
+from metricsync.comm import channel_for, communication_count
 from metricsync.sharded import Algorithm, Computed, Peers, arrays, corrected_compute
 
 CURVES = [BinaryAUROC, BinaryAveragePrecision]
@@ -89,6 +89,8 @@ def test_metrics_share_a_shuffle_only_if_they_share_states_on_every_rank_with_da
 
 @on_ranks(world=3)
 def test_many_computes_take_no_more_rounds_than_one():
+    channel_for(None).info.can_probe = False  # gloo would count the probe for a slow rank as a collective
+
     def communications(count, with_nan=False):
         pairs = [
             fed([BinaryAUROC], [[binary(3 * n + owner, 30)] for owner in range(3)]) for n in range(count)
@@ -127,6 +129,17 @@ def test_a_long_curve_is_read_without_being_gathered():
     with rows_received("collect") as collected:
         check(builders, deal(seeded(0), (preds, target), [45_000, 0, 15_000]))
     assert not collected
+
+
+@pytest.mark.parametrize(("rows", "is_sharded"), [(200_000, False), (300_000, True)])
+@on_ranks(world=2)
+def test_by_default_a_curve_is_sharded_only_above_its_break_even(rows, is_sharded):
+    metricsync.configure(shard_above=None)
+    metric = metricsync.wrap(classify.BinaryROC())
+    metric.update(*binary(rank(), rows))
+    with rows_received() as shuffles:
+        metric.compute()
+    assert bool(shuffles) == is_sharded
 
 
 @on_ranks(world=2)
