@@ -22,9 +22,8 @@ from metricsync.adapter.computing import (
     compute_metric,
     compute_together,
     empty_window,
-    enter_sync,
     following_cache_rule,
-    merge_for_sync,
+    sync_states,
 )
 from metricsync.adapter.fillers import skip_fillers
 from metricsync.adapter.own_sync import GatherFunction, is_ours, run_class_sync, sync_dist
@@ -76,6 +75,7 @@ class MetricAdapter:
     def __init__(self, bound: BoundMetric) -> None:
         self.bound, self._metric = bound, bound.metric
         self._is_built_in = is_built_in(bound.metric)
+        self._is_computing = False
         self._step_errors: list[BaseException] | None = None  # a list while `forward` must not be interrupted
 
     def __call__(self, compute: MethodType) -> Compute:
@@ -113,12 +113,15 @@ class MetricAdapter:
             own, stock = functools.partial(own, *args, **kwargs), functools.partial(stock, *args, **kwargs)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._compute)(own, stock)
-        if self._is_built_in:
+        self._is_computing = True
+        try:
+            if not self._is_built_in:
+                self.bound.bind_plain_members()
+                if self.bound.local is None:
+                    return refusing_recounts(self.bound, self._compute_by_its_route, own, stock)
             return self._compute_by_its_route(own, stock)
-        self.bound.bind_plain_members()
-        if self.bound.local is None:
-            return refusing_recounts(self.bound, self._compute_by_its_route, own, stock)
-        return self._compute_by_its_route(own, stock)
+        finally:
+            self._is_computing = False
 
     def _compute_by_its_route(self, own: Compute, stock: Compute) -> Any:
         bound, attributes = self.bound, vars(self._metric)
@@ -158,7 +161,7 @@ class MetricAdapter:
                     run_class_sync, bound, dist_sync_fn, process_group, should_sync, distributed_available
                 )
             elif should_sync and (distributed_available or metric.distributed_available_fn or bool)():
-                enter_sync(bound, run_eagerly(merge_for_sync, bound, process_group))
+                run_eagerly(sync_states, bound, process_group, self._is_computing)
         except (SyncError, KeyboardInterrupt) as error:
             if self._step_errors is not None:
                 self._step_errors.append(error)

@@ -12,6 +12,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torchmetrics import MetricCollection
 from torchmetrics.wrappers import Running
@@ -26,6 +27,7 @@ from metricsync.errors import OrderError, SyncError
 from metricsync.exchange import fetch_results, merge_alone
 from metricsync.matching import Loans, Merged, Purpose, Request, Result, Unchanged, Value
 from metricsync.search import is_built_in
+from metricsync.state import Cat
 
 Compute = Callable[..., Any]
 Results = dict[BoundMetric, Result]
@@ -173,6 +175,21 @@ def holding(results: Mapping[BoundMetric, Result]) -> Iterator[None]:
     finally:
         for bound in results:
             bound.hold(None)
+
+
+def sync_states(bound: BoundMetric, group: Group, for_compute: bool) -> None:
+    """What `sync()` does.
+
+    A cat state that is empty on every rank stays a list for `compute`, as in one process. Any other caller
+    gets one tensor, as on stock.
+    """
+    enter_sync(bound, merge_for_sync(bound, group))
+    if for_compute:
+        return
+    metric = bound.metric
+    for name, reduction in bound.layout.reductions.items():
+        if isinstance(reduction, Cat) and isinstance(value := getattr(metric, name), list) and not value:
+            setattr(metric, name, torch.empty(0, dtype=metric.dtype, device=metric.device))
 
 
 def merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] = frozenset()) -> Merged:

@@ -7,4 +7,4 @@ from metricsync.state.compact import LARGE, CompactTensor, Form, JoinedList, Rec
 from metricsync.state.keyed import Keyed
 from metricsync.state.layout import Kind, Layout, SyncableState, holds_no_data, layout_of, start_of, states
 from metricsync.state.quirks import Quirks, quirks_of
-from metricsync.state.reductions import RankValue, Reduction, Sum, holds_plain_items, reduction_for
+from metricsync.state.reductions import Cat, RankValue, Reduction, Sum, holds_plain_items, reduction_for

@@ -142,7 +142,8 @@ def test_ragged_lists_of_anything_keep_their_entries():
 @on_ranks()
 def test_cat_states():
     metric = ours(Holder, [], "cat")
-    assert synced_value(metric) == []  # as in one process
+    exactly(synced_value(metric), torch.empty(0))
+    assert metric.value == []
     for item in [torch.tensor(1), torch.tensor([2, 3])] if rank() else [torch.tensor([]), torch.tensor(0.5)]:
         metric.update(item)
     exactly(synced_value(metric), torch.tensor([0.5, 1, 2, 3]))
