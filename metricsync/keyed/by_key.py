@@ -1,15 +1,19 @@
 """`ByKey`: one metric's value for each slice of the data, where ranks may see different slices.
 
-`rows.py` splits a batch, `slices.py` updates and computes each key's state, `columns.py` stacks the states to
-send them and merges them, and `sharding.py` gives each key to one rank when the states are large.
+This file splits each batch by key. `slices.py` updates and computes each key's state, `columns.py` stacks the
+states to send them and merges them, and `sharding.py` gives each key to one rank when the states are large.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+import numbers
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from metricsync.adapter.wrapping import bind_new
@@ -17,12 +21,13 @@ from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torchmetrics_names.states import MovesItsOwnStates
 from metricsync.keyed import sharding
 from metricsync.keyed.columns import MOST_KEYS, TOO_MANY_KEYS, Slices, SliceUnion
-from metricsync.keyed.rows import Call, split_by_key, type_of_key
-from metricsync.keyed.slices import Slice, Worker, make_template
+from metricsync.keyed.slices import Arguments, Slice, SliceRunner, make_template
 from metricsync.search import metrics_in
 from metricsync.state import Quirks
-from metricsync.state.keyed import Key, Keyed, keys_in
+from metricsync.state.keyed import Key, Keyed, keys_in, type_of_key
 from metricsync.wire import copy_value
+
+_LONGEST_DOUBTLESS_TUPLE = 3
 
 
 class Template(NamedTuple):
@@ -89,7 +94,7 @@ class ByKey(MovesItsOwnStates):
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(ByKey.update)(self, keys, *args, **kwargs)  # type: ignore[no-any-return]
-        calls = split_by_key(keys, whole := Call(args, kwargs))
+        calls = _split_by_key(keys, whole := Arguments(args, kwargs))
         others = [item for item in self.slices if isinstance(item, Keyed)]
         own = {
             key: one for item in self.slices if isinstance(item, Slices) for key, one in item.by_key.items()
@@ -100,7 +105,7 @@ class ByKey(MovesItsOwnStates):
             raise TypeError(f"ByKey got keys of mixed types, such as {list(by_type.values())}. Use one type.")
         if len(own) + len(new) > MOST_KEYS:
             raise ValueError(f"This update would make {len(own) + len(new):,} keys. {TOO_MANY_KEYS}")
-        vars(self)["slices"] = [*others, Slices(own | Worker(self.template).update(own, calls, whole))]
+        vars(self)["slices"] = [*others, Slices(own | SliceRunner(self.template).update(own, calls, whole))]
 
     def forward(self, keys: Any, *args: Any, **kwargs: Any) -> dict[Key, Any]:
         """Update, and return the values of this batch alone."""
@@ -108,18 +113,18 @@ class ByKey(MovesItsOwnStates):
             return super().forward(keys, *args, **kwargs)  # type: ignore[no-any-return]
         # torchmetrics' own would copy every slice, and lose them all if one raised.
         self.update(keys, *args, **kwargs)
-        worker, whole = Worker(self.template), Call(args, kwargs)
-        batch = worker.update({}, split_by_key(keys, whole), whole)
-        return {key: worker.compute(key, batch[key]) for key in sorted(batch)}
+        runner, whole = SliceRunner(self.template), Arguments(args, kwargs)
+        batch = runner.update({}, _split_by_key(keys, whole), whole)
+        return {key: runner.compute(key, batch[key]) for key in sorted(batch)}
 
     def compute(self) -> dict[Key, Any]:
         """Each key's value, sorted by key."""
-        worker, values, left = Worker(self.template), {}, {}
+        runner, values, left = SliceRunner(self.template), {}, {}
         for key, one in self._merged().items():
             if earlier := self.left_by_compute.get(key):
                 one = [member | attributes for member, attributes in zip(one, earlier)]
-            values[key] = worker.compute(key, one)
-            if any(attributes := worker.left_by_compute()):
+            values[key] = runner.compute(key, one)
+            if any(attributes := runner.left_by_compute()):
                 left[key] = attributes
         self.left_by_compute = left
         return values
@@ -144,3 +149,85 @@ class ByKey(MovesItsOwnStates):
                 return {key: by_key[key] for key in sorted(by_key)}
             case items:
                 return self.union.unpack(self.union.encode(items), self.device)
+
+
+def _split_by_key(keys: object, call: Arguments) -> dict[Key, Arguments]:
+    """The call for each key, with that key's rows in their order. Raises if the keys do not fit."""
+    lengths = list(_lengths_in([*call.args, *call.kwargs.values()]))
+    if isinstance(keys, tuple) and len(keys) > _LONGEST_DOUBTLESS_TUPLE and lengths[:1] == [len(keys)]:
+        raise TypeError(
+            f"ByKey got a tuple of {len(keys)} keys for as many rows, but a tuple is one key. Pass "
+            f"list(keys) for a key for each row, or [key] * {len(keys)} for one key."
+        )
+    if isinstance(keys, (tuple, str, bytes)) or not hasattr(keys, "__len__") or getattr(keys, "ndim", 1) == 0:
+        return {_as_key(keys): call}
+    row_keys = _as_keys(keys)
+    if lengths[:1] != [len(row_keys)]:
+        seen = f"{lengths[0]} rows" if lengths else "no argument with rows"
+        raise ValueError(
+            f"ByKey got {len(row_keys)} keys and {seen}. Pass one key for each row, or one for all."
+        )
+    rows: dict[Key, list[int]] = {}
+    for row, key in enumerate(row_keys):
+        rows.setdefault(key, []).append(row)
+    split = _Splitter(list(rows.values())).split
+    args = zip(*map(split, call.args)) if call.args else itertools.repeat(())
+    return dict(zip(rows, map(Arguments, args, split(call.kwargs))))
+
+
+def _as_keys(keys: Any) -> list[Key]:
+    if getattr(keys, "ndim", 1) == 2 and keys.shape[1] == 1:
+        keys = keys[:, 0]
+    if hasattr(keys, "tolist"):
+        keys = list(map(tuple, keys.tolist())) if keys.ndim == 2 else keys.tolist()
+    if not isinstance(keys, (list, range)):
+        raise TypeError(f"ByKey got its keys as a {type(keys).__name__}. Pass a tensor, an array or a list.")
+    return list(keys if set(map(type, keys)) <= {int, str} else map(_as_key, keys))
+
+
+def _as_key(key: object) -> Key:
+    if isinstance(key, (Tensor, np.ndarray, np.generic)) and not key.ndim:
+        key = key.item()
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, numbers.Integral):
+        return int(key)
+    if isinstance(key, tuple):
+        return tuple(map(_as_key, key))
+    raise TypeError(
+        f"ByKey got a {type(key).__name__} as a key. Use integers, strings or tuples of those. To key each "
+        "row by two columns, pass list(zip(first, second))."
+    )
+
+
+def _has_rows(value: object) -> bool:
+    return isinstance(value, (list, tuple)) or (isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0)
+
+
+def _lengths_in(values: list[Any]) -> Iterator[int]:
+    for value in values:
+        if isinstance(value, Mapping):
+            yield from _lengths_in(list(value.values()))
+        elif _has_rows(value):
+            yield len(value)
+
+
+class _Splitter:
+    def __init__(self, rows_by_key: list[list[int]]) -> None:
+        self._rows, self._counts = rows_by_key, list(map(len, rows_by_key))
+        self._order = torch.from_numpy(np.fromiter(itertools.chain(*rows_by_key), np.int64))
+
+    def split(self, value: Any) -> list[Any]:
+        """Each key's part of one argument. One that has no row for each sample goes whole to every key."""
+        if isinstance(value, Mapping):
+            columns = {name: self.split(item) for name, item in value.items()}
+            return [{name: parts[key] for name, parts in columns.items()} for key in range(len(self._rows))]
+        if not _has_rows(value) or len(value) != len(self._order):
+            return [value] * len(self._rows)
+        if isinstance(value, Tensor):
+            order = self._order.to(value.device, non_blocking=True)
+            return list(value.index_select(0, order).split_with_sizes(self._counts))
+        if isinstance(value, np.ndarray):
+            return [value[rows] for rows in self._rows]
+        kind = tuple if isinstance(value, tuple) else list
+        return [kind(map(value.__getitem__, rows)) for rows in self._rows]

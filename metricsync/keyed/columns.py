@@ -18,11 +18,19 @@ from torchmetrics.wrappers import Running
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torchmetrics_names.states import RUNNING_UPDATES
 from metricsync.errors import MismatchError, StateError, by_rank, name_some
-from metricsync.keyed.rows import type_of_key
 from metricsync.keyed.slices import Slice
 from metricsync.search import metrics_in
 from metricsync.state import JoinedList, Layout, RankValue, Reduction, Sum, compact, layout_of, read
-from metricsync.state.keyed import Key, Keyed, Union, blocks_by_rank, keys_as_text, keys_in, union_of
+from metricsync.state.keyed import (
+    Key,
+    Keyed,
+    Union,
+    blocks_by_rank,
+    keys_as_text,
+    keys_in,
+    type_of_key,
+    union_of,
+)
 from metricsync.state.reductions import Cat
 from metricsync.wire import copy_value, record
 
@@ -104,10 +112,10 @@ class SliceUnion(Union):
         union = union_of(tuple(block.keys for block in blocks))
         if len(union.keys) > MOST_KEYS:
             raise StateError(f"The ranks have {len(union.keys):,} keys among them. {TOO_MANY_KEYS}")
-        places = union.places.split([len(keys_in(block.keys)) for block in blocks])
+        indices = union.indices.split([len(keys_in(block.keys)) for block in blocks])
         by_member = []
         for member, layout, *columns in zip(self._members, self.layouts, *(one.values for one in blocks)):
-            merger = _Merger(type(member).__name__, layout, union.keys, places, device)
+            merger = _Merger(type(member).__name__, layout, union.keys, indices, device)
             by_member.append(merger.merge(columns))
             if isinstance(member, Running):
                 merger.warn_if_windows_overflow(columns, member.window)
@@ -118,9 +126,9 @@ class _Merger:
     """Merges one member's columns from several blocks."""
 
     def __init__(
-        self, cls: str, layout: Layout, keys: Sequence[Key], places: Sequence[Tensor], device: torch.device
+        self, cls: str, layout: Layout, keys: Sequence[Key], indices: Sequence[Tensor], device: torch.device
     ) -> None:
-        self._cls, self._layout, self._keys, self._places, self._device = cls, layout, keys, places, device
+        self._cls, self._layout, self._keys, self._indices, self._device = cls, layout, keys, indices, device
 
     def merge(self, blocks: Sequence[Mapping[str, Column]]) -> list[dict[str, Any]]:
         """The member's attributes for each key."""
@@ -157,16 +165,16 @@ class _Merger:
 
     def _by_key(self, columns: Sequence[Column | None]) -> list[list[Any]]:
         found: list[list[Any]] = [[] for _ in self._keys]
-        for column, places in zip(columns, self._places):
-            for place, value in zip(places.tolist(), _values_in(column, self._device)):
+        for column, indices in zip(columns, self._indices):
+            for index, value in zip(indices.tolist(), _values_in(column, self._device)):
                 if value is not None:
-                    found[place].append(value)
+                    found[index].append(value)
         return found
 
     def _add_up(self, columns: Sequence[Tensor]) -> Sequence[Tensor]:
         total = columns[0].new_zeros(len(self._keys), *columns[0].shape[1:], device=self._device)
-        for column, places in zip(columns, self._places):
-            total.index_add_(0, places.to(self._device, non_blocking=True), column.to(self._device))
+        for column, indices in zip(columns, self._indices):
+            total.index_add_(0, indices.to(self._device, non_blocking=True), column.to(self._device))
         return total.unbind()
 
     def _merge_state(self, name: str, key: Key, values: list[Any], updates: list[int]) -> object:

@@ -1,17 +1,18 @@
 """`Scalars`: named numbers from a training loop, whose names may differ by rank and by step.
 
 An update turns its values into one block of totals for each kind of tensor in it, on the tensors' own device.
-`statistics.py` has the arithmetic.
+A `_Statistic` has the arithmetic of one way to reduce a key.
 """
 
 from __future__ import annotations
 
+import abc
 import functools
 import itertools
 import math
 import numbers
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,6 @@ from metricsync.adapter.wrapping import bind_new
 from metricsync.compat.torch_names import finished, flatten
 from metricsync.compat.torchmetrics_names.states import MovesItsOwnStates
 from metricsync.errors import MismatchError, by_rank
-from metricsync.keyed.statistics import STATISTICS
 from metricsync.sharded import has_float64
 from metricsync.state import RankValue
 from metricsync.state.keyed import Key, Keyed, Union, blocks_by_rank, keys_as_text, keys_in, union_of
@@ -30,6 +30,7 @@ from metricsync.tensors import CPU
 from metricsync.wire import Unsendable, require_dense
 
 _MOST_BLOCKS = 16  # beyond this, those of one kind are pooled
+_LIMB = 2**32
 _traits_of = operator.attrgetter("__class__", "dtype", "device", "shape")
 _ONE_WAY = "Reduce a key in one way only, or use two keys."
 
@@ -65,8 +66,8 @@ class Scalars(MovesItsOwnStates):
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(Scalars.update)(self, values, weight, reduce)  # type: ignore[no-any-return]
-        if not (isinstance(reduce, str) and reduce in STATISTICS):
-            raise ValueError(f"reduce={reduce!r}: give one of {', '.join(map(repr, STATISTICS))}.")
+        if not (isinstance(reduce, str) and reduce in _STATISTICS):
+            raise ValueError(f"reduce={reduce!r}: give one of {', '.join(map(repr, _STATISTICS))}.")
         new = list(_blocks_of(values, _as_weight(weight), reduce))
         for old, block in itertools.product(self.blocks, new):
             if old.kind != reduce and (both := _key_set(old.keys) & _key_set(block.keys)):
@@ -83,7 +84,7 @@ class Scalars(MovesItsOwnStates):
             raise MismatchError(f"Scalars holds {clash!r} with two kinds of reduce. {_ONE_WAY}")
         values: dict[Any, Tensor] = {}
         for keys, kind, totals in _pooled(_on_host(self.blocks)):
-            values.update(zip(keys_in(keys), STATISTICS[kind].finish(totals)))
+            values.update(zip(keys_in(keys), _STATISTICS[kind].finish(totals)))
         return {key: values[key] for key in sorted(values)}
 
     def move_states(self) -> None:
@@ -137,11 +138,11 @@ def _pool(blocks: list[Keyed]) -> Keyed:
     totals = torch.cat(parts, 1)
     if len(set(texts)) == 1:
         text, count = texts[0], parts[0].shape[1]
-        places = torch.arange(totals.shape[1], device=totals.device) % count
+        indices = torch.arange(totals.shape[1], device=totals.device) % count
     else:
         union = union_of(texts)
-        text, count, places = union.text, len(union.keys), union.places.to(totals.device, non_blocking=True)
-    return Keyed(text, kinds[0], STATISTICS[kinds[0]].pool(totals, places, count))
+        text, count, indices = union.text, len(union.keys), union.indices.to(totals.device, non_blocking=True)
+    return Keyed(text, kinds[0], _STATISTICS[kinds[0]].pool(totals, indices, count))
 
 
 def _on_host(blocks: list[Keyed]) -> list[Keyed]:
@@ -166,7 +167,7 @@ def _blocks_of(values: Mapping[str, Any], weight: Tensor, reduce: str) -> Iterat
                 f"Scalars got {names[0]!r} of shape {tuple(stack.shape[1:])} and a weight of shape "
                 f"{tuple(weight.shape)}, which do not broadcast. Record it in an update of its own."
             ) from None
-        yield Keyed(keys_as_text(names), reduce, STATISTICS[reduce].start(rows, weights))
+        yield Keyed(keys_as_text(names), reduce, _STATISTICS[reduce].start(rows, weights))
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:
@@ -237,3 +238,139 @@ def _as_tensor(name: str, value: Any) -> Tensor:
     if tensor.is_complex():
         raise TypeError(f"Scalars got {name!r} as complex numbers. Record .abs(), or .real and .imag.")
     return tensor
+
+
+class _Statistic(abc.ABC):
+    """For one way to reduce a key: the totals to keep, and how they are pooled.
+
+    Totals are a float64 tensor with one column for each key. Only `finish` reads a number from a tensor.
+    """
+
+    @abc.abstractmethod
+    def start(self, values: Tensor, weights: Tensor) -> Tensor:
+        """The totals of one update. `values` has a row for each key, and `weights` is one such row."""
+
+    def pool(self, totals: Tensor, indices: Tensor, count: int) -> Tensor:
+        """Totals for `count` keys, where column i of `totals` belongs to the key `indices[i]`."""
+        return totals.new_zeros(len(totals), count).index_add_(1, indices, totals)
+
+    @abc.abstractmethod
+    def finish(self, totals: Tensor) -> list[Tensor]:
+        """Each key's value."""
+
+
+class _MeanStatistic(_Statistic):
+    """The rows are the weighted sum, and the sum of the weights."""
+
+    def start(self, values: Tensor, weights: Tensor) -> Tensor:
+        weights = weights.double()
+        sums = _counted(values, weights).mul_(weights).sum(1)
+        return torch.stack([sums, weights.sum().expand_as(sums)])
+
+    def finish(self, totals: Tensor) -> list[Tensor]:
+        return _each(totals[0] / totals[1])
+
+
+class _SumStatistic(_Statistic):
+    """The rows are the sum of the floats, how many updates had floats, and the sum of the integers.
+
+    That last takes two rows, of multiples of 2**32 and of the rest, so that float64 holds it exactly.
+    """
+
+    def start(self, values: Tensor, weights: Tensor) -> Tensor:
+        totals = values.new_zeros(4, len(values), dtype=torch.float64)
+        if any(one.is_floating_point() or one.dtype is torch.uint64 for one in (values, weights)):
+            weights = weights.double()
+            totals[0] = _counted(values, weights).mul_(weights).sum(1)
+            totals[1].fill_(1)
+        else:
+            values, weights = values.long(), weights.long()
+            low = values % _LIMB * weights
+            high = (values // _LIMB).double() * weights + low // _LIMB
+            totals[2], totals[3] = high.sum(1), (low % _LIMB).double().sum(1)
+        return totals
+
+    def pool(self, totals: Tensor, indices: Tensor, count: int) -> Tensor:
+        pooled = super().pool(totals, indices, count)
+        carry = (pooled[3] / _LIMB).floor_()
+        pooled[2] += carry
+        pooled[3] -= carry * _LIMB
+        return pooled
+
+    def finish(self, totals: Tensor) -> list[Tensor]:
+        floats, with_floats, high, low = totals
+        exact, rounded = high.long() * _LIMB + low.long(), high * _LIMB + low + floats
+        is_exact = (with_floats == 0) & (rounded.abs() < 2.0**63)
+        return [pair[whole] for pair, whole in zip(zip(_each(rounded), _each(exact)), is_exact.tolist())]
+
+
+class _ExtremeStatistic(_Statistic):
+    """The one row is the least or the greatest value so far."""
+
+    def __init__(self, operation: str, identity: float) -> None:
+        self._operation, self._identity = operation, identity
+
+    def start(self, values: Tensor, weights: Tensor) -> Tensor:
+        counted = _counted(values, weights, self._identity)
+        never_empty = torch.nn.functional.pad(counted, (0, 1), value=self._identity)
+        extremes: Tensor = getattr(never_empty, self._operation)(1)
+        return extremes[None]
+
+    def pool(self, totals: Tensor, indices: Tensor, count: int) -> Tensor:
+        pooled = totals.new_full((1, count), self._identity)
+        return pooled.scatter_reduce_(1, indices[None], totals, self._operation)
+
+    def finish(self, totals: Tensor) -> list[Tensor]:
+        return _each(totals[0])
+
+
+class _StdStatistic(_Statistic):
+    """The rows are the weight, a pivot near the mean, and the sums of distances from it and of their squares.
+
+    Distances from a nearby pivot are exact, so a large mean costs no precision.
+    """
+
+    def start(self, values: Tensor, weights: Tensor) -> Tensor:
+        weights = weights.double()
+        values, weight = _counted(values, weights), weights.sum()
+        pivot = _ratio((values * weights).sum(1), weight)
+        distances = _counted(values - pivot[:, None], weights)
+        weighted = distances * weights
+        return torch.stack([weight.expand_as(pivot), pivot, weighted.sum(1), (weighted * distances).sum(1)])
+
+    def pool(self, totals: Tensor, indices: Tensor, count: int) -> Tensor:
+        weights, pivots, sums, squares = totals
+        weight, total = super().pool(torch.stack([weights, weights * pivots + sums]), indices, count)
+        pivot = _ratio(total, weight)
+        shifts = pivots - pivot.index_select(0, indices)
+        moved = sums + weights * shifts
+        moments = super().pool(torch.stack([moved, squares + shifts * (sums + moved)]), indices, count)
+        return torch.cat([weight[None], pivot[None], moments])
+
+    def finish(self, totals: Tensor) -> list[Tensor]:
+        weight, _, sums, squares = totals
+        return _each((squares / weight - (sums / weight) ** 2).clamp_(min=0).sqrt_())
+
+
+_STATISTICS: dict[str, _Statistic] = {
+    "mean": _MeanStatistic(),
+    "sum": _SumStatistic(),
+    "min": _ExtremeStatistic("amin", math.inf),
+    "max": _ExtremeStatistic("amax", -math.inf),
+    "std": _StdStatistic(),
+}
+
+
+def _counted(values: Tensor, weights: Tensor, instead: float = 0.0) -> Tensor:
+    """A float64 copy without the elements of weight zero, which may be nan."""
+    return values.double().masked_fill(weights == 0, instead)
+
+
+def _each(values: Tensor) -> list[Tensor]:
+    """Copies, since pickling one view would write the storage of them all."""
+    unbind: Callable[..., Any] = torch.unbind_copy  # its stub says that it may return None
+    return list(unbind(values))
+
+
+def _ratio(total: Tensor, weight: Tensor) -> Tensor:
+    return (total / weight).masked_fill_(weight == 0, 0)

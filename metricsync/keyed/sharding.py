@@ -10,7 +10,7 @@ import functools
 import heapq
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,20 +19,31 @@ from torchmetrics import Metric, MetricCollection
 from metricsync import sharded
 from metricsync.compat.torch_names import children
 from metricsync.errors import MismatchError, StateError
-from metricsync.keyed.columns import MOST_KEYS, TOO_MANY_KEYS, Slices
-from metricsync.keyed.rows import type_of_key
-from metricsync.keyed.slices import SLICE_ERRORS, Slice, Worker
+from metricsync.keyed.columns import MOST_KEYS, TOO_MANY_KEYS, Slices, SliceUnion
+from metricsync.keyed.slices import SLICE_ERRORS, Slice, SliceRunner
 from metricsync.search import metrics_in
 from metricsync.sharded import Computed, Peers, Rounds, SharedStates
-from metricsync.state.keyed import Key, Keyed
+from metricsync.state.keyed import Key, Keyed, type_of_key
 from metricsync.tensors import CPU, allocate
 from metricsync.wire import Unsendable, align, copy_value, pack, parse_manifest, record
 
-if TYPE_CHECKING:
-    from metricsync.keyed.by_key import ByKey
-
 _ERRORS = {cls.__name__: cls for cls in (*SLICE_ERRORS, MismatchError)}
 Known = dict[Key, dict[int, Callable[[], Any]]]  # by key and member: values that were computed in shards
+
+
+class _SlicedMetric(Protocol):
+    """What this file reads from a ByKey."""
+
+    slices: list[Keyed | Slices]
+
+    @property
+    def template(self) -> Metric | MetricCollection: ...
+
+    @property
+    def union(self) -> SliceUnion: ...
+
+    @property
+    def device(self) -> torch.device: ...
 
 
 @record
@@ -50,7 +61,7 @@ def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
     return results
 
 
-def _compute_one(peers: Peers, metric: ByKey) -> Rounds[Computed]:
+def _compute_one(peers: Peers, metric: _SlicedMetric) -> Rounds[Computed]:
     union = metric.union
     items = [
         dict(item.by_key) if isinstance(item, Slices) else union.unpack([item], metric.device)
@@ -69,44 +80,50 @@ def _compute_one(peers: Peers, metric: ByKey) -> Rounds[Computed]:
     known: Known = {}
     for key in sorted(key for key in sizes if sizes[key] > share):
         known[key] = yield from _compute_in_shards(peers, metric, key, items)
-    owners = _deal(sizes, peers.world) | ({} if peers.dst is None else dict.fromkeys(known, peers.dst))
-    parcels: list[list[Keyed]] = [[] for _ in range(peers.world)]
+    owners = _partition(sizes, peers.world) | ({} if peers.dst is None else dict.fromkeys(known, peers.dst))
+    outgoing: list[list[Keyed]] = [[] for _ in range(peers.world)]
     for item in items:
         by_owner: dict[int, dict[Key, Slice]] = {}
-        for key, one in item.items():
-            by_owner.setdefault(owners[key], {})[key] = one
+        for key, slice_ in item.items():
+            by_owner.setdefault(owners[key], {})[key] = slice_
         for owner, slices in by_owner.items():
-            parcels[owner].append(union.pack(slices))
-    blocks = yield from _trade(peers, parcels, metric.device)
+            outgoing[owner].append(union.pack(slices))
+    blocks = yield from _all_to_all(peers, outgoing, metric.device)
 
     found = yield from peers.all_gather(_try_to_compute(metric, blocks, known))
-    if error := next((one.error for one in found if one.error), None):
+    if error := next((result.error for result in found if result.error), None):
         return Computed(functools.partial(_raise, *error))
-    if any(one.values is None for one in found):  # then each rank has to compute them for itself
+    if any(result.values is None for result in found):  # then each rank has to compute them for itself
         everything = [block for some in (yield from peers.all_gather(blocks)) for block in some]
         return Computed(functools.partial(_values_of, metric, everything, known))
-    values = {key: value for one in found for key, value in (one.values or {}).items()}
+    values = {key: value for result in found for key, value in (result.values or {}).items()}
     return Computed(lambda: {key: copy_value(values[key], metric.device) for key in sorted(values)})
 
 
 def _compute_in_shards(
-    peers: Peers, metric: ByKey, key: Key, items: list[dict[Key, Slice]]
+    peers: Peers, metric: _SlicedMetric, key: Key, items: list[dict[Key, Slice]]
 ) -> Rounds[dict[int, Callable[[], Any]]]:
     """The values of the key's members that can be sharded. It takes their states out of the items."""
-    worker, holders = Worker(metric.template), [item for item in items if key in item]
-    parts = [metric.union.pack({key: item[key]}) for item in holders] if len(holders) > 1 else []
-    worker.load(
-        metric.union.unpack(parts, metric.device)[key] if parts else holders[0][key] if holders else None
+    runner, items_with_key = SliceRunner(metric.template), [item for item in items if key in item]
+    parts = (
+        [metric.union.pack({key: item[key]}) for item in items_with_key] if len(items_with_key) > 1 else []
+    )
+    runner.load(
+        metric.union.unpack(parts, metric.device)[key]
+        if parts
+        else items_with_key[0][key]
+        if items_with_key
+        else None
     )
     jobs = [
         sharded.describe_compute(member) if is_free and not sharded.why_not_shardable(member) else None
-        for member, is_free in zip(worker.members, _free_members(metric.template))
+        for member, is_free in zip(runner.members, _free_members(metric.template))
     ]
     by_member = zip(*(yield from peers.all_gather(jobs)))
     chosen = [index for index, offers in enumerate(by_member) if offers[0] and len(set(offers)) == 1]
-    for item in holders:
+    for item in items_with_key:
         item[key] = [{} if index in chosen else member for index, member in enumerate(item[key])]
-    outcomes = sharded.compute_in_shards(peers, [worker.members[index] for index in chosen]) if chosen else []
+    outcomes = sharded.compute_in_shards(peers, [runner.members[index] for index in chosen]) if chosen else []
     return {index: outcome.replay for index, outcome in zip(chosen, outcomes)}
 
 
@@ -116,7 +133,7 @@ def _free_members(template: Metric | MetricCollection) -> list[bool]:
     return [any(member is top for top in tops) for member in metrics_in(template)]
 
 
-def _deal(sizes: Mapping[Key, int], world: int) -> dict[Key, int]:
+def _partition(sizes: Mapping[Key, int], world: int) -> dict[Key, int]:
     """The largest key first, each to the rank that has the least so far."""
     loads, owners = [(0, rank) for rank in range(world)], {}
     for key in sorted(sizes, key=lambda key: (-sizes[key], key)):
@@ -125,34 +142,34 @@ def _deal(sizes: Mapping[Key, int], world: int) -> dict[Key, int]:
     return owners
 
 
-def _trade(peers: Peers, parcels: list[list[Keyed]], device: torch.device) -> Rounds[list[Keyed]]:
-    """Send parcel r to rank r, and return the blocks that came, in rank order."""
-    messages = list(map(pack, parcels))
-    parcels.clear()
+def _all_to_all(peers: Peers, outgoing: list[list[Keyed]], device: torch.device) -> Rounds[list[Keyed]]:
+    """Send `outgoing[r]` to rank r, and return the blocks that came, in rank order."""
+    messages = list(map(pack, outgoing))
+    outgoing.clear()
     texts = [message.manifest.ljust(align(len(message.manifest))) for message in messages]
     counts = [len(text) + message.size for text, message in zip(texts, messages)]
-    outbox = allocate((sum(counts),), torch.uint8, device)
-    for out, text, message in zip(outbox.split(counts), texts, messages):
+    send_buffer = allocate((sum(counts),), torch.uint8, device)
+    for out, text, message in zip(send_buffer.split(counts), texts, messages):
         out[: len(text)].copy_(torch.frombuffer(bytearray(text), dtype=torch.uint8))
         message.prepare_to_fill(device)
         message.fill(out[len(text) :], 0)
     del messages, message
     lengths = yield from peers.all_gather(list(zip(map(len, texts), counts)))
-    (inbox,) = yield from peers.all_to_all([outbox], counts)
+    (receive_buffer,) = yield from peers.all_to_all([send_buffer], counts)
     blocks = []
     own = [by_receiver[peers.rank] for by_receiver in lengths]
-    for (length, _), data in zip(own, inbox.split([count for _, count in own])):
+    for (length, _), data in zip(own, receive_buffer.split([count for _, count in own])):
         manifest = parse_manifest(data[:length].to(CPU).numpy().tobytes(), len(data) - length)
         blocks += manifest.build([leaf.view(data[length:]) for leaf in manifest.leaves])
     return blocks
 
 
-def _values_of(metric: ByKey, blocks: list[Keyed], known: Known) -> dict[Key, Any]:
-    worker, slices = Worker(metric.template), metric.union.unpack(blocks, metric.device)
-    return {key: worker.compute(key, slices.pop(key), known.get(key, {})) for key in list(slices)}
+def _values_of(metric: _SlicedMetric, blocks: list[Keyed], known: Known) -> dict[Key, Any]:
+    runner, slices = SliceRunner(metric.template), metric.union.unpack(blocks, metric.device)
+    return {key: runner.compute(key, slices.pop(key), known.get(key, {})) for key in list(slices)}
 
 
-def _try_to_compute(metric: ByKey, blocks: list[Keyed], known: Known) -> _SliceValues:
+def _try_to_compute(metric: _SlicedMetric, blocks: list[Keyed], known: Known) -> _SliceValues:
     try:
         values = _values_of(metric, blocks, known)
     except tuple(_ERRORS.values()) as error:
@@ -178,7 +195,7 @@ def _bytes_in(value: object) -> int:
     return len(value) if isinstance(value, (str, bytes)) else 0
 
 
-def _why_not(metric: ByKey) -> str | None:
+def _why_not(metric: _SlicedMetric) -> str | None:
     if any(layout.quirks.set_by_compute for layout in metric.union.layouts):
         return "its metric keeps something from one compute to the next"
     return None

@@ -12,7 +12,7 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -21,13 +21,17 @@ from torchmetrics import Metric, MetricCollection
 from metricsync import sharded
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torchmetrics_names import states as tm_state
-from metricsync.keyed.rows import Call
 from metricsync.search import is_built_in, items_of, leading_to_metrics, metrics_in, walk
 from metricsync.state import quirks_of
 
 # For each Metric in the sliced one: its states, its count of updates, and any attribute that has changed.
 Slice = list[dict[str, Any]]
 _ABSENT = object()
+
+
+class Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 def make_template(metric: Metric | MetricCollection) -> Any:
@@ -48,7 +52,7 @@ def make_template(metric: Metric | MetricCollection) -> Any:
     return template
 
 
-class Worker:
+class SliceRunner:
     """A private copy of the template, into which one slice after another is loaded."""
 
     def __init__(self, template: Any) -> None:
@@ -66,7 +70,9 @@ class Worker:
         self._own_objects = list(map(_own_objects, self.members))
         self._left_by_compute = [quirks_of(member).set_by_compute for member in self.members]
 
-    def update(self, slices: Mapping[Any, Slice], calls: Mapping[Any, Call], whole: Call) -> dict[Any, Slice]:
+    def update(
+        self, slices: Mapping[Any, Slice], calls: Mapping[Any, Arguments], whole: Arguments
+    ) -> dict[Any, Slice]:
         """The new slice of each key that has a call. `whole` is the call that they were split from."""
         if len(calls) > 2:
             self._validate_once(whole)
@@ -82,7 +88,7 @@ class Worker:
             if late := sorted(set(tm.state_names(member)) - names):
                 raise TypeError(
                     f"{type(member).__name__} declares {late} in its update, so ByKey cannot tell how to "
-                    "merge them. Call add_state in __init__."
+                    "merge them. Arguments add_state in __init__."
                 )
         return updated
 
@@ -120,7 +126,7 @@ class Worker:
             for member, blank in zip(self.members, self._blank)
         ]
 
-    def _validate_once(self, whole: Call) -> None:
+    def _validate_once(self, whole: Arguments) -> None:
         """Checking its input is most of a classification metric's update, and one check serves all keys."""
         if not all(map(_validates_labels, self.members)):
             return

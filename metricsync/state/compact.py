@@ -30,7 +30,7 @@ _NO_DATA = torch.empty(0, device="meta")
 class CompactTensor(NamedTuple):
     """A tensor of this dtype and shape, stored as `values`, which may have a narrower dtype.
 
-    With `positions`, the values are only those at these flat places, and the rest are zero or, where the
+    With `positions`, the values are only those at these flat indices, and the rest are zero or, where the
     bitmap `ones` says so, one. Most cells of a large table of counts hold one or the other.
     """
 
@@ -127,10 +127,10 @@ def _sparse_form(flat: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | None:
     bits, positions, ones = [], [], 0
     for start in range(0, len(array), _WINDOW):
         window = array[start : start + _WINDOW]
-        (places,) = (window > 1).nonzero()
-        if (allowed := allowed - len(places)) < 0:
+        (found,) = (window > 1).nonzero()
+        if (allowed := allowed - len(found)) < 0:
             return None
-        positions.append(places + start)
+        positions.append(found + start)
         ones += int(np.count_nonzero(is_one := window == 1))
         bits.append(np.packbits(is_one))
     bitmap = np.concatenate(bits)
@@ -184,7 +184,7 @@ def join(pieces: list[Tensor]) -> Tensor:
 
 
 def read(form: Form) -> Received:
-    """What a received state holds. Given an outline, the result has shapes and dtypes but no data."""
+    """What a received state holds. Given tensor metadata, the result has shapes and dtypes but no data."""
     if isinstance(form, (CompactTensor, JoinedList, list)):
         return form
     return CompactTensor(form.dtype, tuple(form.shape), _NO_DATA if isinstance(form, Shape) else form)

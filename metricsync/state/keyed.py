@@ -67,6 +67,11 @@ def keys_in(text: str) -> tuple[Key, ...]:
     return tuple(map(_with_tuples, json.loads(text)))
 
 
+def type_of_key(key: Key) -> str:
+    """Keys can be sorted together if this is equal."""
+    return f"({', '.join(map(type_of_key, key))})" if isinstance(key, tuple) else type(key).__name__
+
+
 def _with_tuples(key: Any) -> Key:
     return tuple(map(_with_tuples, key)) if type(key) is list else key
 
@@ -74,14 +79,14 @@ def _with_tuples(key: Any) -> Key:
 class KeyUnion(NamedTuple):
     keys: tuple[Key, ...]  # sorted
     text: str
-    places: Tensor  # in `keys`, of the first block's keys, then of the second's, and so on
+    indices: Tensor  # in `keys`, of the first block's keys, then of the second's, and so on
 
 
 @_remembered
 def union_of(texts: tuple[str, ...]) -> KeyUnion:
     by_text = {text: keys_in(text) for text in texts}
     keys = tuple(sorted(set(itertools.chain(*by_text.values()))))
-    place_of = dict(zip(keys, itertools.count()))
-    places = {text: np.array([place_of[key] for key in own], np.int64) for text, own in by_text.items()}
-    joined = np.concatenate([np.empty(0, np.int64), *map(places.__getitem__, texts)])
+    index_of = dict(zip(keys, itertools.count()))
+    by_block = {text: np.array([index_of[key] for key in own], np.int64) for text, own in by_text.items()}
+    joined = np.concatenate([np.empty(0, np.int64), *map(by_block.__getitem__, texts)])
     return KeyUnion(keys, keys_as_text(keys), torch.from_numpy(joined))
