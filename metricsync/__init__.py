@@ -7,7 +7,7 @@
 import importlib
 from types import ModuleType
 
-from metricsync.adapter import compute, dist_sync_fn, install, synced, wrap
+from metricsync.adapter import compute, dist_sync_fn, install, synced, uncounted, wrap
 from metricsync.background import async_compute
 from metricsync.checkpoint import Resumable
 from metricsync.data import ShardSampler, lockstep, predict
@@ -51,6 +51,7 @@ __all__ = [
     "predict",
     "states",
     "synced",
+    "uncounted",
     "wrap",
 ]
 

@@ -8,6 +8,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from metricsync.adapter.bound import BoundMetric, InstanceMethod, live_bound_metrics
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.search import metrics_in
@@ -22,12 +25,26 @@ _step = _Step()
 
 
 @contextlib.contextmanager
-def uncounted() -> Iterator[None]:
-    """On this thread, `update` does nothing, and `forward` only returns the batch's value.
+def uncounted(enabled: bool = True) -> Iterator[None]:
+    """Leave the block's updates out of every synced metric. Use it for a model that updates its own metrics.
 
-    The methods are replaced for the block alone, so other steps pay nothing.
+    >>> for batch, real in lockstep(loader):
+    ...     with uncounted(not real):
+    ...         output = model(batch)
+
+    On this thread, `update` does nothing, and `forward` only returns the batch's value. The methods are
+    replaced for the block alone, so other steps pay nothing. Look them up inside the block: a
+    `metric.update` that was stored in a variable beforehand still counts.
+
+    Args:
+        enabled: If false, the block changes nothing. It does not switch off an enclosing block.
     """
-    if is_uncounted():
+    if not isinstance(enabled, (int, np.bool_, Tensor)):
+        raise TypeError(
+            f"uncounted got a {type(enabled).__name__}. It applies to every synced metric, and takes only a "
+            "condition, as in `with metricsync.uncounted(not real):`."
+        )
+    if not enabled or is_uncounted():
         yield
         return
     with contextlib.ExitStack() as _step.undo:

@@ -5,11 +5,12 @@ import threading
 import pytest
 import torch
 from helpers import binary, on_ranks, ours, rank, same
+from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import CatMetric, MetricCollection, SumMetric, wrappers
 from torchmetrics.classification import BinaryAccuracy
 
 import metricsync
-from metricsync.adapter import uncounted
+from metricsync import uncounted
 
 BUILDS = {
     "metric": BinaryAccuracy,
@@ -49,7 +50,49 @@ def test_metrics_made_in_the_step_and_other_threads():
 @on_ranks()
 def test_a_sync_inside_the_step_sees_no_filler():
     on_step, total = ours(SumMetric, dist_sync_on_step=True), ours(SumMetric)
-    with uncounted() if rank() else torch.no_grad():
+    with uncounted(rank() == 1):
         total.update(1 + 99 * rank())
         assert (on_step(1.0 + 99 * rank()), total.compute()) == (1, 1)
     assert on_step.compute() == 1
+
+
+class CountsRows(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.updated, self.called = SumMetric(), SumMetric()
+
+    def forward(self, batch):
+        self.updated.update(batch)
+        return self.called(batch)
+
+
+@on_ranks()
+def test_a_model_that_updates_its_own_metrics_counts_no_filler():
+    data, model = torch.arange(1.0, 18), metricsync.wrap(CountsRows())
+    for batch, real in metricsync.lockstep(DataLoader(data, 8, sampler=DistributedSampler(data))):
+        with uncounted(not real):
+            assert model(batch) == batch.sum()
+    assert model.updated.compute() == model.called.compute() == data.sum()
+
+
+def test_a_compiled_model_counts_no_filler():
+    model = metricsync.wrap(CountsRows())
+    compiled = torch.compile(model, backend="eager")
+    for real in (True, False, True, False):
+        with uncounted(not real):
+            assert compiled(torch.ones(2)) == 2
+    assert model.updated.compute() == model.called.compute() == 4
+
+
+def test_an_inner_block_does_not_switch_off_an_outer_one_and_an_error_ends_both():
+    total = ours(SumMetric)
+    with pytest.raises(ZeroDivisionError), uncounted(torch.tensor(True)), uncounted(False):
+        total.update(5)
+        total.update(1 / 0)
+    total.update(1)
+    assert total.compute() == 1
+
+
+def test_a_metric_is_not_taken_for_the_condition():
+    with pytest.raises(TypeError, match="got a SumMetric"), uncounted(SumMetric()):
+        pass
