@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
+from torchmetrics.wrappers import BootStrapper
 
 from metricsync.adapter.bound import BoundMetric, InstanceMethod, Nesting, is_plain_wrapper
 from metricsync.adapter.computing import (
@@ -32,8 +33,9 @@ from metricsync.comm import Channel, Group, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import SyncError, VersionError
 from metricsync.matching import CreationRun, Identity, Origin, find_origin, live_metrics
-from metricsync.search import is_built_in
+from metricsync.search import is_built_in, metrics_in
 from metricsync.sharded import corrected_compute
+from metricsync.state import independent_draws
 
 _PICKLE_FORMAT = 2
 
@@ -89,6 +91,11 @@ class MetricAdapter:
 
     def around(self, compute: Compute) -> Compute:
         """What to call in place of `compute`, which torchmetrics has wrapped."""
+        if isinstance(self._metric, BootStrapper):
+            update = self._metric.update
+            vars(self._metric)["update"] = functools.update_wrapper(
+                InstanceMethod(_resample_independently, self._metric, update), update
+            )
         skip_fillers(self.bound)
         if is_plain_wrapper(self._metric):
             return functools.update_wrapper(
@@ -215,6 +222,13 @@ class MetricAdapter:
         position = identity.ordinal, identity.run.start, identity.run.length
         fields = *identity.origin, identity.path, identity.cls, *position, self.bound.nesting.value
         return restore, (_PICKLE_FORMAT, *fields, self.bound.local)
+
+
+def _resample_independently(
+    bootstrap: BootStrapper, update: Callable[..., None], /, *args: Any, **kwargs: Any
+) -> None:
+    with independent_draws(metrics_in(bootstrap.metrics[0])[-1]):  # a wrapper's members come after it
+        update(*args, **kwargs)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
@@ -34,7 +35,7 @@ from metricsync.matching import (
     live_metrics,
 )
 from metricsync.search import Place, has_plain_holders, is_built_in, walk
-from metricsync.state import Layout, layout_of, start_of
+from metricsync.state import Layout, draws_in_compute, layout_of, start_of
 from metricsync.tensors import CPU
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -200,6 +201,7 @@ class BoundMetric(TrackedMetric):
             has_cached_value,
             shardable,
             dict_key,
+            torch.get_rng_state() if draws_in_compute(metric) else None,
         )
 
     def _history_to_send(self, call: CallStack | None) -> History:

@@ -27,7 +27,7 @@ from metricsync.errors import OrderError, SyncError
 from metricsync.exchange import fetch_results, merge_alone
 from metricsync.matching import Loans, Merged, Purpose, Request, Result, Unchanged, Value
 from metricsync.search import is_built_in
-from metricsync.state import Cat
+from metricsync.state import Cat, shared_draws
 
 Compute = Callable[..., Any]
 Results = dict[BoundMetric, Result]
@@ -50,6 +50,14 @@ def compute_metric(bound: BoundMetric, own_compute: Compute, stock_compute: Comp
         # Stock's wrapper returns the cached value too, but first warns a rank that has had no update.
         return tm.cached_value(metric) if bound.history.any_rank_had_data else stock_compute()
 
+    with shared_draws(result.generator_state if isinstance(result, Merged) else None):
+        return _compute_from(result, bound, own_compute, stock_compute)
+
+
+def _compute_from(
+    result: Result | None, bound: BoundMetric, own_compute: Compute, stock_compute: Compute
+) -> Any:
+    metric = bound.metric
     match result:
         case Value(replay):
             return tm.finish_compute(metric, replay())

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric, MetricCollection
-from torchmetrics.wrappers import Running
+from torchmetrics.wrappers import BootStrapper, Running
 
 from metricsync.adapter.binding import bind, unshare
 from metricsync.adapter.bound import BoundMetric, Nesting, bound_of, is_plain_wrapper, metrics_computed_with
@@ -215,6 +215,8 @@ def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> Non
         _extend_paths(members)
         if binds_children:
             _bind_each(members, find_origin(parent), options or _options_of_members(parent))
+        elif isinstance(parent, BootStrapper) and any(bound_of(member.module) for member in members):
+            bind_new(parent)  # its own `update` draws the samples, which must differ by rank
 
 
 def _options_of_members(copy: nn.Module) -> _Options:

@@ -42,6 +42,7 @@ def move_and_merge(
             [payload.updates or 0 for payload in payloads if not payload.idle]
             if captured.is_windowed
             else (),
+            payloads[0].generator_state,
         )
         for captured, payloads, own_sums in zip(captures, received, sums)
     ]

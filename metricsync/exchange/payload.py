@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from metricsync.comm import Channel, Delivery
 from metricsync.errors import MismatchError, by_rank
 from metricsync.matching import Captured, History, find_epoch_conflict, share
@@ -32,6 +34,7 @@ class Payload(NamedTuple):
     attributes: dict[str, object] | None = None  # plain attributes that the class's `compute` needs
     offer: ShardOffer | None = None
     known_keys: str | None = None  # the version of the sender's `KnownKeys`, if a state is keyed
+    generator_state: Tensor | None = None  # the sender's, if the class's `compute` draws random numbers
 
 
 Announced = Sequence[Sequence[Payload]]  # for each metric, every rank's payload without its data

@@ -94,6 +94,7 @@ def _make_payload(captured: Captured, forms: list[Form], offer: ShardOffer | Non
         updates=captured.updates if is_counted else None,
         attributes={name: captured.attributes[name] for name in quirks.set_by_update} or None,
         offer=offer,
+        generator_state=captured.generator_state,
     )
 
 

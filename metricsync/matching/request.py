@@ -43,6 +43,7 @@ class Captured(NamedTuple):
     has_cached_value: bool = False  # that will do, unless another rank has news
     shardable: Shardable | str = "it has no states"  # or the reason why it is not
     dict_key: str = ""  # its key in the dict given to `metricsync.compute`, if any
+    generator_state: Tensor | None = None  # the process's, if the class's `compute` draws random numbers
 
     def is_idle(self) -> bool:
         """Whether it has no data. This may wait for an accelerator."""
@@ -78,6 +79,7 @@ class Merged(NamedTuple):
     sums: Mapping[str, Tensor] = {}  # large float sums, which the exchange has added up already
     plain_states: tuple[str, ...] = ()  # those that hold Python items, which stock would not gather
     window_updates: Sequence[int] = ()  # under Running, those of each rank that has data
+    generator_state: Tensor | None = None  # the first rank's, from which every rank's `compute` draws
 
     def states(self) -> dict[str, object]:
         return {**self.build(), **self.sums}

@@ -1,0 +1,104 @@
+"""Metrics that draw random numbers, on ranks whose seeds differ or are the same."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from helpers import alone, exactly, on_ranks, ours, rank, same, world
+from torch import nn
+from torchmetrics import MeanMetric, MetricCollection
+from torchmetrics.image.inception import InceptionScore
+from torchmetrics.image.kid import KernelInceptionDistance
+from torchmetrics.wrappers import BootStrapper
+
+import metricsync
+
+ROWS = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
+SCORES = (torch.arange(400) >= 200).float()  # the standard error of their mean is 0.025
+
+
+class OwnScore(InceptionScore):
+    pass
+
+
+def drawing_metric(kind, build, rows):
+    if kind == "kid":
+        metric = build(KernelInceptionDistance, nn.Identity(), subsets=5, subset_size=10)
+        metric.update(rows, real=True)
+        metric.update(rows * 2 + 0.5, real=False)
+    else:
+        metric = build(InceptionScore if kind == "score" else OwnScore, nn.Identity(), splits=4)
+        metric.update(rows)
+    return metric
+
+
+def in_a_collection(metric):
+    collection = MetricCollection({"a": metric, "b": copy.deepcopy(metric)}, compute_groups=False)
+    return metricsync.wrap(collection).compute()["a"]
+
+
+WAYS = {
+    "compute": lambda metric: metric.compute(),
+    "collection": in_a_collection,
+    "async": lambda metric: metricsync.async_compute(metric).result(),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "way"), [("kid", way) for way in WAYS] + [("score", "compute"), ("own", "compute")]
+)
+@on_ranks(world=3)
+def test_every_rank_gets_the_first_ranks_value(kind, way):
+    metric, reference = drawing_metric(kind, ours, ROWS.chunk(3)[rank()]), drawing_metric(kind, alone, ROWS)
+    torch.manual_seed(0)
+    expected = reference.compute()
+    torch.manual_seed(rank())
+    same(WAYS[way](metric), expected)
+
+
+@on_ranks()
+def test_a_compute_leaves_each_ranks_generator_where_stock_does():
+    def next_draw(metric):
+        torch.manual_seed(rank())
+        metric.compute()
+        return torch.rand(3)
+
+    metric = drawing_metric("kid", ours, ROWS.chunk(2)[rank()])
+    exactly(next_draw(metric), next_draw(drawing_metric("kid", alone, ROWS)))
+    assert vars(metric).keys() == vars(drawing_metric("kid", ours, ROWS)).keys()
+
+
+BOOTSTRAPS = {
+    "wrapped": lambda: metricsync.wrap(BootStrapper(MeanMetric(), 100)),
+    "multinomial": lambda: metricsync.wrap(BootStrapper(MeanMetric(), 100, sampling_strategy="multinomial")),
+    "only the member is given our function": lambda: BootStrapper(ours(MeanMetric), 100),
+    "unpickled": lambda: pickle.loads(pickle.dumps(metricsync.wrap(BootStrapper(MeanMetric(), 100)))),
+}
+
+
+@pytest.mark.parametrize("kind", BOOTSTRAPS)
+@on_ranks(world=4)
+def test_a_bootstrap_on_ranks_that_share_a_seed_gives_the_true_error(kind):
+    bootstrap = BOOTSTRAPS[kind]()
+    torch.manual_seed(0)
+    bootstrap.update(SCORES[rank() :: world()])
+    same(bootstrap.compute()["std"], torch.tensor(0.025), rtol=0.25, atol=0)
+
+
+@on_ranks()
+def test_a_bootstrap_repeats_with_its_seed_and_leaves_the_generator_where_stock_does():
+    def run(bootstrap):
+        torch.manual_seed(0)
+        bootstrap.update(SCORES)
+        first = torch.stack([member.weight for member in bootstrap.metrics])
+        bootstrap.update(SCORES)
+        return first, torch.stack([member.weight for member in bootstrap.metrics]) - first, torch.rand(3)
+
+    first, second, next_draw = result = run(metricsync.wrap(BootStrapper(MeanMetric())))
+    stock = run(BootStrapper(MeanMetric()))
+    exactly(run(metricsync.wrap(BootStrapper(MeanMetric()))), result)
+    exactly(next_draw, stock[2])
+    assert not first.equal(second)
+    assert first.equal(stock[0]) == (rank() == 0)
+    exactly(run(metricsync.wrap(BootStrapper(MeanMetric(sync_on_compute=False)))), stock)
