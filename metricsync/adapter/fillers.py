@@ -18,6 +18,7 @@ from metricsync.search import metrics_in
 
 class _Step(threading.local):
     undo: contextlib.ExitStack | None = None  # while the thread is in a filler step
+    counts_local = False
     is_on_copies = False  # a `forward` is running, whose changes will be dropped
 
 
@@ -25,7 +26,7 @@ _step = _Step()
 
 
 @contextlib.contextmanager
-def uncounted(enabled: bool = True) -> Iterator[None]:
+def uncounted(enabled: bool = True, *, count_local: bool = False) -> Iterator[None]:
     """Leave the block's updates out of every synced metric. Use it for a model that updates its own metrics.
 
     >>> for batch, real in lockstep(loader):
@@ -38,6 +39,7 @@ def uncounted(enabled: bool = True) -> Iterator[None]:
 
     Args:
         enabled: If false, the block changes nothing. It does not switch off an enclosing block.
+        count_local: Let metrics that were built with `sync_on_compute=False` go on counting.
     """
     if not isinstance(enabled, (int, np.bool_, Tensor)):
         raise TypeError(
@@ -49,6 +51,7 @@ def uncounted(enabled: bool = True) -> Iterator[None]:
         return
     with contextlib.ExitStack() as _step.undo:
         _step.undo.callback(setattr, _step, "undo", None)
+        _step.counts_local = count_local
         for bound in live_bound_metrics():
             skip_fillers(bound)
         yield
@@ -61,6 +64,8 @@ def is_uncounted() -> bool:
 def skip_fillers(bound: BoundMetric) -> None:
     """Make the metric leave out the running filler step, if there is one."""
     if _step.undo is None:
+        return
+    if _step.counts_local and not (bound.metric.sync_on_compute or bound.metric.dist_sync_on_step):
         return
     attributes = vars(bound.metric)
     for name, stand_in in (("update", _update), ("forward", _forward)):

@@ -96,3 +96,13 @@ def test_an_inner_block_does_not_switch_off_an_outer_one_and_an_error_ends_both(
 def test_a_metric_is_not_taken_for_the_condition():
     with pytest.raises(TypeError, match="got a SumMetric"), uncounted(SumMetric()):
         pass
+
+
+@pytest.mark.parametrize("count_local", [False, True])
+def test_a_metric_that_does_not_sync_counts_only_on_request(count_local):
+    local, synced = metricsync.wrap(SumMetric(sync_on_compute=False)), ours(SumMetric)
+    with uncounted(count_local=count_local):
+        made = [local, local.clone(), synced]
+        for metric in made:
+            metric.update(1)
+    assert [metric.sum_value for metric in made] == [count_local, count_local, 0]
