@@ -13,6 +13,11 @@ from metricsync.wire import manifest
 
 _CONTAINERS = (list, tuple, set, frozenset, Mapping)
 _SHORT = {int, float, bool, type(None), Tensor}
+# Its local tensor may be a partial sum, and its whole value is the same on all of its mesh.
+_DTENSOR_REMEDY = (
+    "Take its whole value with .full_tensor(), on every rank of its mesh. Those ranks then hold the same "
+    "value, so sync it on a group that has only one of them."
+)
 
 
 class Unsendable(ValueError):
@@ -27,7 +32,8 @@ def require_dense(tensor: Tensor) -> None:
     if tensor.is_meta:
         raise Unsendable("a tensor on the meta device, which has no data. Build it on a real device.")
     if type(tensor) is not Tensor and is_virtual(tensor):
-        raise Unsendable(f"a {type(tensor).__name__}. Convert it to a plain tensor, as .to_local() does.")
+        remedy = _DTENSOR_REMEDY if hasattr(tensor, "full_tensor") else "Convert it to a plain tensor."
+        raise Unsendable(f"a {type(tensor).__name__}. {remedy}")
 
 
 def check_size(value: object) -> None:

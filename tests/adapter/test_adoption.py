@@ -132,7 +132,7 @@ def dtensor_state():
     if dist.get_world_size() == 1:
         exactly(metric.compute().to_local(), torch.ones(2))
     else:
-        assert "to_local" in refusal(metricsync.StateError, metric.compute)
+        assert ".full_tensor()" in refusal(metricsync.StateError, metric.compute)
 
 
 def empty_dict_on_one_rank():
