@@ -40,6 +40,17 @@ _MOST_ERROR_BYTES = 2000
 _ERRORS = {cls.__name__: cls for cls in (MismatchError, OrderError, StateError, TransportError)}
 
 _State = TypeVar("_State")
+_deferred_failure: str | None = None
+
+
+def fail_next_sync(message: str | None) -> None:
+    """Have this rank's next sync, on any group, raise a StateError on all of its ranks. None cancels that.
+
+    This is for an error that cannot be raised when it happens, because the other ranks would be left waiting
+    in a collective of the user's.
+    """
+    global _deferred_failure
+    _deferred_failure = message
 
 
 class Channel:
@@ -114,6 +125,11 @@ class Channel:
 
     def open(self, topic: Topic, record: bytes) -> list[bytes] | None:
         """Every rank's record in rank order, or None if the ranks came with different topics."""
+        if failure := _deferred_failure:
+            if not self.in_background:  # nobody may look at a future, so the next blocking sync raises too
+                fail_next_sync(None)
+            with self.before_opening(topic):
+                raise StateError(failure)
         if self._has_unfinished_collective or self._interruption:
             with self.before_opening(topic):
                 raise OrderError(self._interruption) if self._interruption else _unfinished_collective()
