@@ -36,8 +36,9 @@ def configure(
         timeout: Seconds to wait for the other ranks. By default, a little under the group's own timeout.
         chunk_bytes: The most that one collective delivers to a rank. By default, 64 MiB.
         shard_above: The size in bytes, over all ranks, above which a metric that can be computed in shards
-            is. 0 always shards, and `math.inf` never does. By default, a measured size for each
-            family of metrics.
+            is. 0 always shards, and `math.inf` never does. By default, a size for each family of metrics
+            and kind of device. Once it is set, rows are shuffled in an all-to-all however few they are,
+            which on NCCL takes device memory for the rest of the job.
         stacks: Whether waiting ranks ask absent ones where they are, and whether this rank answers.
     """
     arguments = [

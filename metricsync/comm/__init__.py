@@ -13,7 +13,7 @@ from metricsync.comm.channel import (
     communication_count,
     member_index,
 )
-from metricsync.comm.collective import all_to_all, run_collective
+from metricsync.comm.collective import all_to_all, is_all_to_all_worthwhile, run_collective
 from metricsync.comm.delivery import Delivery
 from metricsync.comm.group import Group, GroupTransport, as_process_group, own_rank, resolve_group
 from metricsync.comm.posting import post, post_follow_up

@@ -18,6 +18,21 @@ from metricsync.errors import TransportError, name_ranks
 
 TICK = timedelta(seconds=0.5)
 _TICKS_OF_GRACE = 4  # a rank that has gone may have done its part first
+_ACCELERATOR_ALL_TO_ALL_BYTES = 256 * 2**20
+
+
+def is_all_to_all_worthwhile(device: torch.device, total_bytes: int) -> bool:
+    """Whether data of this size, over all ranks, should move in an all-to-all rather than an all-gather.
+
+    An all-to-all needs a connection between each pair of ranks. gloo has those already. NCCL opens them at
+    the first all-to-all and keeps their buffers, which can take gigabytes of each device outside torch's
+    allocator. Stock torchmetrics never makes one, so a job that fitted could then run out of memory.
+
+    Args:
+        device: Where the collective would run.
+        total_bytes: A size that all ranks agree on, so that all of them start the same collective.
+    """
+    return device.type == "cpu" or total_bytes > _ACCELERATOR_ALL_TO_ALL_BYTES
 
 
 def all_gather(channel: Channel, label: Label, inbox: Tensor, outbox: Tensor) -> None:

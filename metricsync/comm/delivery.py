@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from metricsync.comm.channel import Channel
-from metricsync.comm.collective import all_gather, all_to_all
+from metricsync.comm.collective import all_gather, all_to_all, is_all_to_all_worthwhile
 from metricsync.comm.topic import Label
 from metricsync.tensors import CPU, SMALL_BYTES, allocate, as_bytes, from_bytes, move_small_ones, to_bytes
 from metricsync.wire import ALIGNMENT, Manifest, Message, overlaps, parse_manifest
@@ -26,10 +26,7 @@ logger = logging.getLogger(__name__)
 _CONFIRM_HOST_BYTES = 16 * 2**20
 _CONFIRM_DEVICE_BYTES = SMALL_BYTES // 4
 _PROGRESS_SECONDS = 5.0
-# On gloo, sending straight to each peer beats a ring. It needs a connection for each pair of ranks, which
-# NCCL pays for in device memory, so there a transfer has to be large and skewed to be worth it.
-_MOST_DIRECT_RANKS = 16
-_MODEST_BYTES = 32 * 2**20
+_MOST_DIRECT_RANKS = 16  # up to which, on gloo, sending straight to each peer beats a ring
 
 Fill = Callable[[Tensor, int], None]
 
@@ -201,10 +198,8 @@ class _Transfer:
         self._rank, world = channel.info.rank, len(sizes)
         first = [min(size, step) for size in sizes]
         padding_is_cheap = dst is None and max(sizes) * world <= 2 * sum(sizes)
-        if device.type == "cpu":
-            self._padded = padding_is_cheap and world > _MOST_DIRECT_RANKS
-        else:
-            self._padded = padding_is_cheap or max(sizes) * world <= _MODEST_BYTES
+        ring_is_faster = padding_is_cheap and (device.type != "cpu" or world > _MOST_DIRECT_RANKS)
+        self._padded = ring_is_faster or not is_all_to_all_worthwhile(device, sum(sizes))
         if self._padded:
             sent, received = max(first), max(first) * world
         else:

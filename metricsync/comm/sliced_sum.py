@@ -2,17 +2,20 @@
 
 A rank moves about twice its own tensor, however many ranks there are, as in an all-reduce. Unlike an
 all-reduce, this adds in rank order, so the result has the same bits as a sum of gathered tensors.
+
+Where an all-to-all is not worth its connections, every rank gathers and adds up one chunk after another.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from metricsync.comm.collective import all_to_all
+from metricsync.comm.collective import all_gather, all_to_all, is_all_to_all_worthwhile
 from metricsync.comm.delivery import Delivery
 from metricsync.tensors import add_in_order, allocate
 
@@ -31,6 +34,8 @@ def sum_in_slices(
     """
     channel, label, device = delivery.channel, delivery.label, delivery.device
     world, me, length = len(senders), channel.info.rank, math.prod(shape)
+    if not is_all_to_all_worthwhile(device, world * length * dtype.itemsize):
+        return _sum_gathered_chunks(delivery, own, senders, shape, dtype, home)
     widest = min(-(-length // world), delivery.step // dtype.itemsize)  # of the slices in one step
     with delivery.allocating(length * dtype.itemsize), torch.inference_mode(False), torch.no_grad():
         total = allocate((length if delivery.receives else 0,), dtype, home)
@@ -65,6 +70,36 @@ def sum_in_slices(
         all_to_all(channel, label, _byte_rows(inbox), _byte_rows(slices[: sum(sends)]), receives, sends)
         if needs_staging:
             total[span].copy_(inbox)
+    return total.view(shape) if delivery.receives else total
+
+
+def _sum_gathered_chunks(
+    delivery: Delivery,
+    own: Tensor | None,
+    senders: Sequence[bool],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    home: torch.device,
+) -> Tensor:
+    world, length, device = len(senders), math.prod(shape), delivery.device
+    widest = min(length, delivery.step // dtype.itemsize)
+    with delivery.allocating(length * dtype.itemsize), torch.inference_mode(False), torch.no_grad():
+        total = allocate((length if delivery.receives else 0,), dtype, home)
+        flat = None if own is None else own.detach().reshape(-1)
+        outbox, inbox = allocate((widest,), dtype, device), allocate((world * widest,), dtype, device)
+        running = allocate((widest,), torch.promote_types(dtype, torch.float32), device)
+
+    for start in range(0, length, widest):
+        width = min(widest, length - start)
+        sent, received = outbox[:width], inbox[: world * width]
+        if flat is not None:
+            sent.copy_(flat[start : start + width])
+        all_gather(delivery.channel, delivery.label, received.view(torch.uint8), sent.view(torch.uint8))
+        if delivery.receives:
+            first, *others = itertools.compress(received.view(world, width), senders)
+            total[start : start + width] = add_in_order(
+                [running[:width].copy_(first), *others], in_place=True
+            )
     return total.view(shape) if delivery.receives else total
 
 

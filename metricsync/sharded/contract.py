@@ -30,7 +30,11 @@ class Algorithm:
     Attributes:
         options: For each class, by name, the attributes that affect its value.
         compute: Runs on every rank at once, and returns a result for each of the metrics.
-        break_even_bytes: The size of all ranks' states above which sharding beats gathering, as measured.
+        break_even_bytes: The size of all ranks' states above which sharding beats gathering, as measured
+            on the CPU.
+        accelerator_break_even_bytes: The same for states on an accelerator, if it differs. A GPU sorts
+            millions of rows in the time that a few roll calls take, so this one is far larger. It is an
+            estimate.
         samples: Yields the arguments of one `update` for each trial against the class's own `compute`: small,
             awkward data on the CPU. It is given a copy of the metric, whose options it may change. A class
             of our own has none, and computes whole states itself.
@@ -48,6 +52,7 @@ class Algorithm:
     options: Mapping[str, tuple[str, ...]]
     compute: Callable[[Peers, SharedStates], Rounds[list[Computed]]]
     break_even_bytes: int
+    accelerator_break_even_bytes: int | None = None
     samples: Callable[[Any, torch.Generator], Iterable[Sequence[object]]] | None = None
     row_states: tuple[str, ...] = ()
     item_states: tuple[str, ...] = ()

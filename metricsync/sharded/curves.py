@@ -151,6 +151,7 @@ ALGORITHM = Algorithm(
     },
     _compute,
     break_even_bytes=6 * 2**20,
+    accelerator_break_even_bytes=512 * 2**20,
     samples=_samples,
     row_states=("preds", "target"),
     why_not=_why_not,

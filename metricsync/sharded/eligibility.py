@@ -61,7 +61,10 @@ def state_bytes(metric: Metric) -> int:
 
 def break_even_bytes(metric: Metric) -> int:
     """The sum of all ranks' `state_bytes` above which sharding this metric is faster than gathering it."""
-    return form_of(metric).algorithm.break_even_bytes
+    algorithm = form_of(metric).algorithm
+    if device_of(metric).type != "cpu" and algorithm.accelerator_break_even_bytes is not None:
+        return algorithm.accelerator_break_even_bytes
+    return algorithm.break_even_bytes
 
 
 def corrected_compute(metric: Metric) -> Callable[[], Any] | None:

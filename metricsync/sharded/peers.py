@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from metricsync import settings
-from metricsync.comm import Channel, Label, all_to_all
+from metricsync.comm import Channel, Label, all_to_all, is_all_to_all_worthwhile
 from metricsync.errors import SyncError
 from metricsync.matching import share
 from metricsync.sharded import arrays
@@ -50,7 +50,9 @@ class _ShardTurn(NamedTuple):
     values: dict[int, list[Any]]
     given_up: dict[int, str]
     on_accelerator: bool
+    row_bytes: int  # the size of all the columns that it has to send
     chunk_bytes: int
+    has_shard_above: bool  # whether the user has chosen when to shard
 
 
 def together(computes: Sequence[Rounds[_T]]) -> Rounds[list[_T]]:
@@ -153,11 +155,14 @@ class Peers:
         if self._channel is None:
             return False
 
+        columns = [column for some in waiting.values() for request in some for column in request.columns]
         own = _ShardTurn(
             {number: [request.value for request in requests] for number, requests in waiting.items()},
             given_up,
-            any(not column.is_cpu for some in waiting.values() for one in some for column in one.columns),
+            any(not column.is_cpu for column in columns),
+            sum(column.nbytes for column in columns),
             settings.current.chunk_bytes,
+            settings.current.shard_above is not None,
         )
         turns = self.share(lambda: own)
         for turn in turns:
@@ -169,13 +174,27 @@ class Peers:
             for request, *values in zip(requests, *(turn.values[number] for turn in turns), strict=True):
                 request.answer = values
         if trades := [request for requests in waiting.values() for request in requests if request.columns]:
-            self._trade(self._channel, trades, turns)
+            device = self._channel.info.collective_device(any(turn.on_accelerator for turn in turns))
+            is_asked_for = all(turn.has_shard_above for turn in turns)
+            if is_asked_for or is_all_to_all_worthwhile(device, sum(turn.row_bytes for turn in turns)):
+                self._trade(self._channel, trades, device, min(turn.chunk_bytes for turn in turns))
+            else:
+                self._gather_and_select(trades)
         return bool(waiting)
 
-    def _trade(self, channel: Channel, trades: list[_Request], turns: list[_ShardTurn]) -> None:
+    def _gather_and_select(self, requests: list[_Request]) -> None:
+        """Answer the requests without an all-to-all: gather all the rows, and keep those for this rank."""
+        own = [(list(one.columns), [(span.start, span.stop) for span in one.spans]) for one in requests]
+        for request, *by_rank in zip(requests, *self.share(lambda: own)):
+            request.answer = []
+            for number, column in enumerate(request.columns):
+                pieces = [columns[number][slice(*spans[self.rank])] for columns, spans in by_rank]
+                request.answer.append(torch.cat([piece.to(column.device) for piece in pieces]))
+
+    def _trade(self, channel: Channel, trades: list[_Request], device: torch.device, chunk: int) -> None:
         """Move the rows of all these requests, whose answers so far are every rank's counts."""
-        sends: list[list[Tensor]] = [[] for _ in turns]  # the pieces of the stream of bytes to each rank
-        receives: list[list[Tensor]] = [[] for _ in turns]
+        sends: list[list[Tensor]] = [[] for _ in range(self.world)]  # the pieces that go to each rank
+        receives: list[list[Tensor]] = [[] for _ in range(self.world)]
         longest = 0  # no stream between two ranks is longer
         with channel.confirming(self._label):
             for trade in trades:
@@ -196,8 +215,6 @@ class Peers:
                         else:
                             sends[rank].append(piece)
                             receives[rank].append(slot)
-            device = channel.info.collective_device(any(turn.on_accelerator for turn in turns))
-            chunk = min(turn.chunk_bytes for turn in turns)
             chunk = min(chunk, _MOST_HOST_CHUNK_BYTES) if device.type == "cpu" else chunk
             step = max(1, min(chunk // self.world, longest))
             with torch.inference_mode(False):  # gloo's threads may not write to inference tensors

@@ -48,7 +48,9 @@ FAULTS = {
     accelerator.few_copies_for_a_collection: mock.patch.multiple(
         "metricsync.wire.message", move_small_ones=lambda pieces, device: pieces, _JOINABLE=()
     ),
-    accelerator.no_all_to_all_for_a_modest_state: mock.patch("metricsync.comm.delivery._MODEST_BYTES", 0),
+    accelerator.no_all_to_all_for_a_modest_state: mock.patch(
+        "metricsync.comm.collective._ACCELERATOR_ALL_TO_ALL_BYTES", 0
+    ),
     accelerator.out_of_memory_fails_every_rank: mock.patch("metricsync.comm.posting.allocate"),
     accelerator.buffers_wait_for_their_stream: mock.patch("metricsync.comm.collective.wait_for_stream"),
 }

@@ -100,13 +100,15 @@ def test_a_sharded_compute_equals_one_process(cls):
     assert "all_to_all" in group.started and not group.overlaps
 
 
+@pytest.mark.parametrize(("limit", "route"), [(2**20, "all_to_all"), (2**22, "all_gather")])
 @on_ranks(world=3)
-def test_a_large_float_sum_has_the_bits_of_one_process():
+def test_a_large_float_sum_has_the_bits_of_one_process(limit, route):
     device, group = join()
     metricsync.configure(chunk_bytes=512 * KIB)
     options = {"default": torch.zeros(2**18 + 1), "reduction": "sum"}
-    compare_epochs(device, group, Holder, options, lambda seed: [floats(seed, 2**18 + 1)], exactly)
-    assert set(group.started) == {"all_to_all"}
+    with mock.patch("metricsync.comm.collective._ACCELERATOR_ALL_TO_ALL_BYTES", limit):
+        compare_epochs(device, group, Holder, options, lambda seed: [floats(seed, 2**18 + 1)], exactly)
+    assert set(group.started) == {route}
 
 
 @on_ranks(world=3)

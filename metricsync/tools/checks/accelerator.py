@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 from torchmetrics import CatMetric, Metric, MetricCollection, SumMetric
+from torchmetrics.classification import BinaryAUROC
 
 import metricsync
 from metricsync.comm import GroupTransport
@@ -21,9 +22,10 @@ from metricsync.tools.checks.probes import (
     CopyCounter,
     recorded_collectives,
 )
-from metricsync.tools.checks.values import large_state
+from metricsync.tools.checks.values import large_float_sum, large_state
 
 _MIB = 2**20
+_BYTES_OF_A_SAMPLE = 12  # a float32 score and an int64 label
 _MEMORY_FUNCTIONS = ("memory_allocated", "max_memory_allocated", "reset_peak_memory_stats")
 _MOST_RANKS_FOR_COPIES = 128  # with more, the ranks' manifests together are too large for one copy
 
@@ -103,18 +105,20 @@ def few_copies_for_a_collection(job: Job) -> None:
 
 
 def no_all_to_all_for_a_modest_state(job: Job) -> None:
-    """NCCL pays for an all-to-all's connections in device memory."""
+    """NCCL pays for an all-to-all's connections in device memory, so by default only large data takes one."""
     _need_collectives_on_accelerator(job)
     rows = _ones(job, 2 * _MIB)
     metric = metricsync.wrap(CatMetric(process_group=job.group)).to(job.device)
     if job.rank == 0:
         metric.update(rows)
-    with recorded_collectives() as collectives:
+    with configured(shard_above=None), recorded_collectives() as collectives:
         everywhere = metric.compute()
         on_last = metricsync.all_cat(rows, job.group, dst=job.global_rank(job.world - 1))
+        large_float_sum(job)
+        job.compare([BinaryAUROC], lambda rank: 7 * _MIB // _BYTES_OF_A_SAMPLE // job.world)
     assert_close(everywhere, rows)
     assert_close(on_last, rows.repeat(job.world) if job.rank == job.world - 1 else None)
-    expect(not any(one.is_all_to_all for one in collectives), "2 MiB of state took an all-to-all")
+    expect(not any(one.is_all_to_all for one in collectives), "a few MiB of state took an all-to-all")
 
 
 def out_of_memory_fails_every_rank(job: Job) -> None:

@@ -15,7 +15,7 @@ import metricsync
 from metricsync.tools.checks.job import Job, configured, expect
 from metricsync.tools.checks.probes import recorded_collectives
 
-_SUM_ELEMENTS = 2**18  # enough for the sum to be added in slices
+_SUM_ELEMENTS = 2**18  # enough for the sum to travel apart from the message, in chunks
 
 
 def uneven_shards(job: Job) -> None:
