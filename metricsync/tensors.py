@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -29,6 +30,29 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 def common_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     """The dtype that all of these promote to. Raises RuntimeError if there is none."""
     return functools.reduce(torch.promote_types, dict.fromkeys(dtypes))
+
+
+def result_dtype() -> torch.dtype:
+    """The dtype for a float result that torchmetrics would give torch's default dtype.
+
+    That is float64 if the user has made it the default, and otherwise float32. Lightning's "bf16-true" makes
+    half precision the default during each step, and half precision cannot even count to 257.
+    """
+    return torch.promote_types(torch.get_default_dtype(), torch.float32)
+
+
+@contextlib.contextmanager
+def no_half_precision_default() -> Iterator[None]:
+    """For a trial of torchmetrics' code, which rounds to the default dtype. This affects all threads."""
+    default = torch.get_default_dtype()
+    if default not in _HALF_PRECISION:
+        yield
+        return
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
 
 
 def describe_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> str:

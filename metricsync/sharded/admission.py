@@ -24,7 +24,7 @@ from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded.algorithms import form_of
 from metricsync.sharded.computing import compute_in_one_shard
 from metricsync.sharded.contract import is_out_of_memory
-from metricsync.tensors import CPU
+from metricsync.tensors import CPU, no_half_precision_default, result_dtype
 
 _TOLERANCE = 1e-5
 
@@ -53,7 +53,7 @@ def why_not_admitted(metric: Metric) -> str | None:
     algorithm, base = form_of(metric)
     if algorithm.samples is None:
         return None
-    key = describe_options(metric), torch.get_default_dtype(), names.release()
+    key = describe_options(metric), result_dtype(), names.release()
     if key not in _reasons:
         with _lock:
             difference = _find_difference(metric)
@@ -79,6 +79,7 @@ def _find_difference(metric: Metric) -> str | None:
         warnings.catch_warnings(record=True) as caught,
         contextlib.redirect_stdout(io.StringIO()),
         torch.device(CPU),
+        no_half_precision_default(),
         torch.autocast("cpu", enabled=False),
     ):
         warnings.simplefilter("always")

@@ -15,6 +15,7 @@ from torch import Tensor
 from metricsync.tensors import allocate
 
 _BLOCK_ELEMENTS = 2**16  # small enough for the cache, large enough to hide the cost of a call
+_SORTS_FOR_A_TABLE = 32  # a sort on a GPU needs 20 to 40 bytes for each value, so it takes a part at a time
 
 
 def sorting_dtype(*dtypes: torch.dtype) -> torch.dtype:
@@ -27,9 +28,9 @@ def index_dtype(count: int) -> torch.dtype:
 
 
 def sort(values: Tensor) -> Tensor:
-    """The values in ascending order, nan last. The argument may be overwritten."""
+    """The values in ascending order, nan last. It sorts in place, and returns its argument."""
     if not values.is_cpu:
-        return values.sort().values
+        return values.copy_(values.sort().values)
     values.numpy().sort()
     return values
 
@@ -37,7 +38,8 @@ def sort(values: Tensor) -> Tensor:
 def stable_order(keys: Tensor) -> Tensor:
     """The indices that sort the keys, with equal keys in their given order. nan may go to either end."""
     if not keys.is_cpu:
-        return keys.argsort(stable=True)
+        # Before torch 2.6, CUDA cannot sort bools.
+        return (keys.view(torch.uint8) if keys.dtype is torch.bool else keys).argsort(stable=True)
     array = keys.numpy()
     if not 0 < len(array) < 2**32:
         return torch.from_numpy(array.argsort(kind="stable"))
@@ -110,10 +112,13 @@ def separate(columns: Tensor, is_chosen: Tensor, is_kept: Tensor | None = None) 
     The argument may be overwritten. An accelerator is waited for once, however many rows there are.
     """
     if not columns.is_cpu:
-        kinds = (~is_chosen).byte() + (0 if is_kept is None else (~is_kept).byte())
-        sizes = torch.stack([(kinds == kind).sum(1) for kind in range(3)], 1).tolist()
-        columns = columns.gather(1, kinds.argsort(dim=1, stable=True))
-        return [list(column.split(counts)[:2]) for column, counts in zip(columns, sizes)]
+        step, sizes = -(-len(columns) // _SORTS_FOR_A_TABLE), []
+        for start in range(0, len(columns), step):
+            rows = slice(start, start + step)
+            kinds = (~is_chosen[rows]).byte() + (0 if is_kept is None else (~is_kept[rows]).byte())
+            sizes.append(torch.stack([(kinds == kind).sum(1) for kind in range(3)], 1))
+            columns[rows] = columns[rows].gather(1, kinds.argsort(dim=1, stable=True))
+        return [list(column.split(counts)[:2]) for column, counts in zip(columns, torch.cat(sizes).tolist())]
     separated = []
     for number, (array, flags) in enumerate(zip(columns.numpy(), is_chosen.numpy())):
         if is_kept is not None:

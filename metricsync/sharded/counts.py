@@ -20,13 +20,13 @@ from torch import Tensor
 from metricsync.sharded import arrays
 from metricsync.sharded.peers import Peers, Rounds
 from metricsync.sharded.ranges import Shard
-from metricsync.tensors import CPU
+from metricsync.tensors import CPU, result_dtype
 
 _PROBES = 512  # points tried at once in the search along a stretch
 
 
 class Points(NamedTuple):
-    """Points of one column's curve. The counts have torch's default dtype, as in torchmetrics."""
+    """Points of one column's curve. The counts are floats, as in torchmetrics."""
 
     keys: Tensor
     true_positives: Tensor
@@ -133,7 +133,7 @@ class Stretch:
         return torch.cat(found)
 
     def _points(self, keys: Tensor, positive_places: Tensor, negative_places: Tensor) -> Points:
-        dtype = torch.get_default_dtype()
+        dtype = result_dtype()
         counts = self.positives.count(positive_places, dtype), self.negatives.count(negative_places, dtype)
         return Points(keys, *counts, *self.totals)
 
@@ -142,17 +142,17 @@ class Curves:
     """Every column's curve, spread over the ranks. Its methods are the three ways to read them."""
 
     def __init__(self, peers: Peers, shard: Shard, score_dtype: torch.dtype) -> None:
-        self.peers, self.score_dtype, self.device = peers, score_dtype, shard.values.device
+        self.peers, self.score_dtype, self.device = peers, score_dtype, shard.device
         counts = shard.inside + shard.at_cut
         self.totals = [(positives, negatives) for positives, negatives in counts.sum(1).tolist()]
         self._stretches = []
         before, at_cut = (counts.cumsum(1) - counts).tolist(), shard.at_cut.tolist()
         cuts = shard.cuts.to(self.device)
-        for column, number, by_series in shard.ranges(shard.values):
+        for column, number, by_series in shard.ranges(shard.pieces):
             both = []
             for pieces, earlier, tied in zip(by_series, before[column][number], at_cut[column][number]):
-                pieces += (cuts[column, number : number + 1],) if tied else ()
-                keys = arrays.sort(_joined(pieces))
+                cut = [cuts[column, number : number + 1]] if tied else []
+                keys = arrays.sort(_joined([*pieces, *cut]))
                 both.append(_Series(keys, earlier, max(tied - 1, 0)))
             if any(len(series.keys) for series in both):
                 self._stretches.append(Stretch(column, both[0], both[1], self.totals[column]))
@@ -187,7 +187,7 @@ class Curves:
         own = torch.cat(tables, 1).cpu() if tables else torch.empty(3, 0, dtype=torch.float64, device=CPU)
         everyone = yield from self.peers.all_gather((lengths, own))
         keys, *counts = torch.cat([table.cpu() for _, table in everyone], 1)
-        counts = [one.to(torch.get_default_dtype()) for one in counts]
+        counts = [one.to(result_dtype()) for one in counts]
         return self._by_column([keys, *counts], [lengths for lengths, _ in everyone])
 
     def all_points(self, columns: Container[int] | None = None) -> Rounds[list[Points]]:
@@ -204,7 +204,7 @@ class Curves:
         return self._by_column(fields, everyone) if self.peers.needs_values else []
 
     def _no_points(self) -> tuple[Tensor, Tensor, Tensor]:
-        counts = torch.empty(0, device=self.device)
+        counts = torch.empty(0, dtype=result_dtype(), device=self.device)
         return counts.to(arrays.sorting_dtype(self.score_dtype)), counts, counts
 
     def _by_column(self, fields: list[Tensor], by_rank: list[list[tuple[int, int]]]) -> list[Points]:

@@ -19,7 +19,7 @@ from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded.contract import Computed
 from metricsync.sharded.counts import Curves, Points, Steps, Stretch, area_right_of_step, standardize
 from metricsync.sharded.peers import Rounds
-from metricsync.tensors import allocate
+from metricsync.tensors import allocate, result_dtype
 
 # torchmetrics' own words, so that a user's warning filters still match.
 _NO_NEGATIVES = (
@@ -64,7 +64,7 @@ def _auroc(metric: Any, curves: Curves, layout: Layout) -> Rounds[Computed]:
     if warnings := _roc_warnings(curves):  # stock's stand-in for an undefined rate has the scores' dtype
         return _average(metric, curves, layout, areas.to(_wide_dtype(curves)), warnings)
     areas = standardize(areas, max_fpr) if max_fpr < 1 else areas
-    return _average(metric, curves, layout, areas.to(torch.get_default_dtype()), [])
+    return _average(metric, curves, layout, areas.to(result_dtype()), [])
 
 
 def _average_precision(metric: Any, curves: Curves, layout: Layout) -> Rounds[Computed]:
@@ -76,7 +76,7 @@ def _average_precision(metric: Any, curves: Curves, layout: Layout) -> Rounds[Co
         math.nan
     )
     warnings = [_NO_RECALL] * sum(lacks_recall)
-    return _average(metric, curves, layout, areas.to(torch.get_default_dtype()), warnings)
+    return _average(metric, curves, layout, areas.to(result_dtype()), warnings)
 
 
 def _roc(metric: Any, curves: Curves, layout: Layout) -> Rounds[Computed]:
@@ -155,7 +155,7 @@ def _log_auc(metric: Any, curves: Curves, layout: Layout) -> Rounds[Computed]:
     whole = (yield from curves.all_points(set(doubtful))) if doubtful else []
 
     def finish() -> Tensor:
-        dtype = _wide_dtype(curves) if _roc_warnings(curves) else torch.get_default_dtype()
+        dtype = _wide_dtype(curves) if _roc_warnings(curves) else result_dtype()
         values = areas.to(curves.device, dtype)
         for column in doubtful:
             values[column] = names.log_auc(*_roc_curve(whole[column], curves), ends)
@@ -254,7 +254,7 @@ def _choose(
 
 
 def _wide_dtype(curves: Curves) -> torch.dtype:
-    return torch.promote_types(torch.get_default_dtype(), curves.score_dtype)
+    return torch.promote_types(result_dtype(), curves.score_dtype)
 
 
 def _roc_warnings(curves: Curves) -> list[str]:

@@ -19,7 +19,7 @@ from metricsync.sharded import arrays
 from metricsync.sharded.contract import Algorithm, Computed, NeedsWholeState, SharedStates
 from metricsync.sharded.peers import Peers, Rounds, together
 from metricsync.sharded.places import find_places
-from metricsync.tensors import CPU, common_dtype
+from metricsync.tensors import CPU, common_dtype, result_dtype
 from metricsync.wire import record
 
 _MOST_ROWS = 2**31 - 1  # two places must fit one int64
@@ -127,7 +127,7 @@ def _finish(
     rows = torch.tensor([_add_up(by_rank, total) for by_rank in by_output], dtype=torch.float64, device=CPU)
     surplus, untied, *sums = rows.unbind(1)
     x_repeats, x_pairs, x_triples, y_repeats, y_pairs, y_triples = sums
-    n, default = float(total), torch.get_default_dtype()
+    n, default = float(total), result_dtype()
     pairs, variance = n * (n - 1) / 2, torch.full_like(surplus, n * (n - 1) * (2 * n + 5) / 18)
     if metric.variant == "a":
         tau = surplus / untied
@@ -177,6 +177,7 @@ ALGORITHM = Algorithm(
     {"KendallRankCorrCoef": ("variant", "alternative", "num_outputs")},
     _compute,
     break_even_bytes=2**20,
+    accelerator_break_even_bytes=256 * 2**20,
     samples=_samples,
     row_states=("preds", "target"),
     beats_stock=lambda metric, rows: rows >= 16,

@@ -47,14 +47,15 @@ def find_places(
 
 def _place_ranges(shard: Shard, total: int, break_ties: bool, with_cuts: bool) -> tuple[Tensor, list[Tensor]]:
     """The places of the values that this rank received, and each column's ties."""
-    counts, device = (shard.inside + shard.at_cut)[..., 0], shard.values.device
+    counts, device = (shard.inside + shard.at_cut)[..., 0], shard.device
     below = (counts.cumsum(1) - counts).tolist()
     ties = [[sizes[(sizes > 1) & with_cuts].to(device)] for sizes in shard.at_cut[..., 0]]
-    answers = torch.empty_like(shard.values, dtype=arrays.index_dtype(total))
+    lengths = [len(piece) for piece in shard.pieces]
+    answers = torch.empty(sum(lengths), dtype=arrays.index_dtype(total), device=device)
     for (column, number, (pieces,)), (_, _, (slots,)) in zip(
-        shard.ranges(shard.values), shard.ranges(answers)
+        shard.ranges(shard.pieces), shard.ranges(answers.split(lengths) if lengths else ())
     ):
-        places, sizes = _place(torch.cat(pieces), below[column][number], total, break_ties)
+        places, sizes = _place(torch.cat(list(pieces)), below[column][number], total, break_ties)
         ties[column].append(sizes)
         for slot, part in zip(slots, places.split([len(slot) for slot in slots])):
             slot.copy_(part)

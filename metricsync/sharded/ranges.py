@@ -10,7 +10,7 @@ A column comes as one or more series, such as its positives and its negatives, w
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -38,7 +38,8 @@ class Shard:
         local_inside, local_at_cut: The same, for the values that this rank started with.
         earlier_at_cut: How many of the lower ranks' values equal a cut.
         cuts: Each column's cuts in ascending order, on the CPU.
-        values: What this rank received, in the order of sender, range and series.
+        pieces: What this rank received, in the order of sender, range and series. There may be none.
+        device: Where the pieces are.
         sizes: The lengths of those pieces, indexed by [sender, range of this rank, series].
         first_range: The number of this rank's first range, counting through all columns.
     """
@@ -49,17 +50,17 @@ class Shard:
     local_at_cut: Tensor
     earlier_at_cut: Tensor
     cuts: Tensor
-    values: Tensor
+    pieces: Sequence[Tensor]
+    device: torch.device
     sizes: Tensor
     first_range: int
 
-    def ranges(self, received: Tensor) -> Iterator[tuple[int, int, list[tuple[Tensor, ...]]]]:
+    def ranges(self, pieces: Sequence[Tensor]) -> Iterator[tuple[int, int, list[Sequence[Tensor]]]]:
         """For each of this rank's ranges: its column, its number there, and each series' piece by sender.
 
-        The pieces are views of `received`, which is `values` or a tensor that is laid out like it.
+        `pieces` are the shard's own, or tensors of the same lengths.
         """
         _, owned, series = self.sizes.shape
-        pieces = received.split(self.sizes.flatten().tolist()) if owned else ()
         for index in range(owned):
             column, number = divmod(self.first_range + index, self.inside.shape[1])
             yield column, number, [pieces[index * series + one :: owned * series] for one in range(series)]
@@ -73,10 +74,11 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
         longest: The most values that a column can have on all ranks together.
     """
     count, series = len(columns), len(columns[0])
+    dtype, device = columns[0][0].dtype, columns[0][0].device
     ranges = ranges_per_column(count, peers.world)
     local = torch.zeros((count, ranges, series, 2), dtype=torch.int64, device=CPU)  # inside, and at the cut
     if ranges == 1:
-        cuts = torch.empty((count, 0), device=CPU)
+        cuts = torch.empty((count, 0), dtype=dtype, device=CPU)
         local[:, 0, :, 0] = torch.tensor([[len(one) for one in column] for column in columns], device=CPU)
     else:
         cuts = yield from _choose_cuts(peers, columns, ranges, longest)
@@ -86,12 +88,15 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
     firsts = [rank * count * ranges // peers.world for rank in range(peers.world + 1)]
     sizes = everyone[..., 0].flatten(1, 2)
     sent = sizes[peers.rank].sum(1).tolist()
-    outgoing = _without_cut_values(columns, local)
-    columns.clear()
-    (values,) = yield from peers.all_to_all(
-        [outgoing], [sum(sent[low:high]) for low, high in itertools.pairwise(firsts)]
-    )
     first, last = firsts[peers.rank : peers.rank + 2]
+    pieces = _without_cut_values(columns, local)
+    columns.clear()
+    if peers.world > 1:  # one process keeps its pieces, and so needs no room for a copy
+        outgoing = arrays.join(pieces, dtype, device)
+        del pieces
+        counts = [sum(sent[low:high]) for low, high in itertools.pairwise(firsts)]
+        (received,) = yield from peers.all_to_all([outgoing], counts)
+        pieces = list(received.split(sizes[:, first:last].flatten().tolist())) if last > first else []
     total = everyone.sum(0)
     return Shard(
         inside=total[..., 0],
@@ -100,7 +105,8 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
         local_at_cut=local[..., 1],
         earlier_at_cut=everyone[: peers.rank, ..., 1].sum(0),
         cuts=cuts,
-        values=values,
+        pieces=pieces,
+        device=device,
         sizes=sizes[:, first:last],
         first_range=first,
     )
@@ -134,10 +140,10 @@ def _count_ranges(columns: list[list[Tensor]], cuts: Tensor) -> Tensor:
     return counts.view(len(columns), len(columns[0]), -1, 2).transpose(1, 2)
 
 
-def _without_cut_values(columns: list[list[Tensor]], counts: Tensor) -> Tensor:
+def _without_cut_values(columns: list[list[Tensor]], counts: Tensor) -> list[Tensor]:
     """The values that travel, in the order of column, range and series."""
     pieces = []
     for column, lengths in zip(columns, counts.transpose(1, 2).flatten(2).tolist()):
         insides = [one.split_with_sizes(sizes)[::2] for one, sizes in zip(column, lengths)]
         pieces += [piece for one_range in zip(*insides) for piece in one_range]
-    return arrays.join(pieces, pieces[0].dtype, pieces[0].device)
+    return pieces

@@ -190,7 +190,7 @@ def _needs_positive_score(metric: Any, formula: Formula) -> bool:
     """In later releases, some metrics take a document as retrieved only if its score is above zero."""
     if formula in (formulas.fall_out, formulas.normalized_dcg):
         return False
-    score, target = torch.tensor([-1.0], device=CPU), torch.tensor([1], device=CPU)
+    score, target = torch.tensor([-1.0], dtype=torch.float32, device=CPU), torch.tensor([1], device=CPU)
     return not names.score_query(metric, score, target)
 
 
@@ -264,6 +264,7 @@ ALGORITHM = Algorithm(
     _OPTIONS,
     _compute,
     break_even_bytes=2**20,
+    accelerator_break_even_bytes=256 * 2**20,
     samples=_samples,
     row_states=("indexes", "preds", "target"),
     why_not=_why_not,

@@ -19,7 +19,7 @@ from metricsync.sharded import arrays
 from metricsync.sharded.contract import Algorithm, Computed, NeedsWholeState, SharedStates
 from metricsync.sharded.peers import Peers, Rounds
 from metricsync.sharded.places import find_places
-from metricsync.tensors import CPU
+from metricsync.tensors import CPU, result_dtype
 
 
 def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
@@ -63,14 +63,14 @@ def _correlation(sums: Tensor, preds_dtype: torch.dtype, target_dtype: torch.dty
     xy, xx, yy = sums.unbind(1)
     # The sums are whole numbers, so the floor acts only on a constant variable, which gives 0 as in stock.
     value = (xy / (xx * yy).sqrt().clamp(min=1)).clamp(-1, 1)
-    return value.to(_stock_dtype(preds_dtype, target_dtype, torch.get_default_dtype()))
+    return value.to(torch.promote_types(preds_dtype, target_dtype) if _keeps_dtype() else result_dtype())
 
 
 @functools.cache
-def _stock_dtype(preds: torch.dtype, target: torch.dtype, default: torch.dtype) -> torch.dtype:
-    """Some releases return the states' dtype and some the default one, so ask this release."""
-    pair = torch.tensor([0, 1], device=CPU)
-    return spearman_corrcoef(pair.to(preds), pair.to(target)).dtype
+def _keeps_dtype() -> bool:
+    """Some releases return the states' dtype and some the default one, so ask this release about two."""
+    pairs = (torch.tensor([0, 1], dtype=dtype, device=CPU) for dtype in (torch.float32, torch.float64))
+    return all(spearman_corrcoef(pair, pair).dtype is pair.dtype for pair in pairs)
 
 
 def _beats_stock(metric: Any, rows: int) -> bool:
@@ -91,6 +91,7 @@ ALGORITHM = Algorithm(
     {"SpearmanCorrCoef": ("num_outputs",)},
     _compute,
     break_even_bytes=4 * 2**20,
+    accelerator_break_even_bytes=512 * 2**20,
     samples=_samples,
     beats_stock=_beats_stock,
     corrects_stock=True,

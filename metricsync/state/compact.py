@@ -23,7 +23,7 @@ _WINDOW = 2**17
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _WIDE = (torch.int16, torch.int32, torch.int64)
 _IN_NUMPY = (*_NARROW, torch.int64, torch.bool, torch.float16, torch.float32, torch.float64)
-_NO_DATA = torch.empty(0, device="meta")
+_NO_DATA = torch.empty(0, dtype=torch.uint8, device="meta")
 
 
 @record

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from metricsync.compat import torchmetrics_names as tm
-from metricsync.tensors import CPU
+from metricsync.tensors import CPU, no_half_precision_default
 
 States = dict[str, Tensor]
 
@@ -113,6 +113,7 @@ def quirks_of(metric: Metric) -> Quirks:
 
 
 @functools.cache
+@no_half_precision_default()
 def _pools_as_one_process(cls: type[Metric], row: Quirks) -> bool:
     """Tries the row's `pool` on three small batches, since a release may change what the states mean."""
     assert row.pool

@@ -25,7 +25,7 @@ from metricsync.compat.torch_names import finished
 from metricsync.errors import MismatchError, by_rank
 from metricsync.state import compact
 from metricsync.state.compact import CompactTensor, Form, JoinedList, Received
-from metricsync.tensors import add_in_order, allocate, common_dtype, describe_tensor
+from metricsync.tensors import add_in_order, allocate, common_dtype, describe_tensor, result_dtype
 from metricsync.wire import Unsendable, copy_value, require_dense
 
 _SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
@@ -197,7 +197,7 @@ class Mean(Reduction):
         if not (stack.is_floating_point() or stack.is_complex()):
             if agree:
                 return stack[0].clone()
-            stack = stack.to(torch.get_default_dtype())
+            stack = stack.to(result_dtype())
         if updates is None or len(set(updates)) == 1:
             mean = stack.mean(0)
         else:

@@ -5,15 +5,16 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import binary, on_ranks, same, warned
-from sharded_helpers import fed, in_shards, seeded
+from helpers import binary, on_ranks, ours, rank, same, warned
+from sharded_helpers import box_precision, fed, in_shards, seeded
 from standin_backend import join
 from standin_device import map_tensors, needs_support, runtime
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import KendallRankCorrCoef, SpearmanCorrCoef, retrieval
 from torchmetrics import classification as classify
 
-from metricsync.sharded import corrected_compute, eligibility, why_not_shardable
+import metricsync
+from metricsync.sharded import break_even_bytes, corrected_compute, eligibility, why_not_shardable
 
 pytestmark = needs_support
 
@@ -108,3 +109,79 @@ def test_a_device_is_asked_whether_it_float64_by_device():
         assert why_not_shardable(metric) == "the standin device lacks float64"
         value = corrected_compute(metric)()
     assert value.device == metric.preds[0].device and value.item() == -1
+
+
+def one_box(seed):
+    image = {"boxes": torch.tensor([[0.0, 0, 9, 9]]), "labels": torch.tensor([seed])}
+    return [image | {"scores": torch.ones(1), "boxes": image["boxes"] + seed}], [image]
+
+
+@pytest.mark.parametrize(
+    ("shard_above", "limit", "has_all_to_all"), [(None, 2**28, False), (None, 0, True), (0, 2**28, True)]
+)
+@on_ranks()
+def test_few_rows_are_shuffled_without_an_all_to_all_unless_the_user_asks(shard_above, limit, has_all_to_all):
+    device, group = join()
+    metricsync.configure(shard_above=shard_above)
+    with (
+        box_precision() as build,
+        mock.patch("metricsync.comm.collective._ACCELERATOR_ALL_TO_ALL_BYTES", limit),
+    ):
+        metric, reference = metricsync.wrap(build(process_group=group)).to(device), build()
+        metric.update(*moved(one_box(rank()), device))
+        for seed in range(2):
+            reference.update(*one_box(seed))
+        with mock.patch.object(eligibility, "compute_whole", side_effect=AssertionError("it was gathered")):
+            value = metric.compute()
+        same(value["map"].cpu(), type(reference).compute(reference)["map"].squeeze())
+    assert ("all_to_all" in group.started) == has_all_to_all
+
+
+@on_ranks()
+def test_states_that_an_accelerator_sorts_are_sharded_later_than_those_on_the_host():
+    device, group = join()
+    for cls in (classify.BinaryAUROC, retrieval.RetrievalMAP, SpearmanCorrCoef, KendallRankCorrCoef):
+        with warned():
+            assert break_even_bytes(cls().to(device)) >= 2**28
+            assert break_even_bytes(cls(compute_on_cpu=True).to(device)) == break_even_bytes(cls()) < 2**23
+
+    metric, reference = (
+        ours(classify.BinaryROC, process_group=group, compute_on_cpu=True),
+        classify.BinaryROC(),
+    )
+    metric.to(device).update(*moved(binary(rank(), 300_000), device))
+    for seed in range(2):
+        reference.update(*binary(seed, 300_000))
+    with mock.patch.object(eligibility, "compute_whole", side_effect=AssertionError("it was gathered")):
+        same(metric.compute(), type(reference).compute(reference))
+    assert set(group.started) == {"all_gather"}
+
+
+class NoSortsOfBools(TorchDispatchMode):
+    """As on CUDA before torch 2.6."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert not (op.overloadpacket.__name__ in ("sort", "argsort") and args[0].dtype is torch.bool)
+        return op(*args, **(kwargs or {}))
+
+
+@on_ranks()
+def test_kendall_sorts_no_bools():
+    device, _ = join()
+    metric, x = KendallRankCorrCoef().to(device), torch.arange(20.0).to(device)
+    metric.update(x, -x)
+    assert why_not_shardable(metric) is None
+    with NoSortsOfBools():
+        assert corrected_compute(metric)().item() == -1
+
+
+@on_ranks()
+def test_a_curve_of_many_classes_takes_few_bytes_for_each_score():
+    device, _ = join()
+    scores, classes = torch.rand(4000, 64, generator=seeded(0)).half(), torch.arange(4000) % 64
+    metric = classify.MulticlassAUROC(64).to(device)
+    metric.update(scores.to(device), classes.to(device))
+    runtime.reset_peak_memory_stats(device)
+    before = runtime.allocated
+    eligibility.compute_whole(metric)
+    assert runtime.peak - before < 7 * scores.numel()

@@ -129,3 +129,46 @@ def test_the_user_s_aggregation_never_sees_the_samples():
     aggregation = mock.Mock()
     assert why_not_shardable(partial(retrieval.RetrievalMRR, aggregation=aggregation)()) is None
     assert not aggregation.called
+
+
+def scores_and_queries():
+    return *binary(0, 20_000), torch.arange(20_000) % 500
+
+
+def scores_and_noise():
+    return binary(0, 20_000)[0], binary(0, 20_000)[0] + binary(1, 20_000)[0]
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("build", "make_batch"),
+    [
+        *(
+            (build, partial(binary, 0, 20_000))
+            for build in (
+                BinaryAUROC,
+                classify.BinaryAveragePrecision,
+                classify.BinaryROC,
+                classify.BinaryPrecisionRecallCurve,
+                classify.BinaryCalibrationError,
+                partial(classify.BinaryRecallAtFixedPrecision, 0.5),
+                partial(classify.BinarySpecificityAtSensitivity, 0.5),
+            )
+        ),
+        (retrieval.RetrievalMRR, scores_and_queries),
+        (retrieval.RetrievalNormalizedDCG, scores_and_queries),
+        (torchmetrics.SpearmanCorrCoef, scores_and_noise),
+        (partial(torchmetrics.KendallRankCorrCoef, t_test=True), scores_and_noise),
+    ],
+)
+def test_a_half_precision_default_changes_no_value(build, make_batch, default):
+    with warned():
+        metric, batch = ours(build), make_batch()
+    torch.set_default_dtype(default)
+    try:
+        with warned() as texts:
+            value = metric(*batch)
+        assert torch.get_default_dtype() is default and not texts
+    finally:
+        torch.set_default_dtype(torch.float32)
+    exactly(value, metric(*batch))
