@@ -43,11 +43,19 @@ from metricsync.search import is_built_in
 logger = logging.getLogger(__name__)
 
 MOST_PENDING = 32
-_GRACE_SECONDS = 2.0  # for a call that has just timed out to say why
+_GRACE_SECONDS = 2.0  # for a call that has just timed out to say why, or that is nearly done to finish
 _RANDOM_FUNCTIONS = frozenset({
     "bernoulli", "bernoulli_", "exponential_", "multinomial", "normal", "normal_", "poisson", "rand",
     "randint", "randn", "random_", "randperm", "uniform_",
 })  # fmt: skip
+
+
+class _ThisThread(threading.local):
+    is_worker = False
+    in_callback = False
+
+
+_this_thread = _ThisThread()
 
 
 def async_compute(
@@ -55,14 +63,19 @@ def async_compute(
 ) -> futures.Future[Any]:
     """A future of what `metricsync.compute` would return now, with its tensors on the CPU.
 
-    Every rank must make the same calls in the same order. The call waits only if `MOST_PENDING` earlier ones
-    have yet to finish.
+    Every rank must make the same calls in the same order, so a future's callback may not make one. The call
+    waits only if `MOST_PENDING` earlier ones have yet to finish.
 
     Args:
         metrics: A metric, a collection, or a dict of those.
         dst: The one global rank that computes. The other ranks' futures give None.
         reset: Reset the metrics at the same moment, so that each update counts in exactly one future.
     """
+    if _this_thread.is_worker or _this_thread.in_callback:
+        raise StateError(
+            "async_compute was called from a future's callback, or from a compute() in the background, where "
+            "its order among the other calls would differ between ranks. Make the call in the training loop."
+        )
     named = as_dict(metrics)
     channel = background_channel_for(None)
     member_index(channel, dst)
@@ -73,7 +86,8 @@ def async_compute(
         for module in named.values() if reset else ():
             module.reset()
     finally:
-        future = worker.submit(functools.partial(_compute, frozen, channel, dst, own_rank()), channel)
+        call = functools.partial(_compute, frozen, channel, dst, own_rank())
+        future = worker.submit(call, [channel, *frozen.channels] if channel else [])
     return future
 
 
@@ -115,11 +129,24 @@ class _Future(futures.Future[Any]):
         self.report: weakref.finalize[Any, Any] | None = None
         self.set_running_or_notify_cancel()  # the other ranks count on this call, so it cannot be cancelled
 
+    def add_done_callback(self, fn: Callable[[futures.Future[Any]], object]) -> None:
+        """If the future is done, the callback runs on this thread. It must be refused the same calls here."""
+        outer, _this_thread.in_callback = _this_thread.in_callback, True
+        try:
+            super().add_done_callback(fn)
+        finally:
+            _this_thread.in_callback = outer
+
     def result(self, timeout: float | None = None) -> Any:
         self.exception(timeout)
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if _this_thread.is_worker and timeout is None and not self.done():
+            raise StateError(
+                "A future's callback waited for a later async_compute, which cannot start until the callback "
+                "returns. Give the later future a callback of its own."
+            )
         error = super().exception(timeout)
         if self.report:
             self.report.detach()
@@ -142,9 +169,8 @@ class _Worker:
         self.job = None if dist.group.WORLD is None else weakref.ref(dist.group.WORLD)
         self.has_ended = False
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], _Future] | None] = queue.SimpleQueue()
-        self._pending: deque[_Future] = deque()
+        self._pending: deque[tuple[_Future, list[Channel]]] = deque()
         self._progress = threading.Condition()
-        self._timeout: Callable[[], float | None] = lambda: None
         self._thread = threading.Thread(target=self._run, name=BACKGROUND_THREAD, daemon=True)
         self._thread.start()
         before_job_ends(self.finish)
@@ -153,31 +179,39 @@ class _Worker:
         with self._progress:
             self._progress.wait_for(lambda: len(self._pending) < MOST_PENDING)
 
-    def submit(self, call: Callable[[], Any], channel: Channel | None) -> _Future:
-        if channel:
-            self._timeout = channel.timeout
-        self._pending.append(future := _Future())
+    def submit(self, call: Callable[[], Any], channels: list[Channel]) -> _Future:
+        self._pending.append((future := _Future(), channels))
         self._calls.put((call, future))
         return future
 
     def finish(self) -> None:
-        """Wait for the pending calls, for one timeout at most, and fail those that are left."""
+        """Wait for the pending calls, for one timeout at most, and fail those that are left.
+
+        A rank that is failing waits only a moment. The others may be in a collective that ends only when this
+        process does, and then they never make the calls.
+        """
         if self.has_ended:
             return
         self._calls.put(None)
+        channels = {channel for _, used in list(self._pending) for channel in used}
         try:
-            if not _is_interrupted():
-                timeout = self._timeout()
-                self._thread.join(timeout and timeout + _GRACE_SECONDS)
+            timeout = 0 if _is_failing() else max((channel.timeout() for channel in channels), default=None)
+            self._thread.join(None if timeout is None else timeout + _GRACE_SECONDS)
         finally:
-            self.has_ended, self._timeout = True, lambda: None
-            for future in list(self._pending):
+            self.has_ended = True
+            for future, _ in list(self._pending):
                 with contextlib.suppress(futures.InvalidStateError):
                     future.fail(SyncTimeoutError("The job ended before this async_compute had finished."))
             for future in list(_failed):
                 future.report and future.report()
+            if self._thread.is_alive():
+                for channel in channels:
+                    channel.roll_call.leave()
+                self._thread.join(_GRACE_SECONDS / 4)
+        _workers[:] = [worker for worker in _workers if worker is not self]  # it may hold calls' states
 
     def _run(self) -> None:
+        _this_thread.is_worker = True
         while not self.has_ended and (item := self._calls.get()):
             value, error = _outcome_of(item[0])
             with contextlib.suppress(futures.InvalidStateError):  # `finish` has given up on it
@@ -197,10 +231,13 @@ def _outcome_of(call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
         return None, error
 
 
-def _is_interrupted() -> bool:
-    """Whether Ctrl-C is what ends the job."""
+def _is_failing() -> bool:
+    """Whether an exception, such as Ctrl-C, is what ends the job on this rank."""
     uncaught = None if threading.main_thread().is_alive() else getattr(sys, "last_value", None)
-    return isinstance(sys.exc_info()[1] or uncaught, KeyboardInterrupt)
+    error = sys.exc_info()[1] or uncaught
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return error is not None and not isinstance(error, (GeneratorExit, StopIteration))
 
 
 _workers: list[_Worker] = []  # the one that is running, if any

@@ -1,13 +1,13 @@
 """`async_compute` gives what `compute` would have given at the moment of the call."""
 
 import contextlib
-import functools
 import gc
 import logging
 import os
 import signal
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -27,7 +27,13 @@ from helpers import (
     world,
 )
 from torchmetrics import CatMetric, MaxMetric, Metric, MetricCollection, SumMetric, wrappers
-from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryF1Score, BinaryROC
+from torchmetrics.classification import (
+    BinaryAccuracy,
+    BinaryAUROC,
+    BinaryF1Score,
+    BinaryROC,
+    MulticlassRecall,
+)
 
 import metricsync
 from metricsync import async_compute, background
@@ -222,26 +228,102 @@ def test_pending_work_is_finished_before_the_group_is_destroyed():
     assert [future.result(0) for future in futures] == [2] * 3 and not worker_threads()
 
 
-def lose_a_rank(how):
-    metricsync.configure(timeout=2 if how == "killed" else 600)
+@on_ranks()
+def test_a_slow_rank_that_is_destroying_the_group_is_not_taken_for_dead():
+    total, group = SumMetric(), dist.new_group()
+    total.update(1)
+    seconds = 1.3 * rank()
+    async_compute(Computes(lambda _: time.sleep(seconds)))
+    future = async_compute(metricsync.wrap(total, group=group))
+    del group
+    dist.destroy_process_group()
+    assert future.result(0) == 2
+
+
+def lose_a_rank(is_first_call):
     total = ours(SumMetric)
     total.update(1)
-    assert async_compute(total).result() == world()
+    assert is_first_call or async_compute(total).result() == world()
     dist.barrier()
     if rank() == 1:
-        return os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else None
+        os.kill(os.getpid(), signal.SIGKILL)
     futures = [async_compute(total) for _ in range(20)]
-    with contextlib.suppress(KeyboardInterrupt):
-        try:
-            if how == "interrupted":
-                raise KeyboardInterrupt
-        finally:
-            dist.destroy_process_group()
+    dist.destroy_process_group()
     return [str(future.exception(0)) for future in futures]
 
 
-@pytest.mark.parametrize("how", ["killed", "interrupted"])
-def test_every_future_ends_when_a_rank_is_lost(ranks, how):
-    errors = ranks.attempt(functools.partial(lose_a_rank, how), deadline=40)[0].value
-    assert ("rank 1" if how == "killed" else "The job ended before") in errors[0] and "None" not in errors
-    ranks.close()
+@pytest.mark.parametrize("is_first_call", [False, True])
+def test_a_killed_rank_is_named_long_before_the_timeout(ranks, is_first_call):
+    errors = ranks.attempt(lose_a_rank, is_first_call, deadline=15)[0].value
+    assert ["rank 1, which has died" in error for error in errors] == [True] * 20
+
+
+@pytest.mark.parametrize("ending", [KeyboardInterrupt(), FloatingPointError(), SystemExit(1), SystemExit(0)])
+@on_ranks(deadline=20)
+def test_only_a_rank_that_ends_well_waits_for_its_pending_calls(ending):
+    total, ends_well = ours(SumMetric), getattr(ending, "code", None) == 0
+    total.update(1)
+    assert async_compute(total).result() == 2
+    if rank() == 0:
+        time.sleep(0.6)
+        if ends_well:
+            assert async_compute(total).result() == 2
+        return
+    future = async_compute(total)
+    with mock.patch.object(background, "_GRACE_SECONDS", 0.2), contextlib.suppress(type(ending)):
+        try:
+            raise ending
+        finally:
+            dist.destroy_process_group()
+    assert future.result(0) == 2 if ends_well else "The job ended before" in str(future.exception(0))
+    for thread in worker_threads():
+        thread.join(5)
+    assert not worker_threads()
+
+
+@pytest.mark.parametrize("is_first_call", [False, True])
+@on_ranks(world=3, deadline=20)
+def test_ranks_wait_out_one_timeout_for_a_late_rank_and_stay_in_step_with_it(is_first_call):
+    total, calls = ours(SumMetric), 2 * background.MOST_PENDING
+
+    def window(step):
+        total.update(step)
+        return async_compute(total, reset=True)
+
+    assert is_first_call or window(1).result() == 3
+    metricsync.configure(timeout=0.8)
+    if rank() == 2:
+        dist.barrier()
+    futures = [window(step) for step in range(calls)]
+    assert all("rank 2" in refusal(metricsync.SyncTimeoutError, future.result) for future in futures)
+    if rank() < 2:
+        dist.barrier()
+    metricsync.configure(timeout=20)
+    dist.barrier()
+    time.sleep(0.1 * rank())
+    assert [future.result() for future in map(window, (5, 7))] == [15, 21]
+
+
+def test_a_callback_may_not_ask_again_or_wait_for_a_later_future():
+    gate, total, messages = threading.Event(), SumMetric(), []
+    total.update(1)
+
+    def ask_again(_):
+        messages.append(refusal(metricsync.StateError, async_compute, total))
+
+    first = async_compute(Computes(lambda _: gate.wait(30)))
+    later = [async_compute(total) for _ in range(background.MOST_PENDING - 1)]
+    first.add_done_callback(ask_again)
+    first.add_done_callback(lambda _: messages.append(refusal(metricsync.StateError, later[0].result)))
+    gate.set()
+    assert later[-1].result(30) == 1
+    first.add_done_callback(ask_again)  # on this thread, as the future is done
+    assert "in the training loop" in messages[0] == messages[2] and "a later async_compute" in messages[1]
+    assert async_compute(total).result() == 1
+
+
+@on_ranks()
+def test_a_wrapper_that_shows_its_childs_states_can_be_sliced():
+    sliced = metricsync.ByKey(wrappers.ClasswiseWrapper(MulticlassRecall(2, average=None), prefix="of "))
+    sliced.update("a", torch.tensor([0, rank()]), torch.tensor([0, 1]))
+    same(async_compute(sliced).result(), {"a": {"of 0": torch.tensor(1.0), "of 1": torch.tensor(0.5)}})

@@ -141,14 +141,14 @@ class Frozen:
         with torch.inference_mode(False), torch.no_grad():
             self.named = {key: self._freeze_module(module) for key, module in metrics.items()}
         self._events = [record_event(device) for device in {tensor.device for tensor in self._on_devices}]
+        self.channels = list(filter(None, self._channels.values()))
         self._copies.clear()
         self._channels.clear()
 
     @contextlib.contextmanager
     def thawed(self) -> Iterator[dict[Any, Any]]:
         """The copies by their keys, on the CPU and ready to compute."""
-        channels = filter(None, (binding.channel for binding in self._bindings))
-        first = min(channels, key=lambda channel: channel.info.ranks, default=None)
+        first = min(self.channels, key=lambda channel: channel.info.ranks, default=None)
         # A rank that failed here in silence would be one call ahead of the others from then on.
         topic = make_topic("states on the host", lambda: "a compute in the background")
         with first.before_opening(topic) if first else contextlib.nullcontext():
@@ -241,7 +241,7 @@ class Frozen:
             bound.item_copies, (self._earlier_items, self._items) = self._items, outer_items
         if isinstance(duplicate, Metric):
             sharded.try_out(duplicate)  # on the worker, that would swallow the loop's output
-            tm.prepare_copy(duplicate, CPU)
+            tm.prepare_copy(duplicate, CPU, self._copies)
             self.metrics.append(duplicate)
             if bound:
                 self._bindings.append(self._freeze_binding(bound, duplicate))

@@ -47,8 +47,9 @@ class Absence:
 
     def find_gone(self, ranks: Sequence[int]) -> list[int]:
         """On gloo, a closed connection shows any death. Elsewhere only a rank's own farewell does."""
-        if self._info.can_probe:
-            return [rank for rank in ranks if not self._info.is_connected_to(rank)]
+        closed = [rank for rank in ranks if not self._info.is_connected_to(rank)]
+        if closed or self._info.can_probe:
+            return closed
         # A farewell lists the rank's generations, so that one from an earlier life of the job is ignored.
         prefix = self._generation.prefix.encode()
         return [

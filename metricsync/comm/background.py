@@ -1,7 +1,8 @@
 """A second channel for each group, which a worker thread can use while the training goes on.
 
-It never touches the job's process group, whose order of collectives belongs to the training. Its roll calls
-have keys of their own on the store, and its collectives run on a private gloo group, built when first needed.
+It starts no collective on the job's process group, whose order of collectives belongs to the training. Its
+roll calls have keys of their own on the store, and its collectives run on a private gloo group, built when
+first needed. Until then, only the job's own connections can show that a rank has been killed.
 """
 
 from __future__ import annotations
@@ -44,6 +45,7 @@ class PrivateTransport(Transport):
     def __init__(self, job: GroupTransport) -> None:
         self.rank, self.ranks, self._default_timeout = job.rank, job.ranks, job.default_timeout()
         self.can_probe = False
+        self._job = job
         self._gloo: torch_names.Gloo | None = None
         self._work: dist.Work | None = None  # the latest
         # Those that had closed their end when this rank closed its own. The living come to confirm that.
@@ -88,7 +90,7 @@ class PrivateTransport(Transport):
 
     def is_connected_to(self, rank: int) -> bool:
         if self._gloo is None:
-            return rank not in self._lost
+            return rank not in self._lost and self._job.is_connected_to(rank)
         try:
             self._gloo.send([torch.empty(0, device=CPU)], self.ranks.index(rank), PROBE_TAG)
         except RuntimeError:
@@ -232,4 +234,6 @@ def _make_channel(group: dist.ProcessGroup) -> Channel:
         store = store.background
     name = f"{store.prefix}background {torch_names.group_name(group)}/"
     generation = Generation(store, store.root, info.rank, info.ranks, name)
-    return BackgroundChannel(info, make_roll_call(store, generation, info))
+    roll_call = make_roll_call(store, generation, info)
+    roll_call.waits_only_once = True
+    return BackgroundChannel(info, roll_call)

@@ -78,7 +78,7 @@ class Transport(Protocol):
     ranks: list[int]  # global ranks
     rank: int  # this process's position in `ranks`
     has_gloo: bool  # whether a timed wait for a collective on the CPU leaves it running
-    can_probe: bool  # whether `is_connected_to` may be called
+    can_probe: bool  # whether `is_connected_to` shows every rank that has gone
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -189,11 +189,9 @@ class GroupTransport(Transport):
 
     def is_connected_to(self, rank: int) -> bool:
         """On gloo, an empty send raises at once if the rank has gone."""
-        if not self.can_probe:
+        if not self.can_probe or (group := self._group()) is None:
             return True
-        probe = in_thread(
-            "probe", lambda: dist.isend(torch.empty(0, device=CPU), rank, self.group, PROBE_TAG)
-        )
+        probe = in_thread("probe", lambda: torch_names.send_probe(group, self.ranks.index(rank), PROBE_TAG))
         if ends_within(probe, _PROBE_SECONDS):
             return not isinstance(probe.exception(), RuntimeError)
         self.can_probe = False  # it blocks if the group connects lazily after all

@@ -33,6 +33,16 @@ class RollCall:
         self.commits = 0  # how many calls have committed, whether or not this rank stayed to see it
         self._rank, self._host = rank, host
         self._next_round = 0
+        # For calls that queue up. After one has timed out, the next ones fail without waiting, until the
+        # missing ranks have come to that one. Each still takes a round, so that those ranks fail it too.
+        self.waits_only_once = False
+        self._timed_out: tuple[Round, str] | None = None  # the round, and the first line of its error
+        self._doubts_aborts = True  # whether an abort that this rank finds may be a dead job's
+        self._has_left = False
+
+    def leave(self) -> None:
+        """From any thread: end the present wait and all later ones, and tell the other ranks why."""
+        self._has_left = True
 
     def call(self, topic: Topic, record: bytes, timeout: Callable[[], float]) -> Verdict:
         """Post a record, and return the verdict of the round in which every rank did."""
@@ -50,7 +60,7 @@ class RollCall:
         with naming_lost_store(wait.topic.label):
             if not generation.prefix:
                 generation.take_seat()
-                self._next_round = 0
+                self._next_round, self._timed_out, self._doubts_aborts = 0, None, True
         round_ = self._new_round()
         verdict = self._take_part(wait, PROTOCOL.encode(), round_)
         if verdict.abort is None:
@@ -64,14 +74,18 @@ class RollCall:
         elif self._was_replaced(wait, verdict, came_late=round_.position > verdict.arrived):
             generation.prefix = ""
         else:
+            if self.waits_only_once and _is_involved(verdict, wait.topic):
+                self._doubts_aborts = False
             _raise_if_involved(verdict, wait.topic)
 
     def _was_replaced(self, wait: Wait, verdict: Verdict, came_late: bool) -> bool:
         """An abort from before this rank came may be a dead job's, which a live rank will replace."""
-        in_doubt = came_late and _is_involved(verdict, wait.topic)
+        in_doubt = came_late and self._doubts_aborts and _is_involved(verdict, wait.topic)
         with contextlib.suppress(RuntimeError):  # the host gave up and left, so the abort was real
             while not self.generation.was_replaced():
-                if not in_doubt or wait.has_expired() or self.absence.find_gone(self.absence.others):
+                if not in_doubt or self._has_left:
+                    return False
+                if wait.has_expired() or self.absence.find_gone(self.absence.others):
                     return False
                 self.store.sleep(self._handshake_tick())
             return True
@@ -84,7 +98,10 @@ class RollCall:
     def _take_part(self, wait: Wait, record: bytes, round_: Round | None = None) -> Verdict:
         round_ = round_ or self._new_round()
         try:
-            round_.append(ARRIVAL, wait.topic.tag, record)
+            if reason := self._reason_not_to_wait():
+                round_.abort(wait.topic.tag, reason)
+            else:
+                round_.append(ARRIVAL, wait.topic.tag, record)
             round_.count_in()
             self.store.delete_garbage(keep=_SPARE_KEYS if round_.verdict else 0)
             return self._await_verdict(round_, wait)
@@ -110,7 +127,24 @@ class RollCall:
     def _reason_to_abort(self, round_: Round, wait: Wait) -> str | None:
         if not self.generation.is_trusted and self.generation.was_replaced():
             return ""
-        return wait.reason_to_give_up(round_)
+        if self._has_left:
+            rank = self.absence.ranks[self._rank]
+            return f"Rank {rank} left the job while it waited to sync {wait.topic.label()}. Look in its log."
+        if (reason := wait.reason_to_give_up(round_)) and self.waits_only_once:
+            self._timed_out = round_, reason.partition("\n")[0]
+        return reason
+
+    def _reason_not_to_wait(self) -> str | None:
+        if self._timed_out is None:
+            return None
+        round_, headline = self._timed_out
+        if round_.lacks_a_rank():
+            return (
+                "Did not wait, because a rank has yet to make an earlier call. Make the same calls on every "
+                f"rank. That call failed with: {headline}"
+            )
+        self._timed_out = None
+        return None
 
     def _reason_for_leaving(self, topic: Topic, error: BaseException) -> str:
         if not self.generation.is_trusted:  # no record has been posted yet, so the others lose nothing

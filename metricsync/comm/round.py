@@ -47,6 +47,11 @@ class Round:
         self.append(ABORT, tag, reason.encode(errors="backslashreplace"))
         self.read_log()
 
+    def lacks_a_rank(self) -> bool:
+        """Whether a rank has yet to come to this round. Once all have come and left, the count is deleted."""
+        arrived = self._store.read(self.prefix + "arrived")
+        return arrived is not None and int(arrived) < self._world
+
     def wait(self, seconds: float) -> None:
         """Wait that long at most for another rank to publish the verdict."""
         key = self.prefix + "verdict"

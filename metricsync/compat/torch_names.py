@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Protocol, cast
@@ -71,11 +72,24 @@ def group_timeout(group: dist.ProcessGroup, device_type: str) -> float:
     return float(options._timeout.total_seconds())
 
 
+_probes_sent: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+
+def send_probe(group: Any, member: int, tag: int) -> None:
+    """Send an empty message on a gloo group, which raises RuntimeError if the connection is closed.
+
+    Unlike `dist.isend`, this works while `destroy_process_group` is running. gloo counts the message among
+    the group's collectives, so the counts below take it off again.
+    """
+    group.send([torch.empty(0, device="cpu")], member, tag)
+    _probes_sent[group] = _probes_sent.get(group, 0) + 1
+
+
 def collectives_started(group: Any = None) -> int:
     """How many collectives this rank has started on the group."""
     group = group or dist.group.WORLD
     require(group, ["_get_sequence_number_for_group"], "torch")
-    return int(group._get_sequence_number_for_group())
+    return int(group._get_sequence_number_for_group()) - _probes_sent.get(group, 0)
 
 
 def collectives_on_all_groups() -> int:
@@ -84,9 +98,10 @@ def collectives_on_all_groups() -> int:
     for group in list(dist.distributed_c10d._world.pg_map):
         # A group reports only its default backend's count, and one that is written in Python has no backends.
         backends: list[object] = [group._get_backend(device) for device in group._device_types]
-        for counter in backends or [group]:
+        for counter in set(backends) or [group]:  # one backend may serve two devices
             with contextlib.suppress(RuntimeError):
                 total += collectives_started(counter)
+        total -= _probes_sent.get(group, 0) if backends else 0
     return total
 
 

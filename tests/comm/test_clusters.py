@@ -40,10 +40,10 @@ def wait_on_lazy_groups(stays_set):
     if not stays_set:
         del os.environ["TORCH_GLOO_LAZY_INIT"]
     metricsync.configure(timeout=0.3)
-    with mock.patch.object(dist, "isend", wraps=dist.isend) as isend:
+    with mock.patch.object(torch_names, "send_probe", wraps=torch_names.send_probe) as probe:
         message = refusal(SyncTimeoutError, metricsync.all_gather, None, groups[rank()])
     dist.barrier()
-    assert "Gave up after 0.3 s" in message and isend.called != stays_set
+    assert "Gave up after 0.3 s" in message and probe.called != stays_set
 
 
 @pytest.mark.parametrize("stays_set", [True, False])

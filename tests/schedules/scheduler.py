@@ -114,7 +114,7 @@ class Rank:
         generation = Generation(store, store.root, rank, self.ranks, "background/" if owner else "")
         roll_call = TimedRollCall(store, generation, Absence(store, generation, self), rank, world.host)
         self.channel = channel._channels[self] = channel.Channel(self, roll_call)
-        self.channel.in_background = owner is not None
+        self.channel.in_background = roll_call.waits_only_once = owner is not None
 
     def sleep(self, seconds, key=None):
         if self.world.stopping:  # a killed process runs no handler
@@ -139,7 +139,7 @@ class Rank:
     def wait_for_room(self):
         pass
 
-    def submit(self, call, channel):
+    def submit(self, call, channels):
         self.calls.append([call])
 
     def is_connected_to(self, rank):

@@ -128,10 +128,14 @@ def assign(metric: Metric, values: dict[str, Any]) -> None:
             setattr(metric, name, value)
 
 
-def prepare_copy(copy: Metric, device: torch.device) -> None:
-    """Cut a shallow copy loose from its original's declarations, to compute afresh on this device."""
+def prepare_copy(copy: Metric, device: torch.device, copies: dict[int, Any]) -> None:
+    """Cut a shallow copy loose from its original's declarations, to compute afresh on this device.
+
+    ClasswiseWrapper shares its child's declarations. Their copies share them too, through `copies`.
+    """
     attributes = vars(copy)
-    attributes.update(_defaults=dict(attributes["_defaults"]), _reductions=dict(attributes["_reductions"]))
+    for name in ("_defaults", "_reductions"):
+        attributes[name] = copies.setdefault(id(attributes[name]), dict(attributes[name]))
     attributes.update(_computed=None, _forward_cache=None, _device=device, compute_with_cache=False)
 
 
