@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from metricsync.compat import require
-from metricsync.compat.python_names import copy_with
+from metricsync.compat.python_names import copy_with, replaced
 
 Trainer: TypeAlias = Any  # of either package
 
@@ -60,6 +60,11 @@ class LogOptions(NamedTuple):
 
 
 _METADATA_FIELDS = LogOptions._fields[:-2]
+_EVALUATION_STEP_HOOKS = {
+    hook.format(stage)
+    for stage in ("validation", "test")
+    for hook in ("{}_step", "on_{}_batch_start", "on_{}_batch_end")
+}
 
 
 def _package(trainer: Trainer) -> str:
@@ -104,6 +109,18 @@ def logger_connector(trainer: Trainer) -> object:
     return trainer._logger_connector
 
 
+def user_callbacks(trainer: Trainer) -> list[object]:
+    """Those that may keep something from a step: all but progress bars, Lightning's own, and ours."""
+    bar = _imported(trainer, "callbacks", "ProgressBar")
+    return [
+        callback
+        for callback in trainer.callbacks
+        if not isinstance(callback, bar)
+        and not any(base.__module__.startswith("metricsync.") for base in type(callback).__mro__)
+        and type(callback).__module__.partition(".")[0] not in _PACKAGES
+    ]
+
+
 def as_tensors(trainer: Trainer, data: object) -> object:
     """The first half of `LightningModule.all_gather`: numbers and arrays become tensors on its device."""
     return _imported(trainer, "core.module", "convert_to_tensors")(data, trainer.lightning_module.device)
@@ -136,6 +153,18 @@ class Results:
     def is_synced_tensor(self, key: str) -> bool:
         entry = self.raw[key]
         return bool(entry.is_tensor and entry.meta.sync.should and not entry.meta.sync.rank_zero_only)
+
+    def is_synced_unasked(self, key: str) -> bool:
+        """Whether this is a mean, minimum or maximum that evaluation steps log for the epoch.
+
+        Those are synced without `sync_dist=True`, since that leaves a value that is already global as it is.
+        A sum would be multiplied.
+        """
+        entry = self.raw[key]
+        meta = entry.meta
+        if not entry.is_tensor or meta.sync.should or meta.sync.rank_zero_only or meta.is_sum_reduction:
+            return False
+        return meta.on_epoch and meta.fx.partition(".")[0] in _EVALUATION_STEP_HOOKS
 
     def is_logged_on_step(self, key: str) -> bool:
         return bool(self.raw[key].meta.on_step)
@@ -172,7 +201,7 @@ class Results:
                 continue
             if self.is_synced_tensor(key):
                 found[key] = self.group(key)
-            elif not entry.is_tensor and entry.value.sync_on_compute:
+            elif self.is_synced_unasked(key) or (not entry.is_tensor and entry.value.sync_on_compute):
                 found[key] = None
         return found
 
@@ -196,15 +225,20 @@ class Results:
 
     def set_epoch_value(self, key: str, options: LogOptions, value: float | Metric) -> None:
         """Give the key its final value, so that reading it needs no other rank."""
-        if (entry := self._synced_entry(key, options, value, None)) is not None:
+        entry = self._entry(key, options, value, None)
+        is_shared = self.is_synced_tensor(key) or self.is_synced_unasked(key) or not entry.is_tensor
+        if is_shared and not entry.meta.sync.rank_zero_only:
+            entry.has_reset = False
             entry._computed = value.compute() if isinstance(value, Metric) else entry.value.new_tensor(value)
 
     def set_step_value(self, key: str, options: LogOptions, value: float, group: object) -> None:
-        if (entry := self._synced_entry(key, options, value, group)) is not None:
+        entry = self._entry(key, options, value, group)
+        if self.is_synced_tensor(key):
+            entry.has_reset = False
             entry._forward_cache = entry.value.new_tensor(value)
 
-    def _synced_entry(self, key: str, options: LogOptions, value: float | Metric, group: object) -> Any:
-        """The key's entry, which is made if only other ranks logged it. None if this rank keeps it local."""
+    def _entry(self, key: str, options: LogOptions, value: float | Metric, group: object) -> Any:
+        """The key's entry, which is made if only other ranks logged it."""
         if key not in self.raw:
             # Equal to what `log` would build, which refuses a key that comes again with other options.
             trainer, fields = self._trainer, {name: getattr(options, name) for name in _METADATA_FIELDS}
@@ -216,11 +250,7 @@ class Results:
             self.raw[key] = entry.to(trainer.strategy.root_device)
             if isinstance(value, Metric):
                 entry.value = value
-        entry = self.raw[key]
-        if entry.meta.sync.rank_zero_only or (entry.is_tensor and not entry.meta.sync.should):
-            return None
-        entry.has_reset = False
-        return entry
+        return self.raw[key]
 
 
 class _Loop:
@@ -268,6 +298,8 @@ class EvaluationLoop(_Loop):
             "test": trainer.test_loop,
         }
         super().__init__(loops[stage], STEP, STORE_OUTPUTS, END_PASS, "_max_batches", "_results")
+        _require(trainer, self.raw, "_seen_batches_per_dataloader")
+        _require(trainer, trainer._logger_connector, "update_eval_step_metrics")
         self.name = "test" if stage == "test" else "validation"  # as in the names of its hooks
 
     @property
@@ -290,6 +322,17 @@ class EvaluationLoop(_Loop):
 
     def takes_iterator(self) -> bool:
         return self._takes_iterator(f"{self.name}_step")
+
+    @contextlib.contextmanager
+    def step_not_recorded(self) -> Iterator[None]:
+        """A step in the block writes nothing to the loggers, and the loop does not count it."""
+        progress, seen = self.raw.batch_progress.state_dict(), self.raw._seen_batches_per_dataloader.copy()
+        with (
+            replaced(self._trainer._logger_connector, update_eval_step_metrics=lambda step: None),
+            replaced(self.raw, _seen_batches_per_dataloader=seen),
+        ):
+            yield
+        self.raw.batch_progress.load_state_dict(progress)
 
     def mark_last_step(self) -> None:
         self.raw.batch_progress.is_last_batch = True

@@ -12,3 +12,4 @@ from metricsync.data.lockstep import Epoch, count_padding, lockstep
 from metricsync.data.predictions import predict
 from metricsync.data.readers import Step
 from metricsync.data.sampler import ShardSampler
+from metricsync.data.samples import random_states_kept

@@ -44,7 +44,6 @@ class ShardSummary(NamedTuple):
     length: int
     order: bytes  # a digest of the keys in their order
     content: int  # a digest of the keys in any order
-    batching: bytes  # a digest of the batches' sizes
     place: ShardPlace | None = None
     with_replacement: bool = False
     turn: int | None = None  # which share this rank gets, if Accelerate shares out these keys
@@ -55,7 +54,7 @@ class ShardSummary(NamedTuple):
         # A sum ignores the order. The codes are scrambled first, or 0 + 3 would pass for 1 + 2.
         mixed = keys.codes.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(1)
         content = int(((mixed ^ mixed >> np.uint64(29)) * mixed).sum())
-        return cls(sampler, dataset, len(keys), digest(keys.codes.data), content, digest(keys.ends.data))
+        return cls(sampler, dataset, len(keys), digest(keys.codes.data), content)
 
 
 @record
@@ -68,6 +67,18 @@ class ShardKeys(NamedTuple):
 
 
 @record
+class Surplus(NamedTuple):
+    """One choice of the occurrences to leave out, so that each sample counts once."""
+
+    positions: dict[int, Integers]  # by rank
+    batches: list[tuple[int, int, int]]  # that hold them, on any rank: step, size, and rows to leave out
+
+    @property
+    def leaves_one_row(self) -> bool:
+        return any(size - rows == 1 for _, size, rows in self.batches)
+
+
+@record
 class Coverage(NamedTuple):
     """The verdict, which is the same on every rank."""
 
@@ -77,6 +88,8 @@ class Coverage(NamedTuple):
     complete: bool = False  # every sample is read, and as often as any other
     unsharded: bool = False  # every rank has the same keys, which Accelerate or a wrapper may share out
     refusal: str | None = None
+    repeats: Surplus | None = None  # the padding again, with its batches
+    originals: Surplus | None = None  # the first occurrences of the same samples
 
 
 def judge_prepared(summaries: Mapping[int, ShardSummary], dispatched: bool) -> Coverage | None:
@@ -110,13 +123,30 @@ def judge(
         alike = {(datasets[rank], one.order, one.place) for rank, one in summaries.items()}
         unsharded = len(alike) == 1 and not any(one.place for one in summaries.values())
         return Coverage({}, datasets, unsharded=unsharded, refusal=refusal)
-    padding = dict(zip(ranks, count.surplus)) if count.is_padding else {}
+    repeats = originals = None
+    if count.is_padding:
+        repeats = _locate_surplus(dict(zip(ranks, count.surplus)), readers, keys)
+        originals = _locate_surplus(dict(zip(ranks, count.originals)), readers, keys)
     return Coverage(
-        {rank: padding[first] for rank, first in readers.items() if len(padding.get(first, ()))},
+        repeats.positions if repeats else {},
         datasets,
         [rank for rank, first in readers.items() if first != rank],
         count.is_complete and (count.is_padding or not count.has_surplus),
+        repeats=repeats,
+        originals=originals,
     )
+
+
+def _locate_surplus(
+    by_shard: dict[int, Integers], readers: dict[int, int], keys: Mapping[int, ShardKeys]
+) -> Surplus:
+    positions = {rank: by_shard[first] for rank, first in readers.items() if len(by_shard[first])}
+    batches: set[tuple[int, int, int]] = set()
+    for rank, own in positions.items():
+        ends = keys[rank].ends
+        steps, rows = np.unique(np.searchsorted(ends, own, side="right"), return_counts=True)
+        batches.update(zip(steps.tolist(), np.diff(ends, prepend=0)[steps].tolist(), rows.tolist()))
+    return Surplus(positions, sorted(batches))
 
 
 def _number_datasets(summaries: Mapping[int, ShardSummary]) -> dict[int, int]:
@@ -181,12 +211,13 @@ class _Count:
             is_tiny = self.overlaps and all(len(one.ends) < 2 for one in keys)
             wanted = 1 if is_tiny else int(counts.min(where=counts > 0, initial=self.total))
         counts -= wanted
-        self.surplus = self._latest_occurrences(repeated, excess=counts)
+        self.surplus = self._occurrences(repeated, excess=counts, direction=-1)
         self.has_surplus = any(map(len, self.surplus))
         self.equal_lengths = len(set(map(len, self._samples))) == 1
         may_pad = len(keys) > 1 and self.has_surplus
         at_random = any(one.with_replacement for one in summaries)
         self.is_padding = may_pad and (self.follows_source or (not at_random and self._evens_out()))
+        self.originals = self._occurrences(repeated, excess=counts, direction=1) if self.is_padding else []
 
     def _choose_codes(self) -> list[Integers]:
         """Padding may travel with another option than its original, as in `(resolution, index)`."""
@@ -198,12 +229,15 @@ class _Count:
                 return indices
         return [one.codes for one in self._keys]
 
-    def _latest_occurrences(self, found: list[Integers], excess: Integers) -> list[Integers]:
-        """For each shard, the positions to give up so that each sample loses its excess, from the end."""
+    def _occurrences(self, found: list[Integers], excess: Integers, direction: int) -> list[Integers]:
+        """For each shard, the positions to give up so that each sample loses its excess.
+
+        They are taken from the start if `direction` is 1, and from the end if it is -1.
+        """
         found = [own[excess[samples[own]] > 0] for samples, own in zip(self._samples, found)]
         sample = np.concatenate([samples[own] for samples, own in zip(self._samples, found)])
         position, shard = np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
-        order = np.lexsort((-shard, -position, sample))
+        order = np.lexsort((direction * shard, direction * position, sample))
         sample, position, shard = sample[order], position[order], shard[order]
         spare = np.arange(len(sample)) - np.searchsorted(sample, sample) < excess[sample]
         position, shard = position[spare], shard[spare]

@@ -26,6 +26,7 @@ class Piece(NamedTuple):
     step: int  # the sampler's step on this rank
     positions: Sequence[int]  # in the epoch's keys
     real: bool = True
+    is_short: bool = False  # it is taken in addition to the whole batch
 
 
 class Keys:
@@ -161,14 +162,30 @@ def trim(keys: Keys, padding: Integers) -> Iterator[Piece]:
             yield Piece(step, kept)
 
 
-def split(keys: Keys, padding: Integers, cuts: Sequence[int]) -> Iterator[Piece]:
-    """Each batch cut before the positions in `cuts`, which leave each piece all real or all padding."""
+def keep_whole(
+    keys: Keys, padding: Integers, shortened: Iterable[tuple[int, int]], has_fixed_size: bool
+) -> Iterator[Piece]:
+    """Each whole batch, which counts unless it holds padding, and then its short versions.
+
+    `shortened` has a pair `(step, rows)` if some rank's batch of that step counts only without so many rows.
+    The other ranks leave out as many, so that the shapes stay equal, and for them that piece is a filler.
+
+    With `drop_last`, a step may rely on the batch's size. Then there are no short versions, and a batch
+    counts unless it holds nothing but padding.
+    """
     spare = set(padding.tolist())
+    touched = set(np.searchsorted(keys.ends, padding, side="right").tolist())
+    rows_by_step: dict[int, list[int]] = {}
+    for step, rows in sorted(set(shortened)):
+        rows_by_step.setdefault(step, []).append(rows)
     for step, batch in enumerate(keys.batches()):
-        inside = cuts[bisect.bisect_right(cuts, batch.start) : bisect.bisect_left(cuts, batch.stop)]
-        for start, stop in itertools.pairwise([batch.start, *inside, batch.stop]):
-            if start < stop:
-                yield Piece(step, range(start, stop), start not in spare)
+        if not batch:
+            continue
+        kept = [position for position in batch if position not in spare] if step in touched else batch
+        yield Piece(step, batch, real=len(kept) > 0 if has_fixed_size else len(kept) == len(batch))
+        for rows in () if has_fixed_size else rows_by_step.get(step, ()):
+            real = len(kept) == len(batch) - rows > 0
+            yield Piece(step, kept if real else batch[: max(1, len(batch) - rows)], real, is_short=True)
 
 
 def deal(keys: Keys, dealing: Dealing) -> Iterator[Piece]:

@@ -107,8 +107,9 @@ class Epoch:
 
     Args:
         limit: Stop after so many of the loader's batches.
-        equal_shapes: If the samplers give all ranks batches of the same sizes, keep it so. Every rank then
-            cuts its batches at the same places, and padding comes in steps of its own, with `real=False`.
+        whole_batches: Give the loader's own batches, padding and all. Where a batch holds padding on any
+            rank, every rank first gets a short version of it. On a rank with padding the short step is the
+            real one, and on the others the whole one is. The caller must read the epoch to its end.
         ordered: Give each step its keys, and meet after each step, so that `fail` is heard at once.
 
     Attributes:
@@ -120,17 +121,18 @@ class Epoch:
         loader: Any,
         group: Group = None,
         limit: int | None = None,
-        equal_shapes: bool = False,
+        whole_batches: bool = False,
         ordered: bool = False,
     ) -> None:
         self._group, self._channel, self._limit, self._ordered = group, channel_for(group), limit, ordered
+        self._whole_batches = whole_batches
         inner = loaders.inner_loader(loader)
         self.dataset = getattr(inner, "dataset", None)
         self._digests: set[bytes] = set()
 
         # The reader is made inside the meeting, so that one rank's refusal reaches all of them.
         def open_loader() -> _Opening:
-            self._reader = make_reader(loader, group, equal_shapes, ordered)
+            self._reader = make_reader(loader, group, whole_batches, ordered, limit)
             return _Opening(len(self._reader.plans), loader_names.saved_at_end(inner))
 
         openings = share(self._channel, "lockstep's loaders", open_loader)
@@ -161,12 +163,16 @@ class Epoch:
 
     def _take_steps(self) -> Iterator[Step]:
         reader = self._reader
-        last_promised = 0 if self._ordered else (self.length or 0) - 1
-        # Under a limit, only the split steps make the length greater.
+        # The ranks meet before the last step, since a loop may stop at the length. With whole batches they
+        # meet only after it: each rank's own last step may hold a collective, though the shards are uneven.
+        last_promised = 0 if self._ordered else (self.length or 0) - (not self._whole_batches)
+        # Under a limit, only the short steps make the length greater.
         most = None if self._limit is None else max(self._limit, self.length or 0)
         for taken in itertools.count(1) if self._has_steps and most != 0 else ():
-            yield reader.current or Step(samples.copy_batch(self._spare[0], self.dataset), real=False)
+            yield reader.current or self._make_filler()
             if taken == most:
+                if self._whole_batches:
+                    share(self._channel, "lockstep's next batch", self._describe_progress)
                 return
             had_failed = reader.error is not None
             reader.advance()
@@ -181,6 +187,9 @@ class Epoch:
                     "batches from here on, and every rank raises the error on the last step.",
                     stacklevel=2,
                 )
+
+    def _make_filler(self) -> Step:
+        return Step(samples.copy_batch(self._spare[0], self.dataset), real=False, is_past_the_end=True)
 
     def _describe_first_step(self) -> _FirstStep:
         reader, progress = self._reader, self._describe_progress()

@@ -24,11 +24,12 @@ from metricsync.compat import lightning_names, loader_names
 from metricsync.compat.python_names import replaced
 from metricsync.data import coverage, loaders, samples
 from metricsync.data.coverage import NO_PADDING, Coverage, ShardKeys, ShardPlace, ShardSummary
-from metricsync.data.keys import Keys, Piece, deal, indices_in, split, trim
+from metricsync.data.keys import Keys, Piece, deal, indices_in, keep_whole, trim
 from metricsync.errors import MismatchError
 from metricsync.gather import all_gather
 from metricsync.matching import share
 
+_Cut = Callable[[], Iterator[Piece]]
 _MOST_REPEATS = 32  # of the data set, after which a sampler without a length is taken to be endless
 _fingerprints: weakref.WeakKeyDictionary[Any, samples.Fingerprint] = weakref.WeakKeyDictionary()
 
@@ -62,11 +63,13 @@ def compare(
 class Plan:
     """The batches that one loader is to read in one epoch."""
 
-    def __init__(self, loader: Any, group: Group, equal_shapes: bool = False) -> None:
+    def __init__(
+        self, loader: Any, group: Group, whole_batches: bool = False, limit: int | None = None
+    ) -> None:
         self.loader: DataLoader[Any] = loaders.inner_loader(loader)
         self._is_prepared = accelerate.is_prepared(loaders.without_bars(loader))
         self.is_dispatched = accelerate.is_dispatcher(loaders.without_bars(loader))
-        self._group, self._equal_shapes = group, equal_shapes
+        self._group, self._whole_batches, self._limit = group, whole_batches, limit
         self._attribute = loaders.sampler_attribute(self.loader)
         sampler = getattr(self.loader, self._attribute)
         self.sampler: Any = sampler.original if isinstance(sampler, _StandIn) else sampler
@@ -86,7 +89,7 @@ class Plan:
         self.keys = self._whole = Keys([], batched=True)  # what is left of the epoch, and all of it
         self.source_codes: coverage.Integers | None = None
         self.coverage = Coverage({}, {})
-        self._cut: Callable[[], Iterator[Piece]] | None = None
+        self._cut: _Cut | None = None
 
     @property
     def is_made(self) -> bool:
@@ -105,7 +108,7 @@ class Plan:
     def pieces(self) -> Iterator[Piece]:
         skipped = self._skipped_steps
         every = self._cut() if self._cut else ()
-        return (Piece(one.step - skipped, one.positions, one.real) for one in every if one.step >= skipped)
+        return (one._replace(step=one.step - skipped) for one in every if one.step >= skipped)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -201,13 +204,8 @@ class Plan:
         padding = padding[padding >= 0]
         if self.dealing and (self.coverage.unsharded or len(summaries) == 1):
             self._cut = functools.partial(deal, self.keys, self.dealing)
-        elif self._equal_shapes and len({one.batching for one in summaries.values()}) == 1:
-            cuts = {
-                position - resumed
-                for own in (set(positions.tolist()) for positions in self.coverage.padding.values())
-                for position in own ^ {position + 1 for position in own}
-            }
-            self._cut = functools.partial(split, self.keys, padding, sorted(cuts))
+        elif self._whole_batches and self.coverage.repeats and self.coverage.originals:
+            self._cut = self._keep_batches_whole(self.coverage.repeats, self.coverage.originals)
         else:
             self._cut = functools.partial(trim, self.keys, padding)
         is_trailing = not len(padding) or padding[0] + len(padding) == len(self.keys)
@@ -216,6 +214,21 @@ class Plan:
                 f"{self._name()} resumes in an order that it does not repeat, so its padding cannot be "
                 "found. Make its order depend on a seed and the epoch alone, or use metricsync.ShardSampler."
             )
+
+    def _keep_batches_whole(self, repeats: coverage.Surplus, originals: coverage.Surplus) -> _Cut:
+        """Choose which occurrence of each repeated sample to leave out, and make a short step without it.
+
+        That is the repeat, unless a short step of one row can be avoided: it breaks `squeeze` and a spread.
+        """
+        reaches_repeats = self._limit is None or all(step < self._limit for step, _, _ in repeats.batches)
+        avoids_one_row = repeats.leaves_one_row and not originals.leaves_one_row
+        has_fixed_size = bool(getattr(self.loader.batch_sampler, "drop_last", False))
+        chosen = originals if avoids_one_row and reaches_repeats and not has_fixed_size else repeats
+        padding = chosen.positions.get(own_rank(), NO_PADDING) - (len(self._whole) - len(self.keys))
+        shortened = [
+            (step - self.batches_resumed, rows) for step, size, rows in chosen.batches if rows < size
+        ]
+        return functools.partial(keep_whole, self.keys, padding[padding >= 0], shortened, has_fixed_size)
 
     def _name(self) -> str:
         return type(loaders.sampler_stack(self._own_sampler)[-1]).__name__

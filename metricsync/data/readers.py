@@ -34,9 +34,14 @@ class Step(NamedTuple):
     # Where the batch's rows belong among all the rows: one key for each sample, or one for the whole batch.
     keys: Sequence[Any] = (0,)
     has_key_for_each_sample: bool = False
+    # A plain loop over this rank's loader takes neither of these steps.
+    is_short: bool = False  # the next batch, without the rows that pad it on some rank
+    is_past_the_end: bool = False  # a filler on a rank that has run out of data
 
 
-def make_reader(loader: Any, group: Group, equal_shapes: bool = False, ordered: bool = False) -> Reader:
+def make_reader(
+    loader: Any, group: Group, whole_batches: bool = False, ordered: bool = False, limit: int | None = None
+) -> Reader:
     outer, inner = loaders.without_bars(loader), loaders.inner_loader(loader)
     if accelerate.is_dispatcher(outer):
         return _DispatchReader(loader, group, ordered)
@@ -44,7 +49,7 @@ def make_reader(loader: Any, group: Group, equal_shapes: bool = False, ordered: 
         return _WrapperReader(loader, group, ordered, holder=loader)
     if not loaders.is_stream(loader):
         if loader_names.iterates_as_usual(inner):
-            return _KeyedReader(loader, group, ordered, equal_shapes)
+            return _KeyedReader(loader, group, ordered, whole_batches, limit)
         return _WrapperReader(loader, group, ordered, holder=loader)
     if accelerate.is_prepared(outer) or accelerate.is_stream_shard(inner.dataset):
         return _PreparedStreamReader(loader, group, ordered)
@@ -124,7 +129,7 @@ class Reader(abc.ABC):
                     "itself."
                 )
             keys = plan.keys.plain(piece.positions) if self._ordered else ()
-            yield Step(batch, piece.real, keys, not plan.keys.is_bare())
+            yield Step(batch, piece.real, keys, not plan.keys.is_bare(), piece.is_short)
 
     def _require_order(self, plan: Plan) -> None:
         if self._ordered and plan.loader.num_workers and not getattr(plan.loader, "in_order", True):
@@ -139,10 +144,12 @@ class _KeyedReader(Reader):
     By then Accelerate or Fabric has set the epoch, and torch has drawn what it draws in a plain loop.
     """
 
-    def __init__(self, loader: Any, group: Group, ordered: bool, equal_shapes: bool) -> None:
+    def __init__(
+        self, loader: Any, group: Group, ordered: bool, whole_batches: bool, limit: int | None
+    ) -> None:
         super().__init__(loader, group, ordered)
         in_order = getattr(loaders.inner_loader(loader), "in_order", True)
-        self._plan, self._resumed = Plan(loader, group, equal_shapes and in_order), 0
+        self._plan, self._resumed = Plan(loader, group, whole_batches and in_order, limit), 0
         self.plans = [self._plan]
         self._require_order(self._plan)
 
@@ -175,7 +182,15 @@ class _KeyedReader(Reader):
 
     def _read(self) -> Iterator[Step]:
         self._resumed = loader_names.prepare_to_resume(self._plan.loader)
-        yield from self._pair(self._plan, self._batches(), self._pieces())
+        steps = self._pair(self._plan, self._batches(), self._pieces())
+        by_batch = itertools.groupby(self._pieces(), lambda piece: piece.step)
+        for whole in steps:
+            # Short versions are read after their batch, so that its random draws are those of a plain loop.
+            if count := sum(piece.is_short for piece in next(by_batch)[1]):
+                with samples.random_states_kept():
+                    short = list(itertools.islice(steps, count))
+                yield from short
+            yield whole
 
 
 class _WrapperReader(Reader):

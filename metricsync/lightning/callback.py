@@ -20,7 +20,7 @@ from metricsync.compat.torchmetrics_names import after_construction
 from metricsync.lightning.checkpoints import SavedStates, restore_persistent_states
 from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, give_group
 from metricsync.lightning.epoch_values import settle
-from metricsync.lightning.evaluation_loop import EvaluationSync
+from metricsync.lightning.evaluation import EvaluationSync
 from metricsync.lightning.gathering import route_all_gather
 from metricsync.lightning.shadows import Shadows
 from metricsync.lightning.step_values import StepValues
@@ -65,7 +65,12 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
 
     @property
     def in_filler_step(self) -> bool:
-        """Whether the running step's samples do not count, so that your own lists should leave them out."""
+        """Whether the running step's samples do not count, so that your own lists should leave them out.
+
+        A program that reads this looks after its own state, so the callback stops undoing its extra steps.
+        """
+        if self._evaluation is not None:
+            self._evaluation.user_skips_fillers = True
         return is_uncounted()
 
     def setup(self, trainer: Trainer, pl_module: nn.Module, stage: str) -> None:

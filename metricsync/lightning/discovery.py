@@ -62,9 +62,3 @@ def bind_new_metrics(trainer: Trainer) -> None:
     if (group := data_parallel_group(trainer)) is not None or _groups_given:
         for bound in live_bound_metrics():  # those out of the search's sight too
             give_group(group, bound.metric)
-
-
-def unbound_metrics(trainer: Trainer) -> list[Metric]:
-    """Those that have a `dist_sync_fn` of their own."""
-    modules = (one.module for one in find_metrics(holders_of(trainer)))
-    return [module for module in modules if isinstance(module, Metric) and not bound_of(module)]

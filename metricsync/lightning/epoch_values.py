@@ -53,7 +53,7 @@ def refuse_synced_values(trainer: Trainer, absent: list[int]) -> None:
     results, common_groups = Results(trainer), (None, data_parallel_group(trainer))
     for key, group in results.synced_for_the_epoch().items():
         options = results.options(key)
-        needs_all = group is None
+        needs_all = group is None and options.sync_dist
         if not options.is_tensor:
             members = metrics_computed_with(results.metric(key, options))
             needs_all = any(one.would_sync() and one.metric.process_group in common_groups for one in members)

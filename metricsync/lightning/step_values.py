@@ -10,8 +10,9 @@ them. The earliest then goes on with its result, and the others meet again until
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from metricsync.adapter import is_uncounted
 from metricsync.comm import channel_for
 from metricsync.compat import lightning_names as names
 from metricsync.compat.lightning_names import LogOptions, Results, Trainer
+from metricsync.compat.python_names import replaced
 from metricsync.lightning.discovery import data_parallel_group
 from metricsync.lightning.epoch_values import absence_error, merge, require_same_kind
 from metricsync.lightning.shadows import Shadows
@@ -53,6 +55,8 @@ class StepValues:
         self._common = _GroupValues(self._results, name, None, data_parallel_group(trainer))
         self._by_group = {None: self._common}  # by `sync_dist_group`
         self.absent: list[int] = []  # ranks on which Lightning skips the loop, so that they will not come
+        self._is_short_step = False
+        self._counts_locally: Callable[[], bool] = lambda: True
 
     def attach(self, shadows: Shadows) -> None:
         trainer, results = self._trainer, self._results.raw
@@ -64,6 +68,12 @@ class StepValues:
         for point, callback in enumerate(trainer.callbacks, start=1):
             shadows.before(callback, f"on_{self._name}_batch_end", self._reach, point)
         shadows.before(names.logger_connector(trainer), names.BATCH_END, self._end_step)
+
+    @contextlib.contextmanager
+    def unusual_step(self, is_short: bool, counts_locally: Callable[[], bool]) -> Iterator[None]:
+        """For a filler or a short step. `counts_locally` says whether values that are not synced count."""
+        with replaced(self, _is_short_step=is_short, _counts_locally=counts_locally):
+            yield
 
     def finish(self) -> None:
         """Every rank calls this after a loader's last step, and serves those that have steps left."""
@@ -84,8 +94,10 @@ class StepValues:
             add_value(key, value, size)
             return
         is_synced = results.is_synced_tensor(key)
-        # A local value on a rank with nothing but fillers keeps the first, or a monitor would miss its key.
-        is_left_out = is_uncounted() and (is_synced or results.has_data(key))
+        if is_synced or results.is_synced_unasked(key):
+            is_left_out = is_uncounted()
+        else:  # a rank with nothing but fillers keeps the first, or a monitor would miss its key
+            is_left_out = not self._counts_locally() and (self._is_short_step or results.has_data(key))
         if is_left_out and not results.has_data(key):
             results.hide(key)
         if is_synced and results.is_logged_on_step(key):
@@ -119,8 +131,9 @@ class StepValues:
         if Results(self._trainer).raw is self._results.raw:  # the loops have one logger connector
             self._reach(_STEP_END)
             self._step, self._point = self._step + 1, -1
-            for values in self._by_group.values():
-                values.clear()
+            if not self._is_short_step:  # its values stand in for those of the filler that follows
+                for values in self._by_group.values():
+                    values.clear()
 
     def _read(self, read: Callable[[bool], object], on_step: bool) -> object:
         for values in self._in_order():

@@ -338,15 +338,24 @@ def test_known_lengths_need_no_exchange_for_each_step():
 
 
 @on_ranks(world=3)
-def test_equal_shapes_keep_every_key_and_split_off_the_padding():
-    loader = DataLoader(DATA, 3, sampler=DistributedSampler(DATA))
-    for limit, sizes in ((None, [3, 1, 1]), (2, [3, 1, 1]), (1, [3]), (0, [])):
-        epoch = Epoch(loader, limit=limit, equal_shapes=True)
-        steps = list(epoch)
+def test_a_padded_batch_is_whole_and_follows_a_short_version_of_itself():
+    for size, batch_size, limit, sizes in (
+        (16, 3, None, [3, 2, 3]),
+        (13, 3, None, [2, 3, 2]),  # the first occurrences are left out, or a step would have one row
+        (13, 3, 2, [2, 3, 2]),
+        (13, 3, 1, [3]),  # the repeats are never reached
+        (13, 4, None, [4, 1]),
+        (13, 3, 0, []),
+    ):
+        loader = DataLoader(range(size), batch_size, sampler=DistributedSampler(range(size)))
+        epoch = Epoch(loader, limit=limit, whole_batches=True)
+        steps, plain = list(epoch), [batch.tolist() for batch in loader][:limit]
         assert [len(step.batch) for step in steps] == sizes and epoch.length == len(sizes)
-        assert [int(row) for step in steps for row in step.batch] == list(loader.sampler)[: sum(sizes)]
-        assert [step.real for step in steps] == [True, True, rank() == 0][: len(sizes)]
-        assert count_padding(loader, limit=limit) == 2 * (len(sizes) == 3)
+        assert [step.batch.tolist() for step in steps if not step.is_short] == plain
+        counted = metricsync.all_gather([int(row) for step in steps if step.real for row in step.batch])
+        seen = {row for own in metricsync.all_gather(plain) for batch in own for row in batch}
+        assert sorted(row for own in counted for row in own) == sorted(seen)
+        assert count_padding(loader, limit=limit) == 2 * (len(sizes) > 1)
     assert count_padding(DataLoader(DATA)) == count_padding(DataLoader(Stream(DATA))) == 0
 
 

@@ -140,9 +140,8 @@ def test_the_module_sees_stocks_samples_in_equal_shapes_and_counts_each_once():
         trainer_with(limit_val_batches=limit).validate(model, DataLoader(data, batch_size), verbose=False)
         seen = None if limit == 1.0 else limit * batch_size
         on_stock = data[list(DistributedSampler(data, shuffle=False))[:seen]]
-        assert [row for batch in model.batches for row in batch] == on_stock.tolist()
-        shapes = metricsync.all_gather(list(map(len, model.batches)))
-        assert shapes == [shapes[0]] * 3 and model.lasts == [False] * (len(shapes[0]) - 1) + [True]
+        assert model.batches == [batch.tolist() for batch in on_stock.split(batch_size)]
+        assert model.lasts == [False] * (len(model.batches) - 1) + [True]
         total = data[: seen and 3 * seen].sum()
         assert model.running[-1] == model.total.compute() == outside.compute() == total
 

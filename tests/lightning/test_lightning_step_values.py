@@ -136,7 +136,7 @@ def test_a_rank_that_has_run_out_adds_nothing_to_a_step(drop_padding):
     data, model = torch.tensor([1.0, 2, 9, 5, 6]), build(pl, Logs, in_step=in_step)
     loader = DataLoader(data, sampler=metricsync.ShardSampler(data))
     logged = trainer_with(ours={"drop_padding": drop_padding}).validate(model, loader, verbose=False)
-    assert [seen["mean_step"] for seen in model.seen] == [3, 4, 9][: 3 if drop_padding else 3 - rank()]
+    assert [seen["mean_step"] for seen in model.seen] == [3, 4, 9][: 3 - rank()]
     check_logged(logged[0], {"mean_epoch": data.mean()})
 
 

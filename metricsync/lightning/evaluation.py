@@ -1,4 +1,13 @@
-"""Keeps the ranks together through Lightning's validation or test loop, however unequal their loaders are."""
+"""Keeps the ranks together through Lightning's validation or test loop, however unequal their loaders are.
+
+Synced metrics and logged values count each sample once. Everything else in the module and its callbacks ends
+as it would without us, because every rank runs Lightning's own batches, and any other step is undone.
+
+    The step                                  It counts                    Afterwards
+    Lightning's own                           Unless it holds padding      It stands
+    The same batch without its padding        On a rank that has padding   It is undone
+    A filler on a rank that is out of data    Never                        It is undone, or was skipped
+"""
 
 from __future__ import annotations
 
@@ -8,18 +17,23 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from metricsync.adapter import uncounted
-from metricsync.comm import channel_for
+import torch
+from torchmetrics import Metric
+
+from metricsync.adapter import bound_of, uncounted
+from metricsync.comm import channel_for, communication_count
 from metricsync.compat import lightning_names as names
 from metricsync.compat.lightning_names import Trainer
 from metricsync.compat.torchmetrics_names.states import updates_undone
-from metricsync.data import Epoch, count_padding, is_stream, length_of
+from metricsync.data import Epoch, Step, count_padding, is_stream, length_of, random_states_kept
 from metricsync.errors import MismatchError, StateError, by_rank
-from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, unbound_metrics
+from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, holders_of
 from metricsync.lightning.epoch_values import refuse_synced_values, settle
+from metricsync.lightning.rollback import PaddedBatch, Snapshot, local_metrics
 from metricsync.lightning.shadows import Shadows
 from metricsync.lightning.step_values import StepValues
 from metricsync.matching import share
+from metricsync.search import find_metrics
 from metricsync.wire import record
 
 
@@ -41,10 +55,13 @@ class EvaluationSync:
         self._store_outputs: Callable[[], None] = getattr(self._loop.raw, names.STORE_OUTPUTS)
         self._longest: list[float] = []  # each loader's batches, on the rank that has most
         self._absent: list[int] = []  # ranks with no batch at all, on which Lightning skips the loop
-        self._may_be_empty = False  # some rank may have no batch from some loader
         self._has_warned = False
+        self.user_skips_fillers = False  # the program has asked whether a step is one, so nothing is undone
         # These are about the running pass.
-        self._is_filler = self._is_last_step = False  # of the latest batch
+        self._next, self._index, self._is_last_step = Step(None), 0, False  # of the latest batch
+        self._has_communicated = False  # in a step of the running loader
+        self._snapshot: Snapshot | None = None  # of the state after the last of Lightning's own steps
+        self._padded_batch: PaddedBatch | None = None
         self._finished = 0  # how many loaders have been settled
         self._visited: set[int] = set()
 
@@ -79,17 +96,15 @@ class EvaluationSync:
         by_loader = list(zip(*told.values()))
         self._longest = [max(one.batches for one in lengths) for lengths in by_loader]
         if self._uses_lockstep():
-            # A stream that claims to be empty is read too.
+            # Lightning must not skip an empty shard, or a stream that only claims to be empty.
             self._loop.limits = [
-                longest or (math.inf if any(one.is_stream for one in lengths) else 0)
-                for longest, lengths in zip(self._longest, by_loader)
+                own or longest or (math.inf if any(one.is_stream for one in lengths) else 0)
+                for own, longest, lengths in zip(self._loop.limits, self._longest, by_loader)
             ]
-            self._absent, self._may_be_empty = [], False
+            self._absent = []
         else:
             self._check_padding()
             self._absent = [rank for rank, own in told.items() if not any(one.batches for one in own)]
-            every_length = (one for lengths in by_loader for one in lengths)
-            self._may_be_empty = any(one.is_stream or not one.batches for one in every_length)
         self._step_values.absent = self._absent
 
     def _describe_loaders(self) -> list[LoaderLength]:
@@ -124,7 +139,7 @@ class EvaluationSync:
 
     def _open_loaders(self, method: Callable[[], None]) -> None:
         self._finished, self._visited = 0, set()
-        self._is_filler = self._is_last_step = False
+        self._is_last_step = False
         if not self._uses_lockstep():
             method()
             return
@@ -141,13 +156,17 @@ class EvaluationSync:
 
     def _read(self, number: int, loader: object) -> Iterator[object]:
         try:
-            epoch = Epoch(loader, self._group, self._limit(self._longest[number]), equal_shapes=True)
-            if epoch.length and not self._trainer.sanity_checking:
-                self._loop.limits[number] = epoch.length
+            epoch = Epoch(loader, self._group, self._limit(self._longest[number]), whole_batches=True)
+            self._index, self._has_communicated, self._snapshot = 0, False, None
             for taken, step in enumerate(epoch, start=1):
-                self._is_filler = not step.real
+                # A short step is never skipped: a module may need the other ranks in its last batch alone.
+                if step.is_past_the_end and taken > 1 and not self._has_communicated:
+                    continue
+                self._next = step._replace(batch=None)
                 self._is_last_step = taken == epoch.length and number + 1 == len(self._longest)
                 yield step.batch
+                self._index += not step.is_short
+            self._snapshot = None
         except MismatchError as error:
             remedy = "To read the loader as it is, pass MetricSyncCallback(drop_padding=False)."
             raise MismatchError(f"{error} {remedy}") from None
@@ -161,8 +180,9 @@ class EvaluationSync:
         return _finite(min(asked, trainer.num_sanity_val_steps) if trainer.sanity_checking else asked)
 
     def _start_pass(self) -> None:
-        if self._may_be_empty and not self._absent:
-            # DDP would do this in the first step, while a rank with no batch waits to settle the loader.
+        if not self._absent:
+            # DDP would do this in the first step, which a rank with no batch does not take, and which would
+            # then seem to need the other ranks.
             names.broadcast_buffers_now(self._trainer)
 
     def _step(self, method: Callable[..., None], batch: object, index: int, loader: int, *rest: Any) -> None:
@@ -170,11 +190,59 @@ class EvaluationSync:
         self._visited.add(loader)
         if self._is_last_step:
             self._loop.mark_last_step()
-        with contextlib.ExitStack() as stack:
-            if self._is_filler:
-                stack.enter_context(updates_undone(unbound_metrics(self._trainer)))
-                stack.enter_context(uncounted())
+        if not self._uses_lockstep():
             method(batch, index, loader, *rest)
+            return
+        step, before = self._next, communication_count()
+        is_extra = step.is_short or step.is_past_the_end
+        if step.real and not is_extra and self._padded_batch is None:
+            method(batch, self._index, loader, *rest)
+        else:
+            with self._counting_once(step, is_extra):
+                method(batch, self._index, loader, *rest)
+        self._has_communicated |= communication_count() != before
+
+    @contextlib.contextmanager
+    def _counting_once(self, step: Step, is_extra: bool) -> Iterator[None]:
+        """Runs around each step of a padded batch, and around a filler."""
+        trainer, holders = self._trainer, holders_of(self._trainer)
+        found = find_metrics(holders)
+        local = local_metrics(found)
+        local_states = Snapshot(() if step.real else local)
+        if is_extra and self._snapshot is None and not self.user_skips_fillers:
+            self._snapshot = Snapshot([trainer.lightning_module, *names.user_callbacks(trainer), *local])
+        if step.is_short and self._padded_batch is None:
+            self._padded_batch = PaddedBatch()
+        padded = self._padded_batch
+
+        def counts_locally() -> bool:
+            return step.real if self.user_skips_fillers else not is_extra
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._step_values.unusual_step(step.is_short, counts_locally))
+            if is_extra:
+                stack.enter_context(self._loop.step_not_recorded())
+                stack.enter_context(_random_states_kept(trainer.strategy.root_device))
+            if not step.real:
+                metrics = (one.module for one in found if isinstance(one.module, Metric))
+                # These have a `dist_sync_fn` of their own, so `uncounted` does not reach them.
+                unbound = [one for one in metrics if one.sync_on_compute and not bound_of(one)]
+                stack.enter_context(updates_undone(unbound))
+                stack.enter_context(uncounted(count_local=True))
+            if padded:
+                stack.enter_context(padded.step(step.is_short, local))
+            yield
+        if padded and step.is_short and step.real:
+            padded.note_counted(find_metrics(holders))
+        elif padded and not step.is_short:
+            padded.hand_over(find_metrics(holders))
+            self._padded_batch = None
+        if self.user_skips_fillers:
+            local_states.restore()
+        elif is_extra and self._snapshot:
+            self._snapshot.restore()
+        if not is_extra:
+            self._snapshot = None
 
     def _finish_all_loaders(self) -> None:
         self._loop.mark_last_step()  # a stream's is known only now
@@ -208,6 +276,13 @@ class _StandIn:
 
     def __iter__(self) -> Iterator[object]:
         return self._batches
+
+
+@contextlib.contextmanager
+def _random_states_kept(device: torch.device) -> Iterator[None]:
+    on_device = torch.random.fork_rng([device], enabled=device.type == "cuda")
+    with random_states_kept(), on_device:
+        yield
 
 
 def _finite(limit: float) -> int | None:
