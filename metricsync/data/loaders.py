@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import copy
-import gc
 import itertools
 import sys
-import types
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from metricsync.compat import accelerate_names as accelerate
 from metricsync.compat import lightning_names, loader_names
+from metricsync.data import samples
 from metricsync.data.coverage import ShardPlace
 
 # The names under which samplers keep their rank and their number of ranks.
@@ -27,19 +25,7 @@ _PLACE_NAMES = (
     ("process_index", "num_processes"),
     ("data_parallel_rank", "data_parallel_size"),
 )
-_SEARCH_DEPTH, _SEARCH_WIDTH, _MOST_SEARCHED = 6, 256, 10_000
-_HOLDS_NO_LOADER = (
-    type,
-    types.ModuleType,
-    types.CodeType,
-    str,
-    bytes,
-    int,
-    float,
-    Tensor,
-    np.ndarray,
-    nn.Module,
-)
+_SEARCH_DEPTH = 6
 
 
 def length_of(value: Any) -> int | None:
@@ -85,22 +71,13 @@ def is_stream(loader: Any) -> bool:
 
 def find_loaders(wrapper: object) -> tuple[list[Any], list[DataLoader[Any]]]:
     """The loaders nearest to a wrapper's surface, and those of which it has only an iterator or sampler."""
-    level, seen = [wrapper], {id(wrapper): wrapper}
-    for _ in range(_SEARCH_DEPTH):
+    for level in samples.search_by_level([wrapper], _parts_outside_models, _SEARCH_DEPTH):
         loaders = [value for value in level if isinstance(inner_loader(value), DataLoader)]
         datasets = {id(inner_loader(loader).dataset) for loader in loaders}
         running = [loader for value in level if (loader := _loader_behind(value)) is not None]
         if loaders or running:
             distinct = {id(inner_loader(loader)): loader for loader in loaders}
             return list(distinct.values()), [one for one in running if id(one.dataset) not in datasets]
-        parts = (
-            part for value in level for part in _parts_of(value) if not isinstance(part, _HOLDS_NO_LOADER)
-        )
-        level = [
-            seen.setdefault(id(part), part)
-            for part in itertools.islice(parts, _MOST_SEARCHED)
-            if id(part) not in seen
-        ]
     return [], []
 
 
@@ -110,21 +87,8 @@ def _loader_behind(value: object) -> DataLoader[Any] | None:
     return loader_names.loader_behind(value)
 
 
-def _parts_of(value: object) -> Iterator[object]:
-    if isinstance(value, types.GeneratorType):
-        if frame := value.gi_frame:
-            yield from frame.f_locals.values()
-            yield from (frame.f_globals.get(name) for name in frame.f_code.co_names)
-    elif isinstance(value, types.FunctionType):
-        yield from gc.get_referents(*value.__closure__ or ())
-        yield from (value.__globals__.get(name) for name in value.__code__.co_names)
-    elif type(value) is dict:
-        yield from itertools.islice(value.values(), _SEARCH_WIDTH)
-    elif type(value) is list or type(value) is tuple:
-        yield from value[:_SEARCH_WIDTH]
-    else:  # referents cover slots, and iterators such as `map` and `enumerate`
-        yield from getattr(value, "__dict__", {}).values()
-        yield from gc.get_referents(value)[:_SEARCH_WIDTH]
+def _parts_outside_models(value: object) -> Iterator[object]:
+    return (part for part in samples.parts_of(value) if not issubclass(type(part), (type, nn.Module)))
 
 
 def sampler_attribute(loader: DataLoader[Any]) -> str:
@@ -204,6 +168,7 @@ def read_one_batch(loader: Any, item: Any) -> list[Any]:
     elif lightning_names.is_fabric_loader(outer):
         single = lightning_names.fabric_loader_around(outer, single)
     try:
-        return list(single)
+        with samples.random_states_kept(inner.dataset, inner.collate_fn):
+            return list(single)
     except Exception:  # the data set is empty, or has no such key; another rank will lend a batch
         return []

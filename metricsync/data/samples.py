@@ -6,12 +6,17 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import hashlib
+import io
 import itertools
 import numbers
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,18 +26,30 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
 from metricsync.compat.python_names import copy_with
-from metricsync.compat.torch_names import pytree
+from metricsync.compat.torch_names import is_virtual, pytree
 from metricsync.tensors import to_bytes
 from metricsync.wire import record
 
 PROBES = 4  # the samples in a fingerprint
 _MOST_FIELDS = 64
+_GENERATOR_DEPTH, _SEARCH_WIDTH, _MOST_SEARCHED = 12, 256, 10_000
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "torch"}
+_SCALARS = (type(None), int, float, str, bytes, range)
+_LEAVES = (
+    *_SCALARS,
+    *weakref.ProxyTypes,
+    types.ModuleType,
+    types.CodeType,
+    types.FrameType,
+    Tensor,
+    np.ndarray,
+)
 
 
 class _CloneTensors(TorchFunctionMode):
     """`deepcopy` would copy the whole data set behind a batch that is a view of it."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
@@ -47,15 +64,109 @@ def copy_batch(batch: Any, dataset: object) -> Any:
 
 
 @contextlib.contextmanager
-def random_states_kept() -> Iterator[None]:
-    """What the block draws from torch's, numpy's and Python's generators is drawn again after it."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    try:
+def random_states_kept(*owners: object) -> Iterator[None]:
+    """What the block draws from random generators is drawn again after it.
+
+    This covers the global generators of torch, numpy and Python, and any that the `owners` can reach through
+    attributes, containers, and the variables that their methods name.
+    """
+    generators: list[object] = [torch.default_generator, np.random, random]
+    if torch.cuda.is_initialized():
+        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    with contextlib.ExitStack() as stack:
+        for value in (*generators, *search(owners, _parts_and_methods, _GENERATOR_DEPTH)):
+            if restore := _save_generator(value):
+                stack.callback(restore)
+            elif _makes_samples(value):
+                stack.callback(_restore_seeding, value, dict(vars(value)))
         yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+
+
+def _save_generator(value: object) -> Callable[[], object] | None:
+    """If the value is a random generator, a function that brings it back to its present state."""
+    if isinstance(value, np.random.Generator):
+        value = value.bit_generator
+    if isinstance(value, np.random.BitGenerator):
+        return functools.partial(setattr, value, "state", value.state)
+    if value is np.random or isinstance(value, np.random.RandomState):
+        return functools.partial(value.set_state, value.get_state(legacy=False))
+    if value is random or (isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)):
+        return functools.partial(value.setstate, value.getstate())
+    if isinstance(value, torch.Generator):
+        return functools.partial(value.set_state, value.get_state())
+    return None
+
+
+def _makes_samples(value: object) -> bool:
+    """Whether it is an object like a data set or a transform: one that can be indexed or called."""
+    is_instance = type(value).__dictoffset__ != 0 and not isinstance(value, (type, types.FunctionType))
+    return is_instance and (callable(value) or hasattr(type(value), "__getitem__"))
+
+
+def _restore_seeding(owner: object, before: dict[str, object]) -> None:
+    """Give an object its earlier attributes if it has made a generator since, or if it acts as one itself.
+
+    It acts as one if it holds only numbers and strings, such as a seed that grows with each call. Any other
+    change stays, since a flag or a position may go with something that cannot be undone, such as a read.
+    """
+    now = vars(owner)
+    changed = [value for name, value in now.items() if value is not before.get(name)]
+    holds_only_scalars = all(isinstance(value, _SCALARS) for value in (*before.values(), *now.values()))
+    if changed and (holds_only_scalars or any(map(_save_generator, changed))):
+        now.clear()
+        now.update(before)
+
+
+def _parts_and_methods(value: object) -> Iterator[object]:
+    """The parts of an object and of its class. The code of Python, torch and numpy is not looked into."""
+    if isinstance(value, (type, types.FunctionType)):
+        if str(value.__module__).partition(".")[0] in _LIBRARIES:
+            return
+    else:
+        yield type(value)
+    if isinstance(value, type):
+        yield from (*value.__bases__, *vars(value).values())
+        return
+    if isinstance(value, types.FunctionType):
+        yield value.__defaults__
+    yield from parts_of(value)
+
+
+def search(
+    roots: Iterable[object], expand: Callable[[object], Iterable[object]], depth: int
+) -> Iterator[object]:
+    return itertools.chain.from_iterable(search_by_level(roots, expand, depth))
+
+
+def search_by_level(
+    roots: Iterable[object], expand: Callable[[object], Iterable[object]], depth: int
+) -> Iterator[list[object]]:
+    """A breadth-first search of bounded cost. It yields the roots, then their parts, and so on."""
+    seen = {id(root): root for root in roots}
+    level = list(seen.values())
+    for _ in range(depth):
+        yield level
+        parts = (part for value in level for part in expand(value) if not issubclass(type(part), _LEAVES))
+        new = (seen.setdefault(id(part), part) for part in parts if id(part) not in seen)
+        level = list(itertools.islice(new, _MOST_SEARCHED))
+
+
+def parts_of(value: object) -> Iterator[object]:
+    """What an object refers to: attributes, a container's first items, or the variables that code names."""
+    if isinstance(value, types.GeneratorType):
+        if frame := value.gi_frame:
+            yield from list(frame.f_locals.values())
+            yield from (frame.f_globals.get(name) for name in frame.f_code.co_names)
+    elif isinstance(value, types.FunctionType):
+        yield from gc.get_referents(*value.__closure__ or ())
+        yield from (value.__globals__.get(name) for name in value.__code__.co_names)
+    elif type(value) is dict:
+        yield from list(itertools.islice(value.values(), _SEARCH_WIDTH))
+    elif type(value) is list or type(value) is tuple:
+        yield from value[:_SEARCH_WIDTH]
+    else:  # referents cover slots, and iterators such as `map` and `enumerate`
+        yield from list(vars(value).values()) if type(value).__dictoffset__ else ()
+        yield from gc.get_referents(value)[:_SEARCH_WIDTH]
 
 
 def _seed_alike() -> None:
@@ -97,7 +208,8 @@ def _fields(value: Any, path: str, depth: int) -> Iterator[tuple[str, bytes]]:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or is_virtual(tensor)
+    return tensor.layout is torch.strided and not is_special
 
 
 def has_unequal_numbers(batch: object) -> bool:
@@ -148,8 +260,8 @@ def _telling_fields(group: list[Fingerprint], expect_one: bool) -> list[str]:
 
 def fingerprint_samples(loader: DataLoader[Any], items: list[Any]) -> dict[str, tuple[bytes | None, ...]]:
     """`Fingerprint.fields` for these items of a sampler. It is empty if they cannot be read."""
-    if any(isinstance(part, Iterator) for part in getattr(loader.dataset, "__dict__", {}).values()):
-        return {}  # it may ignore the key and give its next sample, which would then be lost
+    if _reads_from_an_iterator(loader.dataset):
+        return {}
     # Collating seeds the generators for the next reading, so the first reading serves only that purpose.
     readings = [items[0], *items, *items]
     options: dict[str, Any] = {"batch_sampler": readings}
@@ -160,11 +272,27 @@ def fingerprint_samples(loader: DataLoader[Any], items: list[Any]) -> dict[str, 
         options |= {"num_workers": 1, "timeout": loader.timeout}
     collate = functools.partial(_digest_and_seed, loader.collate_fn)
     try:
-        with random_states_kept():
+        with random_states_kept(loader.dataset, loader.collate_fn):
             _, *found = DataLoader(loader.dataset, collate_fn=collate, **options)
     except Exception:  # if the fault is real, the loader itself will report it
         return {}
     return _repeatable_fields(found[: len(items)], found[len(items) :])
+
+
+def _reads_from_an_iterator(dataset: object) -> bool:
+    """Whether it may ignore the key and give an iterator's next item, which a reading would use up.
+
+    A file is an iterator too, but one that lies deeper in the data set is taken to be read by offset.
+    """
+
+    def own_parts(value: object) -> Iterator[object]:
+        return (part for part in parts_of(value) if not issubclass(type(part), (type, types.FunctionType)))
+
+    return any(
+        isinstance(part, Iterator) and (owner is dataset or not isinstance(part, io.IOBase))
+        for owner in filter(_makes_samples, search([dataset], own_parts, _GENERATOR_DEPTH))
+        for part in vars(owner).values()
+    )
 
 
 def _digest_and_seed(collate: Callable[[Any], Any], samples: Any) -> dict[str, bytes]:
@@ -186,7 +314,7 @@ def fingerprint_stream(stream: Any) -> Fingerprint:
         return list(map(digest_fields, itertools.islice(duplicate, PROBES)))
 
     try:
-        with random_states_kept():
+        with random_states_kept(stream):  # a copy shares the generators of its class and of closures
             fields = _repeatable_fields(read(), read())
     except Exception:  # it holds a connection, or needs a worker
         fields = {}
