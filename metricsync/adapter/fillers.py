@@ -12,12 +12,13 @@ import numpy as np
 from torch import Tensor
 
 from metricsync.adapter.bound import BoundMetric, InstanceMethod, live_bound_metrics
+from metricsync.compat.python_names import Patches
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.search import metrics_in
 
 
 class _Step(threading.local):
-    undo: contextlib.ExitStack | None = None  # while the thread is in a filler step
+    undo: Patches | None = None  # while the thread is in a filler step
     counts_local = False
     is_on_copies = False  # a `forward` is running, whose changes will be dropped
 
@@ -49,7 +50,7 @@ def uncounted(enabled: bool = True, *, count_local: bool = False) -> Iterator[No
     if not enabled or is_uncounted():
         yield
         return
-    with contextlib.ExitStack() as _step.undo:
+    with Patches() as _step.undo:
         _step.undo.callback(setattr, _step, "undo", None)
         _step.counts_local = count_local
         for bound in live_bound_metrics():
@@ -67,14 +68,10 @@ def skip_fillers(bound: BoundMetric) -> None:
         return
     if _step.counts_local and not (bound.metric.sync_on_compute or bound.metric.dist_sync_on_step):
         return
-    attributes = vars(bound.metric)
-    for name, stand_in in (("update", _update), ("forward", _forward)):
-        if name in attributes:
-            _step.undo.callback(attributes.__setitem__, name, attributes[name])
-        else:
-            _step.undo.callback(attributes.pop, name, None)
+    for name, ours in (("update", _update), ("forward", _forward)):
         method = getattr(bound.metric, name)
-        attributes[name] = functools.update_wrapper(InstanceMethod(stand_in, bound, method), method)
+        patch = functools.update_wrapper(InstanceMethod(ours, bound, method), method)
+        _step.undo.replace(bound.metric, name, patch)
 
 
 def _update(bound: BoundMetric, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:

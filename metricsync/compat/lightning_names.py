@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from metricsync.compat import require
-from metricsync.compat.python_names import copy_with, replaced
+from metricsync.compat.python_names import Patches, copy_with, replaced
 
 Trainer: TypeAlias = Any  # of either package
 
@@ -34,9 +34,12 @@ START_PASS = "on_run_start"
 STEP = "_evaluation_step"
 STORE_OUTPUTS = "_store_dataloader_outputs"  # computes one dataloader's entries
 END_PASS = "on_run_end"
+LIMITS = "_max_batches"  # an attribute of an evaluation loop
 # Methods of the checkpoint connector.
 DUMP_CHECKPOINT = "dump_checkpoint"
 RESTORE_WEIGHTS = "restore_model"  # callbacks hear of a checkpoint only in `fit`
+# An attribute of the module.
+ALLOW_EMPTY_LOADERS = "allow_zero_length_dataloader_with_multiple_devices"
 # A method of the data connector.
 ADD_SAMPLER = "_prepare_dataloader"
 
@@ -267,25 +270,9 @@ class _Loop:
             "dataloader_iter" in inspect.signature(getattr(self._trainer.lightning_module, step)).parameters
         )
 
-    @contextlib.contextmanager
-    def loaders_replaced(self, loaders: list[Any]) -> Iterator[None]:
+    def reading(self, loaders: list[Any]) -> Patches:
         """An iterator made in the block keeps these loaders, while `trainer.val_dataloaders` is unchanged."""
-        combined = self.raw._combined_loader
-        original, combined._flattened = combined._flattened, list(loaders)
-        try:
-            yield
-        finally:
-            combined._flattened = original
-
-    @contextlib.contextmanager
-    def empty_loaders_allowed(self, allowed: bool = True) -> Iterator[None]:
-        module = self._trainer.lightning_module
-        before = module.allow_zero_length_dataloader_with_multiple_devices
-        module.allow_zero_length_dataloader_with_multiple_devices = before or allowed
-        try:
-            yield
-        finally:
-            module.allow_zero_length_dataloader_with_multiple_devices = before
+        return replaced(self.raw._combined_loader, _flattened=loaders)
 
 
 class EvaluationLoop(_Loop):
@@ -297,7 +284,7 @@ class EvaluationLoop(_Loop):
             "validate": trainer.validate_loop,
             "test": trainer.test_loop,
         }
-        super().__init__(loops[stage], STEP, STORE_OUTPUTS, END_PASS, "_max_batches", "_results")
+        super().__init__(loops[stage], STEP, STORE_OUTPUTS, END_PASS, LIMITS, "_results")
         _require(trainer, self.raw, "_seen_batches_per_dataloader")
         _require(trainer, trainer._logger_connector, "update_eval_step_metrics")
         self.name = "test" if stage == "test" else "validation"  # as in the names of its hooks

@@ -1,13 +1,14 @@
-"""CPython's private names."""
+"""CPython's private names, and the one way in which we patch an object."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _Object = TypeVar("_Object")
 
@@ -23,15 +24,48 @@ def copy_with(original: _Object, **attributes: object) -> _Object:
     return copy
 
 
-@contextlib.contextmanager
-def replaced(owner: object, **attributes: object) -> Iterator[None]:
-    """Give an object other attributes for the length of a block, even if it refuses assignment."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
+class Patches(contextlib.ExitStack):
+    """Replaces attributes until the stack is closed, even on an object that refuses assignment."""
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        if isinstance(owner, type):
+            self.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, value)
+            return
+        own = vars(owner)
+        if name in own:
+            self.callback(own.__setitem__, name, own[name])
+        else:
+            self.callback(own.pop, name, None)
+        own[name] = value
+
+    def around(self, owner: object, name: str, function: Callable[..., object]) -> None:
+        """Call `function(method, *arguments)` in the place of an instance's method."""
+        self.replace(owner, name, functools.partial(function, getattr(owner, name)))
+
+    def before(self, owner: object, name: str, function: Callable[..., None], *arguments: object) -> None:
+        """Call `function(*arguments)`, and then the method."""
+        self.around(owner, name, functools.partial(_call_first, functools.partial(function, *arguments)))
+
+    def after(self, owner: object, name: str, function: Callable[..., None], *arguments: object) -> None:
+        """Call the method, and then `function(*arguments)` unless it raised."""
+        self.around(owner, name, functools.partial(_call_last, functools.partial(function, *arguments)))
+
+
+def replaced(owner: object, **attributes: object) -> Patches:
+    """Give an object other attributes for the length of a `with` block."""
+    patches = Patches()
+    for name, value in attributes.items():
+        patches.replace(owner, name, value)
+    return patches
+
+
+def _call_first(first: Callable[[], None], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    first()
+    return method(*args, **kwargs)
+
+
+def _call_last(last: Callable[[], None], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = method(*args, **kwargs)
+    last()
+    return result

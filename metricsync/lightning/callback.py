@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -16,13 +15,13 @@ from metricsync.adapter import install, is_uncounted, wrap
 from metricsync.comm import resolve_group
 from metricsync.compat import lightning_names as names
 from metricsync.compat.lightning_names import Trainer
+from metricsync.compat.python_names import Patches
 from metricsync.compat.torchmetrics_names import after_construction
 from metricsync.lightning.checkpoints import SavedStates, restore_persistent_states
 from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, give_group
 from metricsync.lightning.epoch_values import settle
 from metricsync.lightning.evaluation import EvaluationSync
 from metricsync.lightning.gathering import route_all_gather
-from metricsync.lightning.shadows import Shadows
 from metricsync.lightning.step_values import StepValues
 
 _PACKAGES = [
@@ -58,10 +57,9 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
                 raise TypeError(f"{name}={value!r}: give True or False.")
         self.drop_padding, self.save_states = drop_padding, save_states
         self.timeout = None if timeout is None else settings.checked_timeout(timeout)
-        self._shadows = Shadows()
+        self._patches = Patches()
         self._evaluation: EvaluationSync | None = None
         self._states = SavedStates(save_states, self.timeout)
-        self._undo: list[Callable[[], object]] = []
 
     @property
     def in_filler_step(self) -> bool:
@@ -77,23 +75,23 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         self._end_run()
         names.logger_connector(trainer)  # checks Lightning's names, on one device too
         if self.timeout is not None:  # it is meant for the user's own computes too, on any group
-            self._undo.append(functools.partial(settings.configure, timeout=settings.current.timeout))
+            self._patches.callback(settings.configure, timeout=settings.current.timeout)
             settings.configure(timeout=self.timeout)
-        self._undo.append(install().uninstall)  # for metrics that are made and used between two searches
+        self._patches.callback(install().uninstall)  # for metrics that are made and used between two searches
         if (group := data_parallel_group(trainer)) is not None:
-            self._undo.append(after_construction(functools.partial(give_group, group)))
+            self._patches.callback(after_construction(functools.partial(give_group, group)))
         wrap(pl_module)
         bind_new_metrics(trainer)
         if stage == "fit":
             self._states = SavedStates(self.save_states, self.timeout)
             if monitor := _first_monitor(trainer):
-                self._shadows.before(monitor, "on_train_epoch_end", self._states.note_epoch_end)
+                self._patches.before(monitor, "on_train_epoch_end", self._states.note_epoch_end)
         else:
             connector = names.checkpoint_connector(trainer)
-            self._shadows.after(connector, names.RESTORE_WEIGHTS, restore_persistent_states, trainer)
+            self._patches.after(connector, names.RESTORE_WEIGHTS, restore_persistent_states, trainer)
         self._states.attach(trainer)
         if trainer.world_size > 1 and resolve_group(None) is not None:
-            route_all_gather(trainer, self._shadows)
+            route_all_gather(trainer, self._patches)
             if stage != "predict":
                 self._settle_logged_values(trainer, stage)
 
@@ -139,19 +137,19 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
 
     def _settle_logged_values(self, trainer: Trainer, stage: str) -> None:
         """Arrange for it to happen before any rank reads them."""
-        connector, shadows = names.logger_connector(trainer), self._shadows
+        connector, patches = names.logger_connector(trainer), self._patches
         self._evaluation = EvaluationSync(trainer, stage, self.drop_padding)
-        self._evaluation.attach(shadows)
+        self._evaluation.attach(patches)
         if stage == "fit":
             steps = StepValues(trainer, trainer.fit_loop.epoch_loop, "train")
-            steps.attach(shadows)
-            shadows.after(connector, names.EPOCH_END_REACHED, _end_training_epoch, trainer, steps)
-        shadows.before(connector, names.EPOCH_END, self._settle, trainer, "after an epoch's hooks")
+            steps.attach(patches)
+            patches.after(connector, names.EPOCH_END_REACHED, _end_training_epoch, trainer, steps)
+        patches.before(connector, names.EPOCH_END, self._settle, trainer, "after an epoch's hooks")
         # Earlier callbacks may log more, and only rank 0's bar reads it. A rank without a bar settles here.
         for hook in _EPOCH_END_HOOKS:
-            shadows.before(trainer.progress_bar_callback or self, hook, self._settle, trainer, f"in {hook}")
+            patches.before(trainer.progress_bar_callback or self, hook, self._settle, trainer, f"in {hook}")
         if monitor := _first_monitor(trainer):
-            shadows.before(monitor, "on_train_epoch_end", self._settle, trainer, "before they are monitored")
+            patches.before(monitor, "on_train_epoch_end", self._settle, trainer, "before they are monitored")
 
     def _settle(self, trainer: Trainer, moment: str) -> None:
         if self._evaluation is not None and not trainer.training:
@@ -160,10 +158,8 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
             settle(trainer, moment)
 
     def _end_run(self) -> None:
-        self._shadows.restore()
+        self._patches.close()
         self._evaluation = None
-        while self._undo:
-            self._undo.pop()()
 
 
 def _first_monitor(trainer: Trainer) -> object:

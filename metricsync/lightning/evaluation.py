@@ -24,13 +24,13 @@ from metricsync.adapter import bound_of, uncounted
 from metricsync.comm import channel_for, communication_count
 from metricsync.compat import lightning_names as names
 from metricsync.compat.lightning_names import Trainer
+from metricsync.compat.python_names import Patches
 from metricsync.compat.torchmetrics_names.states import updates_undone
 from metricsync.data import Epoch, Step, count_padding, is_stream, length_of, random_states_kept
 from metricsync.errors import MismatchError, StateError, by_rank
 from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, holders_of
 from metricsync.lightning.epoch_values import refuse_synced_values, settle
 from metricsync.lightning.rollback import PaddedBatch, Snapshot, local_metrics
-from metricsync.lightning.shadows import Shadows
 from metricsync.lightning.step_values import StepValues
 from metricsync.matching import share
 from metricsync.search import find_metrics
@@ -46,7 +46,7 @@ class LoaderLength(NamedTuple):
 
 
 class EvaluationSync:
-    """Shadows the methods of one evaluation loop, for one run of the Trainer on several ranks."""
+    """Patches the methods of one evaluation loop, for one run of the Trainer on several ranks."""
 
     def __init__(self, trainer: Trainer, stage: str, drop_padding: bool) -> None:
         self._trainer, self._drop_padding = trainer, drop_padding
@@ -65,16 +65,16 @@ class EvaluationSync:
         self._finished = 0  # how many loaders have been settled
         self._visited: set[int] = set()
 
-    def attach(self, shadows: Shadows) -> None:
+    def attach(self, patches: Patches) -> None:
         loop = self._loop.raw
-        self._step_values.attach(shadows)
-        shadows.around(loop, names.SET_UP_LOADERS, self._set_up_loaders)
-        shadows.around(loop, names.OPEN_LOADERS, self._open_loaders)
-        shadows.after(loop, names.START_PASS, self._start_pass)
-        shadows.around(loop, names.STEP, self._step)
+        self._step_values.attach(patches)
+        patches.around(loop, names.SET_UP_LOADERS, self._set_up_loaders)
+        patches.around(loop, names.OPEN_LOADERS, self._open_loaders)
+        patches.after(loop, names.START_PASS, self._start_pass)
+        patches.around(loop, names.STEP, self._step)
         # Lightning ends only the loaders that gave this rank a batch, so we end them all ourselves.
-        shadows.replace(loop, names.STORE_OUTPUTS, lambda: None)
-        shadows.before(loop, names.END_PASS, self._finish_all_loaders)
+        patches.replace(loop, names.STORE_OUTPUTS, lambda: None)
+        patches.before(loop, names.END_PASS, self._finish_all_loaders)
 
     def settle(self, moment: str) -> None:
         if self._absent:
@@ -84,7 +84,9 @@ class EvaluationSync:
 
     def _set_up_loaders(self, method: Callable[[], None]) -> None:
         before = self._loop.limits
-        with self._loop.empty_loaders_allowed(self._drop_padding):
+        with Patches() as patches:
+            if self._drop_padding:
+                patches.replace(self._trainer.lightning_module, names.ALLOW_EMPTY_LOADERS, True)
             method()
         if self._loop.limits is before:
             return
@@ -147,12 +149,9 @@ class EvaluationSync:
             _StandIn(loader, self._read(number, loader)) for number, loader in enumerate(self._loop.loaders)
         ]
         # Each loader ends by itself. The limits are then left for the progress bar and the user to read.
-        limits, self._loop.limits = self._loop.limits, [math.inf] * len(loaders)
-        try:
-            with self._loop.loaders_replaced(loaders):
-                method()
-        finally:
-            self._loop.limits = limits
+        with self._loop.reading(loaders) as patches:
+            patches.replace(self._loop.raw, names.LIMITS, [math.inf] * len(loaders))
+            method()
 
     def _read(self, number: int, loader: object) -> Iterator[object]:
         try:

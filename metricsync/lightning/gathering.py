@@ -11,19 +11,19 @@ from torch import Tensor
 
 from metricsync.comm import Group, channel_for, own_rank
 from metricsync.compat.lightning_names import Trainer, as_tensors
+from metricsync.compat.python_names import Patches
 from metricsync.compat.torch_names import pytree
 from metricsync.errors import MismatchError, by_rank, name_some
 from metricsync.gather import all_gather
-from metricsync.lightning.shadows import Shadows
 from metricsync.tensors import describe_tensor
 
 
-def route_all_gather(trainer: Trainer, shadows: Shadows) -> None:
+def route_all_gather(trainer: Trainer, patches: Patches) -> None:
     """The strategy's method sees one tensor at a time. The module's sees them all, and their keys."""
     module = trainer.lightning_module
-    shadows.replace(trainer.strategy, "all_gather", _gather_tensor)
+    patches.replace(trainer.strategy, "all_gather", _gather_tensor)
     if module.all_gather.__qualname__ == "LightningModule.all_gather":  # an override stays in charge
-        shadows.replace(module, "all_gather", _ModuleMethod(_gather_collection, module))
+        patches.replace(module, "all_gather", _ModuleMethod(_gather_collection, module))
 
 
 class _ModuleMethod(functools.partial[object]):

@@ -13,8 +13,8 @@ from metricsync import data
 from metricsync.comm import own_rank, resolve_group
 from metricsync.compat import lightning_names as names
 from metricsync.compat.lightning_names import Trainer
+from metricsync.compat.python_names import Patches, replaced
 from metricsync.lightning.discovery import data_parallel_group
-from metricsync.lightning.shadows import Shadows
 
 
 def predict(
@@ -34,13 +34,11 @@ def predict(
         pad_value: What fills up rows of unequal width.
         options: They go to `trainer.predict`, such as `ckpt_path`.
     """
-    run, shadows = _Prediction(trainer, dst, pad_value), Shadows()
+    run = _Prediction(trainer, dst, pad_value)
     run.check_trainer(options)
-    run.attach(shadows)
-    try:
+    with Patches() as patches:
+        run.attach(patches)
         trainer.predict(module, loader, **options | {"return_predictions": True})
-    finally:
-        shadows.restore()
     return run.outputs
 
 
@@ -67,14 +65,14 @@ class _Prediction:
                 "give predict a Subset of the data."
             )
 
-    def attach(self, shadows: Shadows) -> None:
-        shadows.around(self._loop.data_connector, names.ADD_SAMPLER, _add_evaluation_sampler)
-        shadows.around(self._loop.raw, names.SET_UP_LOADERS, self._set_up_loaders)
-        shadows.around(self._loop.raw, names.OPEN_LOADERS, self._open_no_loader)
-        shadows.after(self._loop.raw, names.START_PASS, self._run_steps)
+    def attach(self, patches: Patches) -> None:
+        patches.around(self._loop.data_connector, names.ADD_SAMPLER, _add_evaluation_sampler)
+        patches.around(self._loop.raw, names.SET_UP_LOADERS, self._set_up_loaders)
+        patches.around(self._loop.raw, names.OPEN_LOADERS, self._open_no_loader)
+        patches.after(self._loop.raw, names.START_PASS, self._run_steps)
 
     def _set_up_loaders(self, method: Callable[[], None]) -> None:
-        with self._loop.empty_loaders_allowed():
+        with replaced(self._trainer.lightning_module, **{names.ALLOW_EMPTY_LOADERS: True}):
             method()
         if len(self._loop.loaders) != 1:
             raise ValueError(f"predict got {len(self._loop.loaders)} loaders. Call it once for each.")
@@ -88,7 +86,7 @@ class _Prediction:
         self._loop.raw.max_batches = [self._loop.raw.max_batches[0] or 1]
 
     def _open_no_loader(self, method: Callable[[], None]) -> None:
-        with self._loop.loaders_replaced([()]):
+        with self._loop.reading([()]):
             method()
 
     def _run_steps(self) -> None:

@@ -24,7 +24,7 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
 
 from metricsync.adapter.bound import InstanceMethod, live_bound_metrics
-from metricsync.compat.python_names import replaced
+from metricsync.compat.python_names import Patches, replaced
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.search import MODULE_ATTRIBUTES, Found, may_hold_metrics, metrics_in
 from metricsync.tensors import CPU
@@ -213,7 +213,7 @@ class PaddedBatch:
     def step(self, is_short: bool, local: Iterable[nn.Module]) -> Iterator[None]:
         self._is_short, self._postponed = is_short, {}
         unwatched = set(map(id, local))
-        with contextlib.ExitStack() as stack:
+        with Patches() as patches:
             for metric in (one.metric for one in live_bound_metrics() if id(one.metric) not in unwatched):
                 for name, ours in (
                     ("update", self._update),
@@ -222,7 +222,7 @@ class PaddedBatch:
                 ):
                     method = getattr(metric, name)
                     patch = functools.update_wrapper(InstanceMethod(ours, id(metric), method), method)
-                    stack.enter_context(replaced(metric, **{name: patch}))
+                    patches.replace(metric, name, patch)
             yield
 
     def note_counted(self, found: Iterable[Found]) -> None:

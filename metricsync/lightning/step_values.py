@@ -24,10 +24,9 @@ from metricsync.adapter import is_uncounted
 from metricsync.comm import channel_for
 from metricsync.compat import lightning_names as names
 from metricsync.compat.lightning_names import LogOptions, Results, Trainer
-from metricsync.compat.python_names import replaced
+from metricsync.compat.python_names import Patches, replaced
 from metricsync.lightning.discovery import data_parallel_group
 from metricsync.lightning.epoch_values import absence_error, merge, require_same_kind
-from metricsync.lightning.shadows import Shadows
 from metricsync.matching import share
 from metricsync.wire import record
 
@@ -58,16 +57,16 @@ class StepValues:
         self._is_short_step = False
         self._counts_locally: Callable[[], bool] = lambda: True
 
-    def attach(self, shadows: Shadows) -> None:
+    def attach(self, patches: Patches) -> None:
         trainer, results = self._trainer, self._results.raw
-        shadows.around(results, names.LOG, torch.compiler.disable(self._log))
-        shadows.around(results, names.ADD_VALUE, self._add_value)
-        shadows.around(results, names.READ_VALUES, torch.compiler.disable(self._read))
+        patches.around(results, names.LOG, torch.compiler.disable(self._log))
+        patches.around(results, names.ADD_VALUE, self._add_value)
+        patches.around(results, names.READ_VALUES, torch.compiler.disable(self._read))
         step_method = "training_step" if self._name == "train" else f"{self._name}_step"
-        shadows.after(trainer.strategy, step_method, self._reach, 0)
+        patches.after(trainer.strategy, step_method, self._reach, 0)
         for point, callback in enumerate(trainer.callbacks, start=1):
-            shadows.before(callback, f"on_{self._name}_batch_end", self._reach, point)
-        shadows.before(names.logger_connector(trainer), names.BATCH_END, self._end_step)
+            patches.before(callback, f"on_{self._name}_batch_end", self._reach, point)
+        patches.before(names.logger_connector(trainer), names.BATCH_END, self._end_step)
 
     @contextlib.contextmanager
     def unusual_step(self, is_short: bool, counts_locally: Callable[[], bool]) -> Iterator[None]:
