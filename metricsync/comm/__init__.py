@@ -11,11 +11,19 @@ from metricsync.comm.channel import (
     channel_for,
     channel_if_open,
     communication_count,
+    fail_next_sync,
     member_index,
 )
 from metricsync.comm.collective import all_to_all, is_all_to_all_worthwhile, run_collective
 from metricsync.comm.delivery import Delivery
-from metricsync.comm.group import Group, GroupTransport, as_process_group, own_rank, resolve_group
+from metricsync.comm.group import (
+    Group,
+    GroupTransport,
+    as_process_group,
+    own_rank,
+    rank_and_size,
+    resolve_group,
+)
 from metricsync.comm.posting import post, post_follow_up
 from metricsync.comm.responder import before_job_ends, start_responder
 from metricsync.comm.sliced_sum import sum_in_slices

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -32,17 +32,29 @@ def own_rank() -> int:
 def as_process_group(group: Group) -> dist.ProcessGroup | None:
     """What an argument stands for. torch's mark for a rank outside a group is passed on as it is."""
     if isinstance(group, DeviceMesh):
-        if group.ndim != 1:
-            raise ValueError(
-                f"The group is a DeviceMesh with {group.ndim} dimensions. Pass the one across which the data "
-                "differs, such as mesh['dp']."
-            )
-        return group.get_group()
+        if group.get_coordinate() is None:
+            return cast(dist.ProcessGroup, dist.GroupMember.NON_GROUP_MEMBER)
+        return group.get_group() if group.ndim == 1 else _group_of_mesh(group)
     if not (group is None or isinstance(group, dist.ProcessGroup) or _is_outsider(group)):
-        raise TypeError(
-            f"The group is {group!r}. Pass a ProcessGroup, one dimension of a DeviceMesh, or None."
-        )
+        raise TypeError(f"The group is {group!r}. Pass a ProcessGroup, a DeviceMesh or None.")
     return group
+
+
+def _group_of_mesh(mesh: DeviceMesh) -> dist.ProcessGroup:
+    """One group of all the mesh's ranks. If the job has none yet, every one of them must come here."""
+    return torch_names.group_of_ranks(_ranks_of_mesh(mesh), like=mesh.get_group(0))
+
+
+def _ranks_of_mesh(mesh: DeviceMesh) -> list[int]:
+    return sorted(mesh.mesh.flatten().tolist())
+
+
+def rank_and_size(group: Group) -> tuple[int, int]:
+    """This process's rank within the group, and the group's size. It never waits for another rank."""
+    if isinstance(group, DeviceMesh) and group.ndim > 1 and own_rank() in (ranks := _ranks_of_mesh(group)):
+        return ranks.index(own_rank()), len(ranks)
+    resolved = resolve_group(group)
+    return (0, 1) if resolved is None else (resolved.rank(), resolved.size())
 
 
 def resolve_group(group: Group) -> dist.ProcessGroup | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -46,6 +47,32 @@ def clone_store(store: dist.Store) -> dist.Store:
 def group_name(group: dist.ProcessGroup) -> str:
     """The same on all of the group's ranks."""
     return dist.distributed_c10d._world.pg_names[group]
+
+
+def group_of_ranks(ranks: list[int], like: dist.ProcessGroup) -> dist.ProcessGroup:
+    """The job's oldest group with these ranks and the backend of `like`, or else a new one.
+
+    Only those ranks take part in making it. `new_group` needs every rank of the job, and so would hang a
+    pipeline in which only the last stage has metrics.
+    """
+    c10d, backend = dist.distributed_c10d, dist.get_backend(like)
+    require(c10d, ["_get_default_group", "_new_process_group_helper"], "torch")
+    require(c10d._world, ["pg_group_ranks"], "torch")
+    for group, members in list(c10d._world.pg_group_ranks.items()):
+        if list(members) == ranks and dist.get_backend(group) == backend:
+            return group
+    default: Any = c10d._get_default_group()
+    name: Any = "metricsync_" + hashlib.sha256(f"{backend} {ranks}".encode()).hexdigest()[:32]
+    timeout = timedelta(seconds=group_timeout(like, like._device_types[0].type))
+    arguments = len(ranks), ranks.index(default.rank()), ranks, backend, group_store(default), name
+    # With a bound device, torch would split the default group's communicator, which needs all of its ranks.
+    device, default.bound_device_id = default.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(*arguments, timeout=timeout, device_id=device)
+    finally:
+        default.bound_device_id = device
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
 
 
 class _Lifetime(list[dist.ProcessGroup]):

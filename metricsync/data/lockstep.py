@@ -39,7 +39,7 @@ def lockstep(loader: Iterable[_Batch], group: Group = None) -> Lockstep[_Batch]:
 
     Args:
         loader: A DataLoader, one that Accelerate or Fabric prepared, or any iterable of this rank's batches.
-        group: A process group, or one dimension of a DeviceMesh. By default, all ranks.
+        group: A process group or a DeviceMesh. By default, all ranks.
     """
     require_loader("lockstep", loader)
     lengths = share(channel_for(group), "lockstep's length", lambda: loaders.expected_length(loader))

@@ -52,7 +52,7 @@ def predict(
     Args:
         function: Returns tensors, arrays or lists with one row for each sample of the batch, alone or in
             dicts, tuples, named tuples and dataclasses. The result has the same structure.
-        group: A process group, or one dimension of a DeviceMesh. By default, all ranks.
+        group: A process group or a DeviceMesh. By default, all ranks.
         dst: The one global rank that gets the result. The others get None.
         device: Where tensors are collected, batch by batch. By default, the CPU.
         pad_value: Fills the ends of rows that are narrower than the widest.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from metricsync.comm import Group, resolve_group
+from metricsync.comm import Group, rank_and_size
 
 
 # Lightning and Fabric shard any other kind of sampler a second time.
@@ -21,7 +21,7 @@ class ShardSampler(DistributedSampler[int]):
         num_replicas, rank: By default those of `group`, looked up on use, so the sampler may be built before
             the process group.
         shuffle, seed: As in `DistributedSampler`, but off by default.
-        group: A process group, or one dimension of a DeviceMesh.
+        group: A process group or a DeviceMesh.
     """
 
     def __init__(
@@ -49,10 +49,7 @@ class ShardSampler(DistributedSampler[int]):
         self._group = group
 
     def _position(self) -> tuple[int, int]:
-        if self._given:
-            return self._given
-        group = resolve_group(self._group)
-        return (0, 1) if group is None else (group.rank(), group.size())
+        return self._given or rank_and_size(self._group)
 
     @property
     def rank(self) -> int:  # type: ignore[override]

@@ -29,8 +29,6 @@ def test_one_group_for_a_module_its_later_members_and_its_copies():
         made.add_metrics({"late": SumMetric()})
         made.update(10 ** rank())
         assert made.compute() == {"early": expected, "late": expected}
-    with pytest.raises(ValueError, match="2 dimensions"):
-        metricsync.wrap(SumMetric(), group=mesh)
 
 
 @on_ranks(world=4)

@@ -265,8 +265,6 @@ def test_subgroups_and_mesh_dimensions():
         2 * (rank() // 2),
         2 * (rank() // 2) + 1,
     ]
-    with pytest.raises(ValueError, match="2 dimensions"):
-        metricsync.all_gather(1, mesh)
     others = dist.new_group([0, 1])
     if rank() > 1:
         with pytest.raises(ValueError, match="not in the group"):
