@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from metricsync.comm import Group, channel_for, own_rank
+from metricsync.comm import Group, channel_for, fail_next_sync, own_rank
 from metricsync.compat import loader_names
 from metricsync.data import loaders, samples
 from metricsync.data.plan import Plan, compare
@@ -181,12 +181,7 @@ class Epoch:
                 if not self._goes_on(list(told.values())):
                     return
             elif reader.error is not None and not had_failed:
-                # The others are in the model's collectives, and would hang there if this rank left now.
-                warnings.warn(
-                    f"The loader failed on rank {own_rank()} ({reader.error!r}). This rank takes filler "
-                    "batches from here on, and every rank raises the error on the last step.",
-                    stacklevel=2,
-                )
+                _defer(reader.error)
 
     def _make_filler(self) -> Step:
         return Step(samples.copy_batch(self._spare[0], self.dataset), real=False, is_past_the_end=True)
@@ -204,6 +199,7 @@ class Epoch:
 
     def _describe_progress(self) -> _Progress:
         if self._reader.error is not None:
+            fail_next_sync(None)  # the ranks are meeting, so they hear of the error itself
             raise self._reader.error
         step = self._reader.current
         fields = samples.digest_fields(step.batch) if step and self._may_be_unsharded else None
@@ -234,6 +230,23 @@ class Epoch:
                     f"batch as a filler. Give every rank a batch, or change the batches' type. {error}"
                 ) from None
             self._spare = self._spare or next(filter(None, lent))
+
+
+def _defer(error: Exception) -> None:
+    """Hold a loader's error back: the other ranks would hang in the model's collectives if this one left.
+
+    It is raised on the last step, or by the next sync if that comes first, as after a `break`.
+    """
+    failure = f"The loader failed on rank {own_rank()} ({error!r})"
+    fail_next_sync(
+        f"{failure} under lockstep, so the rest of its samples were not counted. Mend the loader, reset the "
+        "metrics, and evaluate again."
+    )
+    warnings.warn(
+        f"{failure}. This rank takes filler batches from here on, and every rank raises the error on the "
+        "last step or at the next sync.",
+        stacklevel=3,
+    )
 
 
 def count_padding(loader: Any, group: Group = None, limit: int | None = None) -> int:

@@ -24,6 +24,7 @@ from torch.utils.data import (
     Subset,
     get_worker_info,
 )
+from torchmetrics import SumMetric
 
 import metricsync
 from metricsync import ShardSampler, lockstep
@@ -414,9 +415,26 @@ def test_one_ranks_error_reaches_all(kind):
             warnings.simplefilter("always")
             counted(loader)
         assert "a damaged file" in str(caught.value) and (rank() or "rank 1" in str(caught.value))
-        # With known lengths the error waits for the last step, which a loop that breaks never reaches.
+        # With known lengths the error waits for the last step.
         assert bool(warned) == (kind is Damaged and rank() == 1 and position == 2)
     group_works()
+
+
+@pytest.mark.parametrize("how", ["blocking", "on another group", "in the background"])
+@on_ranks()
+def test_a_failure_before_a_break_is_raised_by_the_next_sync(how):
+    total = metricsync.wrap(SumMetric(), group=dist.new_group() if how == "on another group" else None)
+    own = Damaged([1, 1, None if rank() else 1, 1, 1, 1] + [1] * rank())
+    with warnings.catch_warnings(record=True):
+        for batch, real in itertools.islice(lockstep(DataLoader(own, sampler=range(6))), 4):
+            total.update(batch * real)
+    if how == "in the background":
+        assert "a damaged file" in str(metricsync.async_compute(total).exception())
+    message = refusal(metricsync.StateError, total.compute)
+    assert "failed on rank 1" in message and "a damaged file" in message
+    total.reset()
+    total.update(1)
+    assert total.compute() == 2
 
 
 @on_ranks()
