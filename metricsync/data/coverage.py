@@ -5,7 +5,7 @@ Nothing here communicates or knows a sampler's class.
     What the keys show                                         Meaning
     Each key equally often, or keys that no two ranks share    Nothing to remove
     The same, but for a surplus that evens out the shards      Padding
-    Groups of ranks with the same keys                         Tensor parallelism: one shard for each group
+    Groups of ranks with the same keys, as the samplers say    Tensor parallelism: one shard for each group
     Samples that differ under the same key                     A data set for each rank: no key is shared
     Every rank has every key; other overlaps; missing shards   Refused
 """
@@ -119,7 +119,10 @@ def judge(
     count = _Count(
         [summaries[r] for r in ranks], [keys[r] for r in ranks], [datasets[r] for r in ranks], source
     )
-    if refusal := _find_refusal(summaries, datasets, readers, count):
+    refusal = _find_refusal(summaries, datasets, readers, count)
+    if refusal := refusal or (
+        len(ranks) == len(summaries) and _refuse_undeclared_sharing(summaries, datasets)
+    ):
         alike = {(datasets[rank], one.order, one.place) for rank, one in summaries.items()}
         unsharded = len(alike) == 1 and not any(one.place for one in summaries.values())
         return Coverage({}, datasets, unsharded=unsharded, refusal=refusal)
@@ -157,22 +160,48 @@ def _number_datasets(summaries: Mapping[int, ShardSummary]) -> dict[int, int]:
 
 
 def _first_readers(summaries: Mapping[int, ShardSummary], datasets: dict[int, int]) -> dict[int, int]:
-    """For each rank, the first one that reads its shard. That is itself, except under tensor parallelism."""
+    """For each rank, the first one that reads its shard. That is itself, except under tensor parallelism.
+
+    Equal keys do not show that ranks share a shard, since padding gives equal keys too. Their samplers must
+    say so, or Accelerate must have given them the same share.
+    """
     firsts: dict[object, int] = {}
     readers = {
-        rank: firsts.setdefault((datasets[rank], one.place, one.order), rank)
+        rank: firsts.setdefault((datasets[rank], one.place or one.turn, one.order), rank)
         for rank, one in summaries.items()
     }
     shards = Counter(datasets[rank] for rank in firsts.values())
-    # With a single key or a single shard, only the sampler's own word tells this from padding or a mistake.
-    plausible = len(firsts) > 1 and any(one.length > 1 for one in summaries.values())
-    as_built = all(
-        one.place.ranks == shards[datasets[rank]] if one.place else plausible
+    is_declared = all(
+        one.place.ranks == shards[datasets[rank]] if one.place else one.turn is not None
         for rank, one in summaries.items()
     )
-    if as_built and len(set(Counter(readers.values()).values())) == 1:
+    if is_declared and len(set(Counter(readers.values()).values())) == 1:
         return readers
     return {rank: rank for rank in summaries}
+
+
+def _refuse_undeclared_sharing(summaries: Mapping[int, ShardSummary], datasets: dict[int, int]) -> str | None:
+    """Refuse equal groups of ranks with equal keys, if no sampler says which shard it was built for.
+
+    Example: ranks 0 and 2 read [0, 1, 2, 3], and ranks 1 and 3 read [4, 5]. Two batches that are padded to
+    four ranks must count on two of them, but under tensor parallelism they must count on all four. With a
+    single key on each rank, it is taken for padding.
+    """
+    groups: dict[object, list[int]] = {}
+    for rank, summary in summaries.items():
+        groups.setdefault((datasets[rank], summary.order), []).append(rank)
+    if any(summary.place for summary in summaries.values()):
+        return None
+    if len(groups) in (1, len(summaries)) or len(set(map(len, groups.values()))) > 1:
+        return None
+    if all(summary.length < 2 for summary in summaries.values()):
+        return None
+    return (
+        f"{next(iter(summaries.values())).sampler} gives the same samples to "
+        f"{name_ranks(next(iter(groups.values())))}, and does not say whether that is padding or tensor "
+        "parallelism. Under tensor parallelism, pass the data-parallel group as group=. Otherwise use "
+        "metricsync.ShardSampler, or give the sampler the attributes rank and num_replicas."
+    )
 
 
 class _Count:

@@ -79,7 +79,6 @@ def test_repeats_on_purpose_stay(repeats, ranks, evenly):
         ([[0, 1, 4], [2, 3, 0, 1]], [[0, 1, 4], [2, 3]]),  # a whole batch again
         ([[0, 1, 2, 2], [3, 3]], [[0, 1, 2], [3]]),  # each rank fills its last batch
         ([[0], [1], [0], [1]], [[0], [1], [], []]),
-        ([[0, 2], [1, 0], [0, 2], [1, 0]], [[0, 2], [1], [0, 2], [1]]),  # tensor parallelism
         ([[0, 1, 2, 2], [3, 4, 5]], None),  # it evens nothing out
         ([[0, 1, 0, 0, 0], [2, 3, 0, 0]], None),  # one sample is drawn more often
         ([[], [0, 1], []], None),
@@ -106,6 +105,25 @@ def test_refusals(shards, places, words):
 def test_shards_that_are_read_twice_in_place_of_the_others_are_refused():
     for again in ([[0, 4], [1, 5]], [[4, 0], [5, 1]]):
         assert "8 keys, of which 4 are distinct" in kept([[0, 4], [1, 5], *again], 8)
+
+
+def test_ranks_share_a_shard_only_if_something_says_so():
+    two_batches = [[0, 1, 2, 3], [4, 5]] * 2
+    assert kept(two_batches, 6, 4, [(rank, 4) for rank in range(4)]) == [[0, 1, 2, 3], [4, 5], [], []]
+    assert kept(two_batches, 6, 4, [(0, 2), (1, 2)] * 2) == two_batches
+    assert kept([[0, 2], [1, 0]] * 2, 3, 2, [(0, 2), (1, 2)] * 2) == [[0, 2], [1]] * 2
+    for batch_size in (1, 4):
+        assert "to ranks 0, 2, and does not say" in kept(two_batches, 6, batch_size)
+
+
+@given(st.integers(1, 9), st.integers(2, 8), st.integers(1, 4), st.integers(1, 4))
+def test_batches_that_are_padded_to_the_ranks_never_count_twice(count, ranks, batch_size, last):
+    size = (count - 1) * batch_size + min(last, batch_size)
+    batches = [range(size)[at : at + batch_size] for at in range(0, size, batch_size)]
+    padded = (batches * ranks)[: count + -count % ranks]
+    shards = [[key for batch in own for key in batch] for own in interleaved(padded, ranks)]
+    found = kept(shards, size, batch_size)
+    assert isinstance(found, str) or sorted(key for shard in found for key in shard) == list(range(size))
 
 
 def test_a_data_set_smaller_than_a_batch_may_be_padded_with_all_of_itself():
