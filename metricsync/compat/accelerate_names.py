@@ -1,10 +1,12 @@
 """The insides of the loaders that Accelerate's `prepare` returns.
 
 Accelerate is never imported here: a program that holds one of its loaders has imported it already.
+Releases before 1.9 are not supported, since there an empty shard yields None as a batch.
 """
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -41,6 +43,31 @@ def is_stream_shard(dataset: object) -> bool:
 def inner_loader(prepared: Any) -> Any:
     require(prepared, ["base_dataloader", "iteration"], "accelerate")
     return prepared.base_dataloader
+
+
+def start_epoch(prepared: Any) -> None:
+    """Seed the sampler now, as iterating will do again. A shuffling loader has rank 0 broadcast its seed."""
+    if not is_dispatcher(prepared) and prepared.rng_types is not None:
+        sys.modules[_MODULE].synchronize_rng_states(prepared.rng_types, prepared.synchronized_generator)
+    prepared.set_epoch(prepared.iteration)
+
+
+def is_tensor_parallel(dispatcher: Any) -> bool:
+    """Whether it gives every rank the same batch, as it does if its mesh has a dimension called "tp"."""
+    require(dispatcher, ["submesh_tp", "torch_device_mesh"], "accelerate")
+    return dispatcher.submesh_tp is not None
+
+
+def data_parallel_size(dispatcher: Any) -> int:
+    mesh = dispatcher.torch_device_mesh
+    return math.prod(
+        mesh[name].size() for name in mesh.mesh_dim_names if name in ("dp_replicate", "dp_shard")
+    )
+
+
+def batches_in_step(dispatcher: Any) -> int:
+    """How many batches of the loader inside it make one step."""
+    return 1 if dispatcher.split_batches or is_tensor_parallel(dispatcher) else dispatcher.state.num_processes
 
 
 def lone_loader_around(prepared: Any, inner: Any) -> Any:
@@ -108,7 +135,11 @@ class Dispatch:
         last = dispatcher.end_of_dataloader
         rows = dispatcher.remainder if last else sys.modules[_MODULE].find_batch_size(batch)
         share = -(-rows // ranks)
-        own = range(rows)[rank * share : rank * share + share]
+        if is_tensor_parallel(dispatcher):  # it has joined one copy of the batch for each rank
+            rows = share
+            own = range(rows)
+        else:
+            own = range(rows)[rank * share : rank * share + share]
         taken = slice(own.start, own.stop) if own else slice(0, share)
         return dispatcher.slice_fn(batch, taken, process_index=rank, num_processes=ranks), own, rows
 

@@ -37,7 +37,9 @@ def length_of(value: Any) -> int | None:
 
 def expected_length(loader: Any) -> int | None:
     """The loader's own length, unless that counts on Accelerate to shard what is sharded already."""
-    inner = inner_loader(loader)
+    outer, inner = without_bars(loader), inner_loader(loader)
+    if accelerate.is_dispatcher(outer) and accelerate.is_tensor_parallel(outer):
+        return length_of(inner)
     if isinstance(inner, DataLoader):
         sampler, dealing, skipped = accelerate.take_apart(getattr(inner, sampler_attribute(inner)))
         if dealing and (place := place_of(sampler)) and place.ranks > 1 and (length := length_of(sampler)):
@@ -144,8 +146,8 @@ def drops_samples(loader: Any) -> bool:
     outer = without_bars(loader)
     sampler, dealing, _ = accelerate.take_apart(getattr(inner, sampler_attribute(inner)))
     batches_in_step = 1 if dealing is None or dealing.split_size else dealing.ranks
-    if accelerate.is_dispatcher(outer) and not outer.split_batches:
-        batches_in_step = outer.state.num_processes
+    if accelerate.is_dispatcher(outer):
+        batches_in_step = accelerate.batches_in_step(outer)
     for level in sampler_stack(sampler):
         if getattr(level, "drop_last", False):
             place, batch_size = place_of(level), getattr(level, "batch_size", None)

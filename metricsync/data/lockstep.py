@@ -114,6 +114,7 @@ class Epoch:
 
     Attributes:
         length: The steps that every rank will take, or None if a rank cannot tell.
+        repeats_an_earlier_rank: With `ordered`, whether this rank shares its shard with an earlier one.
     """
 
     def __init__(
@@ -139,6 +140,7 @@ class Epoch:
         if openings[own_rank()].saved_at_end and not all(one.saved_at_end for one in openings.values()):
             loader_names.stay_at_end(inner)  # it had only run out before the others
         self._reader.start(max(one.comparisons for one in openings.values()))
+        self.repeats_an_earlier_rank = ordered and self._reader.repeats_an_earlier_rank()
         self._may_be_unsharded = self._channel is not None and self._reader.may_be_unsharded
         self._spare: list[Any] = []
         firsts = share(self._channel, "lockstep's first batch", self._describe_first_step)

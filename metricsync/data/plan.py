@@ -67,6 +67,7 @@ class Plan:
         self, loader: Any, group: Group, whole_batches: bool = False, limit: int | None = None
     ) -> None:
         self.loader: DataLoader[Any] = loaders.inner_loader(loader)
+        self._outer = loaders.without_bars(loader)
         self._is_prepared = accelerate.is_prepared(loaders.without_bars(loader))
         self.is_dispatched = accelerate.is_dispatcher(loaders.without_bars(loader))
         self._group, self._whole_batches, self._limit = group, whole_batches, limit
@@ -124,6 +125,8 @@ class Plan:
 
     def preview(self) -> None:
         """Make the plan from a copy of the sampler, which leaves the loader as it is. Collective."""
+        if self._is_prepared:
+            accelerate.start_epoch(self._outer)
         with samples.random_states_kept():
             self._make(lambda: self._read_copy(*self._start_copy()))
 

@@ -146,7 +146,7 @@ class _Outputs:
         self._device, self._pad_value = device, pad_value
         coverage = epoch.plan.coverage if epoch.plan else None
         self._dataset_number = coverage.datasets.get(own_rank(), 0) if coverage else 0
-        self._is_copy = coverage is not None and own_rank() in coverage.copies
+        self._is_copy = epoch.repeats_an_earlier_rank
         dataset = epoch.plan.loader.dataset if epoch.plan else None
         self._size = loaders.length_of(dataset)
         # A data set that is a mapping has an order of its own, which need not be that of its keys.

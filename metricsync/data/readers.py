@@ -6,12 +6,12 @@ import abc
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from metricsync.comm import Group, channel_for
+from metricsync.comm import Group, channel_for, own_rank
 from metricsync.compat import accelerate_names as accelerate
 from metricsync.compat import loader_names
 from metricsync.compat.python_names import replaced
@@ -96,6 +96,18 @@ class Reader(abc.ABC):
             return []
         with samples.random_states_kept():
             return loaders.read_one_batch(self.loader, self.plans[0].any_item())
+
+    def repeats_an_earlier_rank(self) -> bool:
+        """Whether an earlier rank of the group reads the same samples on purpose. Collective."""
+        if (channel := channel_for(self._group)) is None:
+            return False
+        names = share(channel, "predict's shards", self._shard_name)
+        earlier = [name for rank, name in names.items() if rank < own_rank() and name is not None]
+        return names[own_rank()] in earlier or any(own_rank() in plan.coverage.copies for plan in self.plans)
+
+    def _shard_name(self) -> object:
+        """A value that is equal on the ranks that share a shard, or None if this rank's is its own."""
+        return None
 
     def _preview(self, comparisons: int) -> None:
         for plan in self.plans:
@@ -187,7 +199,7 @@ class _KeyedReader(Reader):
         for whole in steps:
             # Short versions are read after their batch, so that its random draws are those of a plain loop.
             if count := sum(piece.is_short for piece in next(by_batch)[1]):
-                with samples.random_states_kept():
+                with samples.random_states_kept(self._plan.loader.dataset, self._plan.loader.collate_fn):
                     short = list(itertools.islice(steps, count))
                 yield from short
             yield whole
@@ -268,16 +280,17 @@ class _WrapperReader(Reader):
         return map(Step, self._checked_batches())
 
 
-def _require_whole_stream(loader: DataLoader[Any], stream: Any, group: Group) -> None:
+def _fingerprint_stream(loader: DataLoader[Any], stream: Iterable[object]) -> samples.Fingerprint:
+    if loader not in _stream_fingerprints:
+        _stream_fingerprints[loader] = samples.fingerprint_stream(stream)
+    return _stream_fingerprints[loader]
+
+
+def _require_whole_stream(loader: DataLoader[Any], stream: Iterable[object], group: Group) -> None:
     """Accelerate shares out a stream on the assumption that every rank has all of it. Collective."""
-
-    def fingerprint() -> samples.Fingerprint:
-        if loader not in _stream_fingerprints:
-            _stream_fingerprints[loader] = samples.fingerprint_stream(stream)
-        return _stream_fingerprints[loader]
-
     if (channel := channel_for(group)) is not None:
-        known = [one for one in share(channel, "lockstep's streams", fingerprint).values() if one.fields]
+        fingerprints = share(channel, "lockstep's streams", lambda: _fingerprint_stream(loader, stream))
+        known = [fingerprint for fingerprint in fingerprints.values() if fingerprint.fields]
         if loader_names.is_split_by_node(stream) or any(samples.number_datasets(known, expect_one=True)):
             raise MismatchError(sharded_twice(type(stream).__name__))
 
@@ -297,6 +310,13 @@ class _PreparedStreamReader(Reader):
         elif loader_names.is_split_by_node(self._inner.dataset):
             raise MismatchError(sharded_twice("split_dataset_by_node"))
         super().start(comparisons)
+
+    def _shard_name(self) -> object:
+        if self._pads:
+            return self._inner.dataset.process_index
+        # Accelerate leaves no mark on a stream that it shards by file, or not at all, so the samples tell.
+        fields = _fingerprint_stream(self._inner, self._inner.dataset).fields
+        return {path: digests for path, digests in fields.items() if len(set(digests)) > 1} or None
 
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:
@@ -341,6 +361,14 @@ class _DispatchReader(Reader):
     def __init__(self, loader: Any, group: Group, ordered: bool) -> None:
         super().__init__(loader, group, ordered)
         self._dispatcher = loaders.without_bars(loader)
+        if accelerate.is_tensor_parallel(self._dispatcher) and (
+            self._dispatcher.split_batches or accelerate.data_parallel_size(self._dispatcher) > 1
+        ):
+            raise MismatchError(
+                "Under tensor parallelism, Accelerate's dispatcher gives every data-parallel rank the same "
+                "batch, or with split_batches gives the ranks of one model different ones. Pass "
+                "dispatch_batches=False to Accelerate."
+            )
         self._dispatch = accelerate.Dispatch(self._dispatcher)
         self.plans = [] if loaders.is_stream(loader) else [Plan(loader, group)]
         self._keys: list[Any] | None = None  # rank 0's, if the rows' order is asked for
@@ -349,7 +377,6 @@ class _DispatchReader(Reader):
         inner = loaders.inner_loader(self.loader)
         if not self.plans:
             _require_whole_stream(inner, inner.dataset, self._group)
-        self._dispatcher.set_epoch(self._dispatcher.iteration)  # as it will itself, but before the preview
         self._preview(comparisons)
         for plan in self.plans:
             if plan.coverage.refusal:
@@ -365,6 +392,9 @@ class _DispatchReader(Reader):
     def read_spare_batch(self) -> list[Any]:
         return []
 
+    def _shard_name(self) -> object:
+        return 0 if accelerate.is_tensor_parallel(self._dispatcher) else None
+
     def _share_keys(self, plan: Plan) -> list[Any]:
         def list_keys() -> list[Any]:
             self._require_order(plan)
@@ -375,7 +405,8 @@ class _DispatchReader(Reader):
             pieces = plan.pieces() if self._dispatcher.state.process_index == 0 else ()
             return [key for piece in pieces for key in plan.keys.plain(piece.positions)]
 
-        return max(share(channel_for(self._group), "the dispatcher's keys", list_keys).values(), key=len)
+        # The dispatcher reaches all the job's ranks, so rank 0 need not be in the group.
+        return max(share(channel_for(None), "the dispatcher's keys", list_keys).values(), key=len)
 
     def _installed(self) -> contextlib.AbstractContextManager[object]:
         stack = contextlib.ExitStack()

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+import torch.distributed as dist
 from data_helpers import (
     Stream,
     Wrapper,
@@ -16,6 +17,7 @@ from data_helpers import (
     rounded_up,
 )
 from helpers import on_ranks, rank, refusal, world
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 import metricsync
@@ -96,6 +98,49 @@ def test_an_error_in_the_dispatcher_reaches_every_rank_with_its_own_text():
             widths = Stream([torch.ones(1 + (index >= narrow)) for index in range(total)])
             message = refusal(RuntimeError, list, lockstep(prepare(DataLoader(widths))))
             assert ("dispatch_batches" if total == 9 else "Sizes of tensors") in message
+
+
+@needs("accelerate")
+@on_ranks(world=4)
+def test_accelerate_under_tensor_parallelism():
+    from accelerate.data_loader import prepare_data_loader
+
+    def prepared(loader, mesh, **options):
+        return prepare_data_loader(loader, "cpu", put_on_device=True, torch_device_mesh=mesh, **options)
+
+    with accelerator_here():
+        one_model = init_device_mesh("cpu", (4,), mesh_dim_names=("tp",))
+        two_models = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_shard", "tp"))
+        alone, _ = dist.new_subgroups(1)
+        for loader in (DataLoader(DATA, 4), DataLoader(Stream(DATA), 4)):
+            for dispatch in (True, False):
+                ours = prepared(loader, one_model, dispatch_batches=dispatch)
+                assert own_samples(lockstep(ours)) == DATA
+                assert predict(abs, ours).tolist() == predict(abs, ours, group=alone).tolist() == DATA
+            ours = prepared(loader, two_models, dispatch_batches=False)
+            assert (
+                predict(abs, ours).tolist() == counted(ours, group=two_models.get_group("dp_shard")) == DATA
+            )
+            for mesh, split in ((two_models, False), (one_model, True)):
+                ours = prepared(loader, mesh, dispatch_batches=True, split_batches=split)
+                assert "dispatch_batches=False" in refused(ours)
+        assert len(lockstep(prepared(DataLoader(DATA, 4), one_model, dispatch_batches=True))) == 4
+
+
+@needs("accelerate")
+@on_ranks()
+def test_a_wrapper_around_a_prepared_loader_that_shuffles():
+    with accelerator_here() as prepare:
+        for wrap in (Wrapper, lambda loader: (-batch for batch in loader)):
+            for seedable in (False, True):
+                loaders = []
+                for _ in range(2):
+                    torch.manual_seed(0 if seedable else rank())
+                    loaders.append(prepare(DataLoader(DATA, 2, shuffle=True), use_seedable_sampler=seedable))
+                for _ in range(2):
+                    seen = own_samples(lockstep(wrap(loaders[0])), abs)
+                    assert seen == torch.cat(list(loaders[1])).tolist()[: len(seen)]
+                    assert sorted(metricsync.all_cat(seen)) == DATA
 
 
 class Opened(Stream):
