@@ -413,7 +413,8 @@ def test_one_ranks_error_reaches_all(kind):
             warnings.catch_warnings(record=True) as warned,
         ):
             warnings.simplefilter("always")
-            counted(loader)
+            for _ in lockstep(loader):
+                group_works()
         assert "a damaged file" in str(caught.value) and (rank() or "rank 1" in str(caught.value))
         # With known lengths the error waits for the last step.
         assert bool(warned) == (kind is Damaged and rank() == 1 and position == 2)
