@@ -29,6 +29,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from metricsync.adapter import Frozen, as_dict, compute_dict
+from metricsync.callsite import stack
 from metricsync.comm import (
     BACKGROUND_THREAD,
     Channel,
@@ -48,6 +49,13 @@ _RANDOM_FUNCTIONS = frozenset({
     "bernoulli", "bernoulli_", "exponential_", "multinomial", "normal", "normal_", "poisson", "rand",
     "randint", "randn", "random_", "randperm", "uniform_",
 })  # fmt: skip
+_TRAINER_MODULES = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+# Lightning's precision plugins that make another dtype torch's default during each step.
+_DTYPE_SWITCHING_PLUGINS = frozenset({
+    "BitsandbytesPrecision", "DoublePrecision", "HalfPrecision", "TransformerEnginePrecision",
+})  # fmt: skip
+# The computes in these modules do not depend on the default dtype. Our own name their dtypes.
+_DTYPE_SAFE_MODULES = ("metricsync.", "torchmetrics.aggregation")
 
 
 class _ThisThread(threading.local):
@@ -82,32 +90,66 @@ def async_compute(
     worker = _running_worker()
     worker.wait_for_room()
     frozen = Frozen(named)
+    if _trainer_switches_dtype():
+        _require_no_default_dtype(frozen, "this Trainer's precision changes that in every step")
     try:  # the worker starts last, or it would take the interpreter lock from the reset
         for module in named.values() if reset else ():
             module.reset()
     finally:
-        call = functools.partial(_compute, frozen, channel, dst, own_rank())
+        call = functools.partial(_compute, frozen, channel, dst, own_rank(), torch.get_default_dtype())
         future = worker.submit(call, [channel, *frozen.channels] if channel else [])
     return future
 
 
-def _compute(frozen: Frozen, channel: Channel | None, dst: int | None, rank: int) -> Any:
-    # Of the built-in classes, only some for images draw random numbers in `compute`.
-    watched = [m for m in frozen.metrics if not is_built_in(m) or ".image." in type(m).__module__]
-    isolation = (
-        _Isolation([type(metric).__name__ for metric in watched]) if watched else contextlib.nullcontext()
-    )
+def _compute(frozen: Frozen, channel: Channel | None, dst: int | None, rank: int, dtype: torch.dtype) -> Any:
+    isolation = _Isolation(frozen) if any(map(_needs_isolation, frozen.metrics)) else contextlib.nullcontext()
     with torch.no_grad(), frozen.thawed() as named, isolation:
-        return compute_dict(named, channel, dst, rank)
+        dtype_at_start = torch.get_default_dtype()
+        values = compute_dict(named, channel, dst, rank)
+    if not dtype is dtype_at_start is torch.get_default_dtype():  # as under Fabric, which we cannot foresee
+        _require_no_default_dtype(frozen, "the program changed that while the call was pending")
+    return values
+
+
+def _trainer_switches_dtype() -> bool:
+    """Whether the call comes from a Lightning Trainer with a precision such as "bf16-true"."""
+    for frame in stack():
+        if frame.f_globals.get("__name__") in _TRAINER_MODULES:
+            plugin = getattr(frame.f_locals.get("self"), "precision_plugin", None)
+            names = {cls.__name__ for cls in type(plugin).__mro__}
+            if "FSDPPrecision" in names:
+                return getattr(plugin, "precision", None) in ("16-true", "bf16-true")
+            return bool(names & _DTYPE_SWITCHING_PLUGINS)
+    return False
+
+
+def _require_no_default_dtype(frozen: Frozen, cause: str) -> None:
+    """The default dtype belongs to the process, so the worker cannot keep the one that the call saw."""
+    classes = dict.fromkeys(map(type, frozen.metrics))
+    if names := [
+        cls.__name__ for cls in classes if not cls.compute.__module__.startswith(_DTYPE_SAFE_MODULES)
+    ]:
+        raise StateError(
+            f"The compute() of {name_some(names)} may round to torch's default dtype, and {cause}. In the "
+            "background, the value would depend on the moment. Use metricsync.compute for it, or a mixed "
+            "precision such as 'bf16-mixed'."
+        )
+
+
+def _needs_isolation(metric: nn.Module) -> bool:
+    """Of the built-in classes, only some for images draw random numbers in `compute`."""
+    return not is_built_in(metric) or ".image." in type(metric).__module__
 
 
 class _Isolation(TorchFunctionMode):
     """Keeps the code on this thread away from the training's process groups and random numbers."""
 
-    def __init__(self, classes: list[str]) -> None:
+    def __init__(self, frozen: Frozen) -> None:
         super().__init__()
-        self._classes = classes
+        self._classes = [type(metric).__name__ for metric in filter(_needs_isolation, frozen.metrics)]
         self._generator = torch.Generator().manual_seed(0)
+        if frozen.generator_state is not None:
+            self._generator.set_state(frozen.generator_state)
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

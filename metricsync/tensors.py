@@ -98,6 +98,50 @@ def move_small_ones(pieces: Sequence[Tensor], device: torch.device) -> list[Tens
     return moved
 
 
+class HostCopy:
+    """Copies many tensors from one accelerator to the host in one transfer that does not block.
+
+    A blocking copy would wait for everything that is queued on the device's stream, once for each tensor.
+    Call `add` for each tensor and then `start`. Once the stream has got that far, any thread may `finish`.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._sources: dict[torch.dtype, list[Tensor]] = {}
+        self._targets: dict[torch.dtype, list[Tensor]] = {}
+        self._received: dict[torch.dtype, Tensor] = {}
+
+    def add(self, tensor: Tensor) -> Tensor:
+        """The CPU tensor that `finish` will fill."""
+        target = torch.empty_like(tensor, device=CPU)
+        plain = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+        self._sources.setdefault(tensor.dtype, []).append(plain.reshape(-1))
+        self._targets.setdefault(tensor.dtype, []).append(target)
+        return target
+
+    def start(self) -> None:
+        """Queue the transfer. After this, the tensors that were added may change."""
+        # With the widest dtype first, every dtype's part of the buffer is aligned.
+        dtypes = sorted(self._sources, key=lambda dtype: -dtype.itemsize)
+        sizes = [sum(map(Tensor.numel, self._sources[dtype])) * dtype.itemsize for dtype in dtypes]
+        joined = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
+        for dtype, part in zip(dtypes, joined.split_with_sizes(sizes)):
+            torch.cat(self._sources.pop(dtype), out=part.view(dtype))
+        # Only a copy to pinned memory returns at once. On MPS, a copy is safe only if it blocks.
+        received = torch.empty_like(joined, device=CPU, pin_memory=self.device.type in ("cuda", "xpu"))
+        received.copy_(joined, non_blocking=self.device.type != "mps")
+        for dtype, part in zip(dtypes, received.split_with_sizes(sizes)):
+            self._received[dtype] = part.view(dtype)
+
+    def finish(self) -> None:
+        """Fill the CPU tensors. They may be kept for long, so they are not views of the pinned buffer."""
+        for dtype, received in self._received.items():
+            targets = self._targets[dtype]
+            for target, piece in zip(targets, received.split_with_sizes([one.numel() for one in targets])):
+                target.copy_(piece.view(target.shape))
+        self._received, self._targets = {}, {}
+
+
 def from_bytes(data: bytes | bytearray) -> Tensor:
     if not data:
         return torch.empty(0, dtype=torch.uint8, device=CPU)

@@ -26,6 +26,7 @@ from helpers import (
     same_error,
     world,
 )
+from torch import nn
 from torchmetrics import CatMetric, MaxMetric, Metric, MetricCollection, SumMetric, wrappers
 from torchmetrics.classification import (
     BinaryAccuracy,
@@ -34,6 +35,7 @@ from torchmetrics.classification import (
     BinaryROC,
     MulticlassRecall,
 )
+from torchmetrics.image.kid import KernelInceptionDistance
 
 import metricsync
 from metricsync import async_compute, background
@@ -190,6 +192,151 @@ def test_the_loops_random_numbers_are_left_alone():
     state = torch.get_rng_state()
     draws = async_compute(Computes(lambda _: torch.randperm(9) + torch.rand(9))).result()
     assert draws.floor().sum() == 36 and torch.get_rng_state().equal(state)
+
+
+class Features(nn.Linear):
+    num_features = 4
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_class_that_shuffles_draws_as_at_the_call(ranks, size):
+    ranks.run(shuffle_in_the_background, world=size)
+
+
+def shuffle_in_the_background():
+    torch.manual_seed(0)
+    network, gate = Features(4, 4), threading.Event()
+    kid = ours(KernelInceptionDistance, network, subsets=3, subset_size=5)
+    torch.manual_seed(rank())
+    for is_real in (True, False):
+        kid.update(torch.randn(20, 4), real=is_real)
+    async_compute(Computes(lambda _: gate.wait(30)))
+    future, expected = async_compute(kid), kid.compute()
+    gate.set()
+    same(future.result(), expected)
+
+
+class Projected(SumMetric):
+    def __init__(self):
+        super().__init__()
+        self.head, self.activation, self.scale = nn.Linear(1, 1), nn.ReLU(), nn.Parameter(torch.tensor(2.0))
+        self.heads = {"spare": [nn.BatchNorm1d(1, affine=False)]}
+
+    def update(self, value):
+        super().update(value + 0 * self.head.bias.item())
+
+    def compute(self):
+        values = {}
+        values.update(total=self.activation(super().compute() * self.scale))
+        return values
+
+
+class UsesItsLayer(Projected):
+    def compute(self):
+        return self.head(self.sum_value[None])
+
+
+class InheritsTheUse(UsesItsLayer):
+    def compute(self):
+        return -super().compute()
+
+
+class UsesItInAProperty(Projected):
+    @property
+    def means(self):
+        return [self.heads[name][0].running_mean for name in ["spare"]]
+
+    def compute(self):
+        return self.means
+
+
+class HidesItsUse(Projected):
+    def compute(self):
+        return self.use(self)
+
+
+@pytest.mark.parametrize("cls", [UsesItsLayer, InheritsTheUse, UsesItInAProperty])
+@pytest.mark.parametrize("around", [lambda metric: metric, wrappers.MinMaxMetric, metricsync.ByKey])
+def test_a_compute_that_names_its_layer_is_refused_at_the_call(cls, around):
+    message = refusal(metricsync.StateError, async_compute, around(cls()))
+    assert f"{cls.__name__} uses a network or a layer" in message
+
+
+@pytest.mark.parametrize(
+    "use", [lambda own: own.head.weight, lambda own: own.head.to("cpu"), lambda own: list(own.parameters())]
+)
+def test_a_hidden_use_of_a_layer_is_refused_through_the_future(use):
+    metric = HidesItsUse()
+    metric.use = use
+    metric.update(1)
+    assert "HidesItsUse uses a network" in refusal(metricsync.StateError, async_compute(metric).result)
+
+
+def test_a_layer_for_updates_is_no_obstacle_and_parameters_are_as_at_the_call():
+    metric, gate = Projected(), threading.Event()
+    metric.update(3)
+    async_compute(Computes(lambda _: gate.wait(30)))
+    future = async_compute(metric)
+    metric.scale.data += 1
+    gate.set()
+    assert future.result() == {"total": 6}
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true", "bf16-mixed"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_trainer_that_switches_the_default_dtype_allows_only_computes_that_ignore_it(precision):
+    pl, outcomes = pytest.importorskip("lightning.pytorch"), []
+    log, accuracy = metricsync.Scalars(), BinaryAccuracy()
+    log.update({"loss": torch.tensor([257.0, 2.0])})
+    accuracy.update(torch.ones(1), torch.ones(1))
+
+    class Module(pl.LightningModule):
+        def validation_step(self, *_):
+            outcomes.append(async_compute(log).result()["loss"].item())
+            self.on_validation_end()
+
+        def on_validation_end(self):  # between steps, the default dtype is the usual one
+            try:
+                outcomes.append(async_compute(accuracy).result().item())
+            except metricsync.StateError as error:
+                outcomes.append("BinaryAccuracy may round" in str(error) and "refused")
+
+    trainer = pl.Trainer(accelerator="cpu", precision=precision, barebones=True)
+    trainer.validate(Module(), [torch.ones(1)], verbose=False)
+    assert outcomes == [129.5] + [1 if precision == "bf16-mixed" else "refused"] * 2
+
+
+def test_a_default_dtype_that_changes_while_the_call_is_pending_is_an_error():
+    gate, log, accuracy = threading.Event(), metricsync.Scalars(), BinaryAccuracy()
+    log.update({"loss": torch.tensor([257.0, 2.0])})
+    accuracy.update(torch.ones(1), torch.ones(1))
+    async_compute(Computes(lambda _: gate.wait(30)))
+    futures = async_compute(accuracy), async_compute(log)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        gate.set()
+        assert "default dtype" in refusal(metricsync.StateError, futures[0].result)
+        assert futures[1].result()["loss"].item() == 129.5
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+class AddsToItsLastItem(Holder):
+    def update(self, item):
+        self.value.append(item.clone()) if not self.value else self.value[-1].add_(item)
+
+
+@torch.inference_mode()
+def test_an_item_from_inference_mode_is_copied_again_only_for_a_users_update():
+    built_in, own = CatMetric(), AddsToItsLastItem([], "cat")
+    futures, copies = [], []
+    for _ in range(2):
+        for metric in (built_in, own):
+            metric.update(torch.ones(1))
+        futures.append(async_compute({"built in": built_in, "own": own}))
+        copies.append([duplicate for _, duplicate in bound_of(built_in).item_copies.values()])
+    assert [len(items) for items in copies] == [1, 2] and copies[0][0] is copies[1][0]
+    assert [future.result()["own"][0].item() for future in futures] == [1, 2]
 
 
 def test_an_error_is_logged_only_if_nobody_reads_it():

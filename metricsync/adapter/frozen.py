@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dis
 import functools
+import inspect
+import itertools
 import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -22,15 +26,22 @@ from torchmetrics import Metric, MetricCollection
 
 from metricsync import sharded
 from metricsync.adapter.binding import bind
-from metricsync.adapter.bound import BoundMetric, ItemCopies, bound_of, places_computed_with, unbound_copy
+from metricsync.adapter.bound import (
+    BoundMetric,
+    ItemCopies,
+    Nesting,
+    bound_of,
+    places_computed_with,
+    unbound_copy,
+)
 from metricsync.adapter.computing import compute_collection
 from metricsync.adapter.own_sync import is_ours
 from metricsync.adapter.wrapping import awaits_binding, wrap
 from metricsync.comm import Channel, Group, background_channel_for, make_topic
 from metricsync.compat import torchmetrics_names as tm
-from metricsync.compat.torch_names import children, record_event, write_counts
+from metricsync.compat.torch_names import children, is_virtual, record_event, write_counts
 from metricsync.errors import StateError
-from metricsync.matching import Availability, Loans, SyncHistory
+from metricsync.matching import Availability, Captured, Loans, SyncHistory
 from metricsync.search import (
     MODULE_ATTRIBUTES,
     Place,
@@ -38,8 +49,10 @@ from metricsync.search import (
     leading_to_metrics,
     may_hold_metrics,
     metrics_in,
+    walk,
 )
-from metricsync.tensors import CPU
+from metricsync.state import draws_in_compute
+from metricsync.tensors import CPU, HostCopy
 
 _UNCHANGING = frozenset({type(None), bool, int, float, str, torch.device, torch.dtype})
 _NOT_FROZEN = MODULE_ATTRIBUTES | tm.BOOKKEEPING | tm.SETTINGS
@@ -68,6 +81,7 @@ class _FrozenBinding(NamedTuple):
     fields: dict[str, Any]  # of the original's binding
     totals: tuple[int, int]  # its resets and loads
     attributes: dict[str, object]  # those that one `compute` leaves for the next
+    generator_state: Tensor | None  # of torch's generator, if `compute` draws from it
 
 
 class FrozenMetric(BoundMetric):
@@ -79,6 +93,7 @@ class FrozenMetric(BoundMetric):
         self.memory = _memories.setdefault(self.original, BackgroundMemory())
         self.history = self.memory.history
         self._totals, self._attributes = frozen.totals, frozen.attributes
+        self._generator_state = frozen.generator_state
         vars(self.metric).update(
             distributed_available_fn=functools.partial(bool, self._channel), process_group=None
         )
@@ -88,6 +103,9 @@ class FrozenMetric(BoundMetric):
 
     def obstacle_to_lending(self, channel: Channel) -> Availability | None:
         return Availability.BUSY
+
+    def _capture(self, *args: Any, **kwargs: Any) -> Captured:
+        return super()._capture(*args, **kwargs)._replace(generator_state=self._generator_state)
 
     def settle_identities(self) -> None:
         """That was done on the training's thread."""
@@ -123,24 +141,75 @@ class FrozenMetric(BoundMetric):
                 live[name] = values[-1]
 
 
+class _Transfer:
+    """A copy to the host that has been queued on the training's stream, and the event that follows it."""
+
+    def __init__(self, host_copy: HostCopy) -> None:
+        host_copy.start()
+        self._copy = host_copy
+        self._event: torch.Event | None = record_event(host_copy.device)
+
+    def finish(self) -> None:
+        if self._event is None:
+            return
+        # A thread starts on device 0. Querying or freeing an event would make a context of 500 MiB there.
+        if set_device := getattr(getattr(torch, self._copy.device.type), "set_device", None):
+            set_device(self._copy.device)
+        while not self._event.query():
+            time.sleep(_POLL_SECONDS)
+        self._copy.finish()
+        self._event = None
+        _unfinished.remove(self)
+
+
+# Later calls reuse the copies of list items, so they finish any transfer that a failed call has left.
+_unfinished: list[_Transfer] = []
+
+
+class _WithheldNetwork(nn.Module):
+    """Takes the place of a network, which the training goes on changing, and which is on another device."""
+
+    def __init__(self, owner: str) -> None:
+        super().__init__()
+        self._owner = owner
+
+    def refuse(self, *_: object, **__: object) -> NoReturn:
+        raise StateError(
+            f"The compute() of {self._owner} uses a network or a layer, which cannot be done in the "
+            "background, since the training may be changing it. Use metricsync.compute for it."
+        )
+
+    forward = named_modules = state_dict = to = train = __getitem__ = __iter__ = refuse
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if name.startswith("_") else self.refuse()
+
+
 class Frozen:
-    """Tensors are cloned on their own device and stream, so making this waits for no accelerator."""
+    """Making this waits for no accelerator: each one's tensors go to the host in one queued transfer."""
 
     def __init__(self, metrics: Mapping[Any, nn.Module]) -> None:
         self.metrics: list[Metric] = []
         self._bindings: list[_FrozenBinding] = []
         self._channels: dict[Group, Channel | None] = {}
         self._collections: list[MetricCollection] = []
-        self._on_devices: list[Tensor] = []
+        self._host_copies: dict[torch.device, HostCopy] = {}
+        self._new_items: list[tuple[BoundMetric, ItemCopies]] = []
+        self._owner: nn.Module | None = None  # the module whose attributes are being copied
+        self._withheld: list[tuple[nn.Module | None, nn.Module]] = []  # each after its owner
+        self.generator_state: Tensor | None = None
         self._copies: dict[int, Any] = {}  # by id, so that what compute groups share stays shared
         self._earlier_items: ItemCopies = {}
         self._items: ItemCopies = {}
-        self._holders: set[int] = set()  # the modules to copy. The others, such as networks, are shared.
+        self._holders: set[int] = set()  # the modules to copy. The others are networks or layers.
         for module in metrics.values():
             self._holders |= leading_to_metrics(_bind_for_the_background(module))
         with torch.inference_mode(False), torch.no_grad():
             self.named = {key: self._freeze_module(module) for key, module in metrics.items()}
-        self._events = [record_event(device) for device in {tensor.device for tensor in self._on_devices}]
+            _unfinished.extend(map(_Transfer, self._host_copies.values()))
+        self._transfers = list(_unfinished)
+        for bound, items in self._new_items:  # only now, when they are sure to be filled
+            bound.item_copies = items
         self.channels = list(filter(None, self._channels.values()))
         self._copies.clear()
         self._channels.clear()
@@ -152,10 +221,8 @@ class Frozen:
         # A rank that failed here in silence would be one call ahead of the others from then on.
         topic = make_topic("states on the host", lambda: "a compute in the background")
         with first.before_opening(topic) if first else contextlib.nullcontext():
-            while not all(event.query() for event in self._events):
-                time.sleep(_POLL_SECONDS)
-            for tensor in self._on_devices:
-                torch.utils.swap_tensors(tensor, tensor.cpu())
+            for transfer in self._transfers:
+                transfer.finish()
         bindings = list(map(FrozenMetric, self._bindings))
         for binding in bindings:
             bind(binding)
@@ -184,14 +251,11 @@ class Frozen:
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            clone = value.clone()
-            if not (clone.is_cpu or clone.is_meta):
-                self._on_devices.append(clone)
-            return clone
+            return self._copy_tensor(value)
         if isinstance(value, nn.Module):
             if id(value) not in self._holders:  # such as the metric of one key of a ByKey
                 self._holders |= leading_to_metrics(places_computed_with(value))
-            return self._freeze_module(value) if id(value) in self._holders else value
+            return self._freeze_module(value) if id(value) in self._holders else self._withhold(value)
         if type(value) is list:
             return self._freeze_list(value)
         if isinstance(value, tuple):
@@ -211,11 +275,47 @@ class Frozen:
             object.__setattr__(duplicate, str(name), self._freeze(item))
         return duplicate
 
+    def _copy_tensor(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu or tensor.is_meta:
+            return tensor.clone()
+        if tensor.layout is not torch.strided or tensor.is_quantized or is_virtual(tensor):
+            return tensor.cpu()  # it has no plain bytes to join
+        if (device := tensor.device) not in self._host_copies:
+            self._host_copies[device] = HostCopy(device)
+        return self._host_copies[device].add(tensor)
+
+    def _withhold(self, module: nn.Module) -> nn.Module:
+        """A module without tensors, such as an activation, is shared. So are a tracker's earlier steps."""
+        has_tensors = next(itertools.chain(module.parameters(), module.buffers()), None) is not None
+        if not has_tensors or isinstance(module, (Metric, MetricCollection)):
+            return module
+        self._withheld.append((self._owner, withheld := _WithheldNetwork(type(self._owner).__name__)))
+        return withheld
+
+    def _refuse_if_compute_names_a_network(self, metric: Metric, duplicate: Metric) -> None:
+        """Any use that does not show in the code is refused later, through the future."""
+        if networks := [network for owner, network in self._withheld if owner is metric]:
+            attributes = vars(duplicate) | children(duplicate)
+            used = {name: attributes.get(name) for name in _attributes_used_by_compute(type(metric))}
+            for place in walk(used):
+                if isinstance(place.module, _WithheldNetwork) and place.module in networks:
+                    place.module.refuse()
+
     def _freeze_list(self, items: list[Any]) -> list[Any]:
-        """An item may be a buffer that the loop reuses, so it is copied too: though only once."""
-        if set(map(type, items)) != {Tensor} or any(map(Tensor.is_inference, items)):  # which count no writes
+        """An item may be a buffer that the loop reuses, so it is copied too: though only once.
+
+        A tensor that was made in inference mode does not count the writes to it. Its copy is kept only if the
+        metric's `update` is a built-in one, as those never write to an item.
+        """
+        if set(map(type, items)) != {Tensor}:
             return list(map(self._freeze, items))
-        keys = list(zip(map(id, items), write_counts(items)))
+        if not any(map(Tensor.is_inference, items)):
+            writes = write_counts(items)
+        elif _has_built_in_update(type(self._owner)):
+            writes = [0 if item.is_inference() else write_counts([item])[0] for item in items]
+        else:
+            return list(map(self._freeze, items))
+        keys = list(zip(map(id, items), writes))
         pairs = [self._earlier_items.get(key) or (item, self._freeze(item)) for key, item in zip(keys, items)]
         self._items.update(zip(keys, pairs))
         return [duplicate for _, duplicate in pairs]
@@ -226,22 +326,34 @@ class Frozen:
         duplicate: nn.Module = unbound_copy(module)
         self._copies[id(module)] = duplicate
         attributes, bound, outer_items = vars(duplicate), bound_of(module), (self._earlier_items, self._items)
+        outer_owner, self._owner = self._owner, module
+        if isinstance(duplicate, Metric):
+            sharded.try_out(duplicate)  # on the worker, that would swallow the loop's output
         if bound:
             self._earlier_items, self._items = bound.item_copies, {}
         for name in attributes.keys() - _NOT_FROZEN:
             if type(attributes[name]) not in _UNCHANGING:
                 attributes[name] = self._freeze(attributes[name])
-        if buffers := attributes[tm.BUFFERS]:
-            attributes[tm.BUFFERS] = {name: self._freeze(buffer) for name, buffer in buffers.items()}
+        for name in (tm.BUFFERS, "_parameters"):
+            if tensors := attributes[name]:
+                attributes[name] = self._freeze(tensors)
         inner = attributes[tm.CHILDREN] = children(module).copy()
         for name, child in inner.items():
-            if id(child) in self._holders:
-                inner[name] = self._freeze_module(child)
+            if child is not None:
+                inner[name] = (
+                    self._freeze_module(child) if id(child) in self._holders else self._withhold(child)
+                )
         if bound:
-            bound.item_copies, (self._earlier_items, self._items) = self._items, outer_items
-        if isinstance(duplicate, Metric):
-            sharded.try_out(duplicate)  # on the worker, that would swallow the loop's output
+            self._new_items.append((bound, self._items))
+            self._earlier_items, self._items = outer_items
+        self._owner = outer_owner
+        if isinstance(module, Metric) and isinstance(duplicate, Metric):
+            self._refuse_if_compute_names_a_network(module, duplicate)
             tm.prepare_copy(duplicate, CPU, self._copies)
+            # The defaults are read to tell whether a rank is idle, and when a parent resets its child.
+            if module.device != CPU and not (bound and bound.updates and bound.nesting is Nesting.FREE):
+                defaults = tm.defaults(duplicate)
+                defaults.update({name: self._freeze(default) for name, default in defaults.items()})
             self.metrics.append(duplicate)
             if bound:
                 self._bindings.append(self._freeze_binding(bound, duplicate))
@@ -258,7 +370,45 @@ class Frozen:
         # The layout comes first, so that it is made once, and is among the fields.
         attributes = {name: vars(live)[name] for name in bound.layout.quirks.set_by_compute}
         totals = bound.history.total_resets, bound.history.total_loads
-        return _FrozenBinding(bound, duplicate, channel, vars(bound).copy(), totals, attributes)
+        if draws := draws_in_compute(live):
+            self.generator_state = torch.get_rng_state()
+        state = self.generator_state if draws else None
+        return _FrozenBinding(bound, duplicate, channel, vars(bound).copy(), totals, attributes, state)
+
+
+def _has_built_in_update(cls: type) -> bool:
+    module = getattr(getattr(cls, "update", None), "__module__", "")
+    return module.startswith(("torchmetrics.", "metricsync."))
+
+
+@functools.lru_cache(maxsize=256)
+def _attributes_used_by_compute(cls: type) -> frozenset[str]:
+    """Each `self.name` in the class's `compute`, and in the methods and properties that it uses in turn."""
+    used, waiting = {"compute"}, ["compute"]
+    while waiting:
+        name = waiting.pop()
+        for base in cls.__mro__[: cls.__mro__.index(Metric)]:
+            member = vars(base).get(name)
+            code = getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None)
+            if code is None:
+                continue
+            if code.co_argcount:
+                waiting += (new := set(_attributes_of(code.co_varnames[0], code)) - used)
+                used |= new
+            if "super" not in code.co_names:
+                break
+    return frozenset(used)
+
+
+def _attributes_of(variable: str, code: CodeType) -> Iterator[str]:
+    for load, then in itertools.pairwise(dis.get_instructions(code)):
+        # From Python 3.13 on, one instruction may load two variables.
+        loaded = load.argval[-1:] if isinstance(load.argval, tuple) else (load.argval,)
+        if loaded == (variable,) and then.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield then.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # a comprehension or an inner function
+            yield from _attributes_of(variable, constant)
 
 
 def _bind_for_the_background(module: nn.Module) -> list[Place]:

@@ -45,7 +45,7 @@ class Stream:
     def record_event(self):
         """It counts as done from its second query on, so a caller that does not wait for it shows."""
         answers = itertools.chain([False], itertools.repeat(True))
-        return types.SimpleNamespace(query=lambda: next(answers))
+        return types.SimpleNamespace(query=lambda: runtime.touch() or next(answers))
 
 
 class Runtime:
@@ -55,6 +55,8 @@ class Runtime:
         self.allocated = self.peak = 0
         self.limit = float("inf")
         self.copies = collections.Counter()  # by the type of device that they went to
+        self.blocking_reads = 0  # copies to the host that the caller waited for
+        self.touched = set()  # the devices that were current when an event was queried
         self._streams = collections.defaultdict(Stream)
         self._thread = threading.local()
 
@@ -69,6 +71,9 @@ class Runtime:
 
     def set_device(self, device):
         self._thread.index = device.index
+
+    def touch(self):
+        self.touched.add(self.current_device())
 
     def current_stream(self, device=None):
         return self._streams[self.current_device() if device is None else device.index]
@@ -158,6 +163,7 @@ def _resize(tensor, size, memory_format=None):
 def _copy(source, target, non_blocking=False):
     if source.device != target.device and target.numel():
         runtime.copies[target.device.type] += 1
+        runtime.blocking_reads += target.is_cpu and not non_blocking
     on_host(target).copy_(on_host(source))
     return target
 
@@ -168,6 +174,7 @@ def _run_on_host(op, *args, **kwargs):
         return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
     if op is aten._local_scalar_dense.default:
         runtime.copies["cpu"] += 1
+        runtime.blocking_reads += 1
 
     originals, devices = {}, set()
 
