@@ -54,6 +54,15 @@ def _is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
+def packed_library_arguments() -> set[int]:
+    """The ids of the `*args` tuples of the library functions that this thread is in."""
+    return {
+        id(frame.f_locals.get(inspect.getargs(frame.f_code).varargs or ""))
+        for frame in stack()
+        if frame.f_code.co_flags & inspect.CO_VARARGS and _is_library(frame.f_globals.get("__name__"))
+    }
+
+
 def find_call_site(skip_constructors_of: object = None) -> CallSite:
     lines = []
     for frame in user_frames():

@@ -128,6 +128,8 @@ def leading_to_metrics(places: list[Place]) -> set[int]:
 
 def key_text(key: object) -> str | None:
     """Text that is equal for equal keys, in every process. None if the key has none, as a module has not."""
+    if isinstance(key, (nn.Module, Tensor)):  # what a parameter prints depends on the rank and on the step
+        return None
     if isinstance(key, np.generic):
         key = key.item()
     if isinstance(key, str):
@@ -144,7 +146,7 @@ def key_text(key: object) -> str | None:
         return f"{type(key).__name__}.{key.name}"
     if isinstance(key, type):
         return key.__qualname__
-    return None if isinstance(key, nn.Module) or " at 0x" in (text := repr(key)) else text
+    return None if " at 0x" in (text := repr(key)) else text
 
 
 def items_of(holder: object) -> Iterable[tuple[object, object]]:

@@ -32,7 +32,7 @@ from metricsync.adapter.recounts import refusing_recounts
 from metricsync.comm import Channel, Group, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import SyncError, VersionError
-from metricsync.matching import CreationRun, Identity, Origin, find_origin, live_metrics
+from metricsync.matching import Identity, Origin, find_origin, live_metrics
 from metricsync.search import is_built_in, metrics_in
 from metricsync.sharded import corrected_compute
 from metricsync.state import independent_draws
@@ -219,7 +219,7 @@ class MetricAdapter:
 
     def __reduce__(self) -> tuple[object, ...]:
         identity = self.bound.identity
-        position = identity.ordinal, identity.run.start, identity.run.length
+        position = identity.ordinal, identity.ordinal, 1  # the format has two fields that are no longer read
         fields = *identity.origin, identity.path, identity.cls, *position, self.bound.nesting.value
         return restore, (_PICKLE_FORMAT, *fields, self.bound.local)
 
@@ -267,9 +267,9 @@ def restore(version: int, *fields: Any) -> _Placeholder:
         raise VersionError(
             f"This metric was pickled by a newer metricsync (format {version}). Upgrade metricsync."
         )
-    name, frames, place, path, cls, ordinal, start, length, nesting = fields[:9]
+    name, frames, place, path, cls, ordinal, _, _, nesting = fields[:9]
     local = fields[9] if version >= 2 else None
-    identity = Identity(Origin(name, frames, place), path, cls, ordinal, CreationRun(start, length))
+    identity = Identity(Origin(name, frames, place), path, cls, ordinal)
     return _Placeholder(identity, Nesting(nesting), local, keeps_identity=True)
 
 

@@ -1,7 +1,7 @@
-"""Finds the keys that look-alike metrics are kept under, by asking the garbage collector who holds them.
+"""Finds the containers that look-alike metrics are kept in, by asking the garbage collector who holds them.
 
 A dict that is built in another order on each rank, and one that is read in another order, make the same
-calls. Only the keys tell the two programs apart. The search climbs from the metrics to their holders, and
+calls. Only the keys tell the two programs apart. The search climbs from the metrics to their containers, and
 from those to theirs, and each level is one pass over the heap.
 """
 
@@ -10,12 +10,12 @@ from __future__ import annotations
 import dataclasses
 import gc
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from metricsync.callsite import stack
+from metricsync.callsite import packed_library_arguments, stack
 from metricsync.compat.torchmetrics_names import CHILDREN
-from metricsync.matching import KeptUnder
+from metricsync.matching.identity import ContainerKey, KeptUnder, digest
 from metricsync.search import CONTAINERS, NO_KEY, items_of, key_text, may_hold_metrics
 
 if TYPE_CHECKING:
@@ -25,66 +25,152 @@ _MOST_LEVELS = 8  # a module is three levels above its child
 
 
 @dataclasses.dataclass(slots=True)
-class _Trail:
-    """The way from one holder down to one metric."""
+class _Path:
+    """The way from one container down to one metric."""
 
-    bound: BoundMetric
+    tracked: BoundMetric
     names: tuple[str, ...] = ()  # of the keys on the way
-    keys: KeptUnder | None = None  # from the highest holder on the way in which look-alikes part
-    is_continued: bool = False  # by a holder above this one
+    item: int = 0  # which of the container's items it goes through
+    starts_with_key: bool = False  # and not with a position
+    is_outermost: bool = True  # no container above this one continues it
 
 
 @dataclasses.dataclass(slots=True)
-class _Holder:
+class _Container:
     value: object
-    trails: list[_Trail]
+    paths: list[_Path]
 
 
 def find_keys(metrics: Sequence[BoundMetric]) -> None:
-    """Put the keys into the metrics' identities. All the look-alikes of each must be among them."""
+    """Put their containers into the metrics' identities. All the look-alikes of each must be among them."""
+    outermost: dict[BoundMetric, set[str]] = defaultdict(set)
+    keys: dict[BoundMetric, set[ContainerKey]] = defaultdict(set)
+    positions: dict[BoundMetric, set[tuple[int, int]]] = defaultdict(set)
+    keyed_siblings: list[set[BoundMetric]] = []  # those that one container holds under keys
+    for paths in _search_heap(metrics):
+        for path in paths:
+            if path.is_outermost and path.names:
+                outermost[path.tracked].add(".".join(path.names))
+        for look_alikes in _grouped(paths, "likeness"):
+            found = list(_keys_in(look_alikes))
+            for tracked, key in found:
+                keys[tracked].add(key)
+            for siblings in _grouped(look_alikes, "family"):
+                if found:
+                    keyed_siblings.append({path.tracked for path in siblings})
+                for tracked, position in _positions_in(siblings):
+                    positions[tracked].add(position)
+
+    # A list of just some of a dict's metrics, such as those that this rank has seen, says nothing against it.
+    listed = set(positions)
+    wholly_listed = {tracked for siblings in keyed_siblings if siblings <= listed for tracked in siblings}
+    for tracked in metrics:
+        lists_count = tracked in wholly_listed or not keys[tracked]
+        kept_under = KeptUnder(
+            tuple(sorted(keys[tracked])),
+            tuple(sorted(positions[tracked])) if lists_count else (),
+            tuple(sorted(outermost[tracked])),
+        )
+        tracked.identity = dataclasses.replace(tracked.identity, kept_under=kept_under)
+
+
+def _grouped(paths: Iterable[_Path], attribute: str) -> Iterable[list[_Path]]:
+    groups: dict[str, list[_Path]] = defaultdict(list)
+    for path in paths:
+        groups[getattr(path.tracked.identity, attribute)].append(path)
+    return groups.values()
+
+
+def _keys_in(look_alikes: list[_Path]) -> Iterator[tuple[BoundMetric, ContainerKey]]:
+    """Their keys in one container, if it is the one that tells them apart.
+
+    So `{"latest": metric}` gives no key, and nor does a container around a single dict of metrics.
+    """
+    names, size = sorted(path.names for path in look_alikes), len({path.tracked for path in look_alikes})
+    if size < 2 or names[0] == names[-1] or len({path.item for path in look_alikes}) < 2:
+        return
+    container = digest(names)
+    for siblings in _grouped(look_alikes, "family"):
+        siblings.sort(key=lambda path: path.tracked.identity.ordinal)
+        first_ordinal, earlier = siblings[0].tracked.identity.ordinal, Counter[tuple[str, ...]]()
+        for path in siblings:
+            index = earlier[path.names]
+            yield path.tracked, ContainerKey(container, size, ".".join(path.names), first_ordinal, index)
+            earlier[path.names] += 1
+
+
+def _positions_in(siblings: list[_Path]) -> Iterator[tuple[BoundMetric, tuple[int, int]]]:
+    """Their positions in one container, if it is a sequence or has keys that differ in every process."""
+    items = sorted({path.item for path in siblings if not path.starts_with_key})
+    index_of = {item: index for index, item in enumerate(items)}
+    if len(items) > 1:
+        for path in siblings:
+            if path.item in index_of:
+                yield path.tracked, (len(items), index_of[path.item])
+
+
+def _search_heap(metrics: Sequence[BoundMetric]) -> list[list[_Path]]:
+    """For each container that leads to any of the metrics, its paths to them."""
     totals = _count_look_alikes(metrics)
-    found: dict[BoundMetric, list[_Trail]] = {bound: [] for bound in metrics}
-    level = [_Holder(bound.metric, [_Trail(bound)]) for bound in metrics]
+    found: list[list[_Path]] = []
+    level = [_Container(tracked.metric, [_Path(tracked)]) for tracked in metrics]
     seen: set[tuple[int, BoundMetric]] = set()
     for _ in range(_MOST_LEVELS):
-        holders, level = list(_holders_of(level, seen)), []
-        for holder in holders:
-            for trail in holder.trails:
-                found[trail.bound].append(trail)
-            # Above a holder that has all the look-alikes, nothing can tell them apart any better.
-            held = _count_look_alikes([trail.bound for trail in holder.trails])
+        containers, level = list(_containers_of(level, seen)), []
+        for container in containers:
+            found.append(container.paths)
+            # Above a container that has all the look-alikes, nothing can tell them apart any better.
+            held = _count_look_alikes(path.tracked for path in container.paths)
             complete = {likeness for likeness, count in held.items() if 1 < count == totals[likeness]}
-            if trails := [one for one in holder.trails if one.bound.identity.likeness not in complete]:
-                level.append(_Holder(holder.value, trails))
-    for bound, trails in found.items():
-        bound.identity = dataclasses.replace(bound.identity, keys=_keys_along(trails, bound.identity.ordinal))
+            if paths := [path for path in container.paths if path.tracked.identity.likeness not in complete]:
+                level.append(_Container(container.value, paths))
+    return found
 
 
-def _count_look_alikes(metrics: Sequence[BoundMetric]) -> Counter[object]:
-    return Counter(bound.identity.likeness for bound in set(metrics))
+def _count_look_alikes(metrics: Iterable[BoundMetric]) -> Counter[str]:
+    return Counter(tracked.identity.likeness for tracked in set(metrics))
 
 
-def _holders_of(level: list[_Holder], seen: set[tuple[int, BoundMetric]]) -> Iterator[_Holder]:
-    """`seen` has each holder that a metric's trails have passed, so that none goes round a cycle."""
-    by_id = {id(holder.value): holder.trails for holder in level}
-    for value in gc.get_referrers(*(holder.value for holder in level)) if level else ():
-        if may_hold_metrics(value) and not _holds_variables(value):
-            items = [
-                (key, [trail for trail in by_id[id(item)] if (id(value), trail.bound) not in seen])
-                for key, item in _items_leading_to(by_id, value)
-            ]
-            if trails := _climb(items):
-                seen.update((id(value), trail.bound) for trail in trails)
-                yield _Holder(value, trails)
+def _containers_of(level: list[_Container], seen: set[tuple[int, BoundMetric]]) -> Iterator[_Container]:
+    """`seen` has each container that a metric's paths have passed, so that none goes round a cycle."""
+    if not level:
+        return
+    below = {id(container.value): container.paths for container in level}
+    arguments = packed_library_arguments()  # such as those of `synced(*metrics)`, which are only a call order
+    for value in gc.get_referrers(*(container.value for container in level)):
+        if not may_hold_metrics(value) or id(value) in arguments or _holds_variables(value):
+            continue
+        value = _dict_or_self(value, below)
+        paths = [
+            _extended(path, key, item)
+            for item, (key, inner) in enumerate(_items_leading_to(below, value))
+            for path in below[id(inner)]
+            if (id(value), path.tracked) not in seen
+        ]
+        if paths:
+            seen.update((id(value), path.tracked) for path in paths)
+            yield _Container(value, paths)
 
 
-def _items_leading_to(ids: Container[int], holder: object) -> list[tuple[object, object]]:
-    if type(holder) in (tuple, list):  # one that is still being filled has gaps, which would crash a loop
-        return [(NO_KEY, item) for item in gc.get_referents(holder) if id(item) in ids]
-    # The collector shows an object's attributes either in the object or in its `__dict__`.
-    if not isinstance(holder, CONTAINERS) and id(own_dict := getattr(holder, "__dict__", None)) in ids:
+def _dict_or_self(value: object, ids: Container[int]) -> object:
+    """An object's `__dict__`, if that is where it keeps any of the `ids`.
+
+    The collector shows an attribute in the object itself until its `__dict__` is first read. Going through
+    the dict in either case keeps the objects of one class on one level.
+    """
+    attributes = None if isinstance(value, CONTAINERS) else getattr(value, "__dict__", None)
+    if type(attributes) is dict and id(attributes) not in ids:
+        return attributes if any(id(item) in ids for item in list(attributes.values())) else value
+    return value
+
+
+def _items_leading_to(ids: Container[int], container: object) -> list[tuple[object, object]]:
+    if type(container) in (tuple, list):  # one that is still being filled has gaps, which would crash a loop
+        last_first = gc.get_referents(container)
+        return [(NO_KEY, item) for item in reversed(last_first) if id(item) in ids]
+    if not isinstance(container, CONTAINERS) and id(own_dict := getattr(container, "__dict__", None)) in ids:
         return [(NO_KEY, own_dict)]
-    return [(key, item) for key, item in list(items_of(holder)) if id(item) in ids]
+    return [(key, item) for key, item in list(items_of(container)) if id(item) in ids]
 
 
 def _holds_variables(value: object) -> bool:
@@ -95,37 +181,11 @@ def _holds_variables(value: object) -> bool:
     return "__builtins__" in value or any(frame.f_locals is value for frame in frames)
 
 
-def _climb(items: list[tuple[object, list[_Trail]]]) -> list[_Trail]:
-    """The trails from a holder, given the key and the trails of each of its items."""
-    trails, branches = [], Counter[object]()
-    for key, from_item in items:
-        name = None if key is NO_KEY or (isinstance(key, str) and key == CHILDREN) else key_text(key)
-        branches.update({below.bound.identity.likeness for below in from_item})
-        for below in from_item:
-            path, below.is_continued = below.bound.identity.path, True
-            is_in_a_module = isinstance(key, str) and (key in path or f"[{key}]" in path)  # the path has it
-            names = (name, *below.names) if name and not is_in_a_module else below.names
-            trails.append(_Trail(below.bound, names, below.keys))
-
-    held = _count_look_alikes([trail.bound for trail in trails])
-    first_ordinals: dict[str, int] = {}
-    earlier: dict[object, set[BoundMetric]] = defaultdict(set)
-    for trail in sorted(trails, key=lambda trail: (trail.bound.identity.ordinal, trail.bound.identity.path)):
-        identity = trail.bound.identity
-        first = first_ordinals.setdefault(identity.keyed_family, identity.ordinal)
-        same_path = earlier[identity.keyed_family, trail.names]
-        same_path.add(trail.bound)
-        if branches[identity.likeness] > 1 and held[identity.likeness] > 1:
-            paths = (".".join(trail.names),) if trail.names else ()
-            trail.keys = KeptUnder(paths, first, len(same_path) - 1, has_company=True)
-    return trails
-
-
-def _keys_along(trails: list[_Trail], ordinal: int) -> KeptUnder:
-    if not any(trail.keys for trail in trails):  # no holder has a look-alike of it
-        return KeptUnder(tuple(sorted({".".join(trail.names) for trail in trails if trail.names})), ordinal)
-    named = [trail.keys for trail in trails if trail.keys and trail.keys.paths and not trail.is_continued]
-    if not named:  # it is in a list
-        return KeptUnder()
-    paths = {path for keys in named for path in keys.paths}
-    return min(named, key=lambda keys: keys.first_ordinal)._replace(paths=tuple(sorted(paths)))
+def _extended(path: _Path, key: object, item: int) -> _Path:
+    """The path from the container that holds this one's start under the `key`."""
+    path.is_outermost, module_path = False, path.tracked.identity.path
+    is_in_identity = isinstance(key, str) and (
+        key == CHILDREN or key in module_path or f"[{key}]" in module_path
+    )
+    name = None if key is NO_KEY or is_in_identity else key_text(key)
+    return _Path(path.tracked, (name, *path.names) if name else path.names, item, starts_with_key=bool(name))

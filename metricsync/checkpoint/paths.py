@@ -24,6 +24,8 @@ def metrics_by_path(holders: Holders, only: Collection[int] | None = None) -> di
     paths = {id(place.module): place.path for place in places if not any(map(_is_nameless, place.links))}
 
     def text_of(link: Link) -> str:
+        if isinstance(link.key, Tensor):  # as stored checkpoints have it
+            return repr(link.key)
         # A key that is a layer of the model goes by that layer's path. A position never stands in for a key.
         return f"<{paths.get(id(link.key), '?')}>" if _is_nameless(link) else str(link)
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from metricsync.comm import Channel, Delivery, Label, make_topic, own_rank, post, post_follow_up
 from metricsync.errors import OrderError, StateError, by_rank
 from metricsync.matching import decision
 from metricsync.matching.availability import availability_to_lend, find_copy
-from metricsync.matching.decision import Availability, MetricRef, Purpose, RankRequest
+from metricsync.matching.decision import Answer, Availability, MetricRef, Purpose, RankRequest
 from metricsync.matching.loans import report_void_loans
 from metricsync.matching.registry import TrackedMetric, live_metrics
 from metricsync.matching.request import Captured, Request
@@ -34,17 +34,24 @@ def negotiate(channel: Channel, request: Request) -> tuple[list[TrackedMetric], 
     requests = share_requests()
     decision.check_purposes(requests)
     refs = [ref for one in requests for ref in one.metrics]
-    if any(ref.paths for ref in refs) and any(ref.keys is None for ref in refs):
-        for metric in request.metrics:  # a rank with one metric of a kind has had no cause to look
-            if metric.identity.keys is None:
-                metric.find_keys()
+    if any(ref.keys for ref in refs) and any(ref.kept_under is None for ref in refs):
+        # A rank with one metric of a kind has had no cause to look for its keys.
+        _search_again(metric for metric in request.metrics if metric.identity.kept_under is None)
         requests = share_requests()
     try:
         return _answer_and_decide(channel, request, requests)
     except OrderError:
-        # Metrics sit in reference cycles, so a discarded look-alike lingers on one rank and not on another.
-        gc.collect()
-        return _answer_and_decide(channel, request, requests)
+        pass
+    # Metrics sit in reference cycles, so a discarded look-alike lingers on one rank and not on another. And a
+    # container may have changed or gone since the search. Neither is a reason to refuse.
+    gc.collect()
+    _search_again(metric for metric in request.metrics if metric.identity.kept_under is not None)
+    return _answer_and_decide(channel, request, share_requests())
+
+
+def _search_again(metrics: Iterable[TrackedMetric]) -> None:
+    for metric in {metric.identity.likeness: metric for metric in metrics}.values():
+        metric.find_keys()
 
 
 def post_in_call_order(
@@ -112,56 +119,54 @@ def _thread_name(thread: threading.Thread) -> str:
 def _answer_and_decide(
     channel: Channel, request: Request, requests: list[RankRequest]
 ) -> tuple[list[TrackedMetric], int | None]:
-    asked_here = list(request.metrics)
-    copies = {ref.key: metric for ref, metric in zip(requests[channel.info.rank].metrics, asked_here)}
+    asked_here = request.metrics.keys()
+    numbers = {metric: number for number, metric in enumerate(asked_here)}
+    own = {ref.key: metric for ref, metric in zip(requests[channel.info.rank].metrics, asked_here)}
     by_class: dict[str, dict[tuple[str, int], TrackedMetric]] = {}
 
-    def answer(ref: MetricRef) -> Availability:
+    def answer(ref: MetricRef) -> Answer:
+        if ref.key in own and not ref.has_a_name:  # a name's key leaves out which metric of that name it is
+            return Answer(Availability.READY, numbers[own[ref.key]])
         copy = find_copy(ref, asked_here, list(by_class.get(ref.cls, {}).values()))
         if isinstance(copy, Availability):
-            return copy
-        copies[ref.key] = copy
+            return Answer(copy)
+        number = numbers.setdefault(copy, len(numbers))
         if copy in request.metrics or copy in request.cached:
-            return Availability.READY
-        return availability_to_lend(channel, copy, ref, asked_here)
+            return Answer(Availability.READY, number)
+        return Answer(availability_to_lend(channel, copy, ref, asked_here), number)
 
-    def answer_all() -> dict[str, Availability]:
+    def answer_all() -> dict[str, Answer]:
         # A background request holds copies, each of which takes its original's place here.
         for metric in (*live_metrics, *asked_here):
             identity = metric.identity
             by_class.setdefault(identity.cls, {})[identity.family, identity.ordinal] = metric
-        answers: dict[str, Availability] = {}
+        answers: dict[str, Answer] = {}
         for ref in decision.contested(requests):
-            if answers.get(ref.key, Availability.READY) is Availability.READY:
+            if ref.key not in answers or answers[ref.key].availability is Availability.READY:
                 answers[ref.key] = answer(ref)
         return answers
 
     try:
         agreed = decision.decide(requests, list(share(channel, "answers", answer_all).values()))
-        return [copies[key] for key in agreed.keys[channel.info.rank]], agreed.dst
+        numbered = list(numbers)
+        return [numbered[number] for number in agreed.copies[channel.info.rank]], agreed.dst
     finally:  # or the traceback would keep discarded metrics alive
-        copies.clear()
+        numbers.clear()
         by_class.clear()
 
 
 def _reference(metric: TrackedMetric, captured: Captured) -> MetricRef:
     identity = metric.identity
-    if identity.origin.is_a_name:  # it stands for the metric that has it now, however many had it before
-        key = identity.family
-    else:
-        key = identity.text + " ".join(identity.keys.paths if identity.keys else ())
     return MetricRef(
-        key=key,
+        # A name stands for the metric that has it now, however many had it before.
+        key=identity.family if identity.origin.is_a_name else identity.text,
         label=identity.label,
-        family=identity.family,
-        keyed_family=identity.keyed_family,
-        cls=identity.cls,
         origin=identity.origin,
         path=identity.path,
-        keys=identity.keys,
+        cls=identity.cls,
         ordinal=identity.ordinal,
+        kept_under=identity.kept_under,
         family_size=live_metrics.created(identity.family),
-        run=(identity.run.start, identity.run.length),
         layout=captured.layout.text,
         updates=metric.updates,
         has_new_data=metric.has_new_data,

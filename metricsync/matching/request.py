@@ -14,7 +14,8 @@ from metricsync.comm import Topic, make_topic
 from metricsync.errors import name_some
 from metricsync.matching.decision import Purpose
 from metricsync.matching.history import History
-from metricsync.matching.registry import Identity, TrackedMetric
+from metricsync.matching.identity import Identity
+from metricsync.matching.registry import TrackedMetric
 from metricsync.state import Layout, holds_no_data
 from metricsync.tensors import CPU
 

@@ -7,7 +7,7 @@ from torchmetrics import SumMetric
 
 import metricsync
 from metricsync.adapter import bound, bound_of
-from metricsync.matching import Loans, negotiation
+from metricsync.matching import Identity, Loans, Origin, negotiation
 from metricsync.matching.availability import availability_to_lend, find_copy
 from metricsync.matching.decision import Availability
 
@@ -62,19 +62,31 @@ def test_an_empty_metric_is_lent_by_an_idle_rank_unless_its_parent_may_yet_fill_
     assert lend(copy, ref, [made(0)], Channel()) is Availability.UNFINISHED
 
 
-def test_a_copy_is_found_only_if_the_ranks_made_their_siblings_alike():
-    first, second = siblings = [made(0) for _ in range(2)]
+def test_a_sibling_without_a_key_is_found_only_if_asked_for_or_the_last_to_be_computed():
+    first, second = siblings = [made() for _ in range(2)]
     ref = _reference(second, "")
-    assert find_copy(ref, [first], siblings) is second
-    assert find_copy(ref._replace(run=(1, 1)), [], siblings) is Availability.AMBIGUOUS
-    assert find_copy(ref._replace(run=(1, 2), family_size=3), [], siblings) is Availability.UNKNOWN
+    assert find_copy(ref, [second], siblings) is second
+    assert find_copy(ref, [first], siblings) is find_copy(ref, [], siblings) is Availability.NEEDS_SAME_ORDER
+    first.history.note_exchange(1, False, True)
+    assert find_copy(ref, [], siblings) is second
 
 
-def test_an_unknown_metric_does_not_pair_by_call_order_if_another_fits_it_better():
+def test_ordinals_count_from_the_newest_if_this_rank_has_dropped_more_siblings():
+    spare, first, second = siblings = [made(updates) for updates in (0, 1, 1)]
+    ref = _reference(spare, "")._replace(family_size=2)  # the first of two on its rank
+    assert find_copy(ref, [first], siblings) is first
+    assert find_copy(ref, [second], siblings) is Availability.NEEDS_SAME_ORDER
+    spare.metric.update(1)
+    assert find_copy(ref, [first], siblings) is Availability.NEEDS_SAME_ORDER
+
+
+def test_an_unknown_metric_does_not_pair_by_call_order_if_another_shares_more_inner_frames():
     rival, asked = made(), made()
-    asked.identity = mock.Mock(cls="SumMetric", keys=None, origin=mock.Mock(frames=("elsewhere",)))
-    ref = _reference(rival, "")._replace(key="unknown#0", family="unknown")
+    ref = _reference(rival, "")._replace(origin=Origin(frames=("a", "b", "launcher")))
+    asked.identity = Identity(Origin(frames=("a", "x", "launcher")), (), "SumMetric")
+    rival.identity = Identity(Origin(frames=("a", "b", "other launcher")), (), "SumMetric")
     assert find_copy(ref, [asked], [rival, asked]) is Availability.AMBIGUOUS
+    assert find_copy(ref, [rival], [rival, asked]) is Availability.UNKNOWN
     rival.metric.reset()
     assert find_copy(ref, [asked], [rival, asked]) is Availability.UNKNOWN
 
@@ -91,17 +103,3 @@ def test_a_name_is_in_doubt_if_the_ranks_use_different_ones_of_equally_many():
     old, new = made(name="two of them"), made(0, name="two of them")
     assert find_copy(_reference(old, ""), [], [old, new]) is old
     assert find_copy(_reference(new, ""), [], [old, new]) is Availability.AMBIGUOUS
-
-
-def test_a_copy_in_use_is_in_doubt_if_the_ranks_made_different_numbers():
-    copy = made()
-    ref = _reference(copy, "")._replace(run=(0, 2), family_size=2)
-    assert find_copy(ref, [copy], [copy]) is Availability.AMBIGUOUS
-
-
-def test_only_the_frames_before_the_first_difference_count_as_shared():
-    rival, asked = made(), made()
-    for metric, frames in ((rival, ("a", "x", "c")), (asked, ("a", "b"))):
-        metric.identity = mock.Mock(cls="SumMetric", keys=None, origin=mock.Mock(frames=frames))
-    ref = _reference(made(), "")._replace(origin=mock.Mock(frames=("a", "b", "c"), is_a_name=False))
-    assert find_copy(ref, [asked], [rival, asked]) is Availability.UNKNOWN

@@ -3,8 +3,9 @@
 import pytest
 
 from metricsync import OrderError
-from metricsync.matching import KeptUnder, Origin
+from metricsync.matching import Origin, decision
 from metricsync.matching.decision import (
+    Answer,
     Availability,
     Decision,
     MetricRef,
@@ -12,15 +13,29 @@ from metricsync.matching.decision import (
     RankRequest,
     check_purposes,
     contested,
-    decide,
 )
+from metricsync.matching.identity import ContainerKey, KeptUnder
 
 READY, UNKNOWN, UNFINISHED = Availability.READY, Availability.UNKNOWN, Availability.UNFINISHED
 
 
 def ref(key, **changes):
-    plain = MetricRef(key, key, key, key, "Sum", Origin(), (), None, 0, 1, (0, 1), "total (sum)", 1, True, "")
+    plain = MetricRef(key, key, Origin(frames=(key,)), (), "Sum", 0, None, 1, "total (sum)", 1, True, "")
     return plain._replace(**changes)
+
+
+def decide(asked, answers):
+    """Each rank's copy of a metric is the one with the same key, and so are the `copies` of the result."""
+    numbered = [
+        list(dict.fromkeys([*(one.key for one in request.metrics), *answered]))
+        for request, answered in zip(asked, answers)
+    ]
+    answers = [
+        {key: Answer(word, None if word is UNKNOWN else keys.index(key)) for key, word in answered.items()}
+        for keys, answered in zip(numbered, answers)
+    ]
+    copies, dst = decision.decide(asked, answers)
+    return Decision([[keys[number] for number in numbers] for keys, numbers in zip(numbered, copies)], dst)
 
 
 def requests(*wanted, purpose=Purpose.TOTAL, dst=None):
@@ -51,7 +66,7 @@ def test_dst_holds_only_if_nothing_is_lent_and_all_ranks_name_it():
 
 def test_a_request_that_cannot_be_served_yet_is_left_out():
     answers = [{"a": READY, "b": READY}, {"a": UNFINISHED, "b": READY}]
-    assert decide(requests("a", "b"), answers).keys == [["b"], ["b"]]
+    assert decide(requests("a", "b"), answers).copies == [["b"], ["b"]]
     answers[0]["b"] = UNFINISHED
     with pytest.raises(OrderError, match="rank 1: has updated it less often"):
         decide(requests("a", "b"), answers)
@@ -70,7 +85,7 @@ def test_only_metrics_at_different_positions_or_ordinals_are_contested():
 
 
 def test_strangers_pair_by_call_order():
-    assert decide(*strangers(ref("a"), ref("b"))).keys == [["a"], ["b"]]
+    assert decide(*strangers(ref("a"), ref("b"))).copies == [["a"], ["b"]]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +95,8 @@ def test_strangers_pair_by_call_order():
         ("layout", "xy"),
         ("origin", [Origin("x"), Origin("y")]),
         ("path", [("3",), ("7",)]),
-        ("keys", [KeptUnder(("x",)), KeptUnder(("y",))]),
+        ("kept_under", [KeptUnder((ContainerKey("one dict", 2, key),)) for key in "xy"]),
+        ("kept_under", [KeptUnder((ContainerKey(f"with {key}", 2, key),)) for key in "xy"]),
         ("dict_key", "xy"),
     ],
 )
@@ -104,12 +120,22 @@ def test_strangers_do_not_pair_beside_a_doubt_or_in_unequal_numbers_or_positions
 
 def test_dict_keys_decide_between_look_alikes_but_must_be_the_same():
     first = [ref("a", dict_key="x"), ref("b", dict_key="y")]
-    assert decide(requests(first, [ref("b", dict_key="x"), ref("a", dict_key="y")]), [{}, {}]).keys == [
+    assert decide(requests(first, [ref("b", dict_key="x"), ref("a", dict_key="y")]), [{}, {}]).copies == [
         ["a", "b"],
         ["b", "a"],
     ]
     with pytest.raises(OrderError, match="same keys"):
         decide(requests(first[:1], [ref("a", dict_key="z")]), [{}, {}])
+
+
+def test_one_metric_under_two_keys_is_sent_once_and_none_merges_with_two():
+    first, second, third = (Answer(READY, number) for number in range(3))
+    asked = requests("a", "b", "c")
+    answers = [{"a": first, "b": first, "c": second}] * 2 + [{"a": second, "b": second, "c": first}]
+    assert decision.decide(asked, answers).copies == [[0, 1], [0, 1], [1, 0]]
+    answers[2]["b"] = third
+    with pytest.raises(OrderError, match="name="):
+        decision.decide(asked, answers)
 
 
 def test_a_step_is_never_lent():

@@ -15,7 +15,8 @@ from torchmetrics import Metric, MetricCollection, SumMetric
 from torchmetrics.wrappers import MetricTracker
 
 import metricsync
-from metricsync.matching import CreationRun
+from metricsync.adapter import keys
+from metricsync.matching import registry
 from metricsync.search import key_text
 
 VALUES = {"small": 1, "big": 100}
@@ -79,7 +80,9 @@ HOLDERS = {
 def test_a_dict_built_in_each_ranks_order(name):
     metricsync.configure(timeout=10)
     make, metric_in = HOLDERS[name]
-    for is_lazy, reading_order in ((False, sorted(VALUES)), (False, in_my_order()), (True, in_my_order())):
+    # A list under a key has no keys of its own, so its metrics must be computed in one order.
+    any_order = sorted(VALUES) if name == "list" else in_my_order()
+    for is_lazy, reading_order in ((False, sorted(VALUES)), (False, any_order), (True, any_order)):
         items = collections.defaultdict(make, {} if is_lazy else {key: make() for key in in_my_order()})
         for key in in_my_order():
             metric_in(items[key]).update(VALUES[key])
@@ -90,7 +93,7 @@ def test_a_dict_built_in_each_ranks_order(name):
 def test_equal_keys_need_one_round_and_one_search():
     template = ours(SumMetric)
     totals = {np.int64(key) if rank() else key: template.clone() for key in in_my_order([1, 100])}
-    with mock.patch.object(gc, "get_referrers", wraps=gc.get_referrers) as search:
+    with mock.patch.object(keys, "_search_heap", wraps=keys._search_heap) as search:
         for step in range(1, 4):
             with mock.patch("metricsync.exchange.flow.negotiate") as negotiate:
                 for key in sorted(totals):
@@ -114,29 +117,25 @@ def test_keys_that_come_on_different_lines_or_on_one_rank_first():
 
 
 @on_ranks()
-def test_equal_keys_in_two_dicts_and_further_holders_mix_nothing():
-    stages = [{key: ours(SumMetric) for key in in_my_order()} for _ in range(2)]
-    in_a_list = [ours(SumMetric) for _ in range(2)]
-    _latest = {"latest": in_a_list[rank()]}
-    _on_rank_zero = rank() or {f"log/{key}": metric for key, metric in stages[1].items()}
-    for scale, totals in zip((1, 1000), stages):
+def test_equal_keys_in_two_dicts_and_further_containers_mix_nothing():
+    stages = {scale: {key: ours(SumMetric) for key in in_my_order()} for scale in in_my_order((1, 1000))}
+    _latest = {"latest": stages[1][in_my_order()[0]]}
+    _on_rank_zero = rank() or {f"log/{key}": metric for key, metric in stages[1000].items()}
+    for scale, totals in stages.items():
         for key, value in VALUES.items():
             totals[key].update(scale * value)
-    for scale, totals in in_my_order(zip((1, 1000), stages)):
-        assert {key: totals[key].compute() / scale for key in VALUES} == TOTALS
-    for total, value in zip(in_a_list, VALUES.values()):
-        total.update(value)
-    assert in_my_order(total.compute() for total in in_my_order(in_a_list)) == [2, 200]
+    for scale, totals in stages.items():
+        assert {key: totals[key].compute() / scale for key in totals} == TOTALS
 
 
 @on_ranks()
 def test_a_position_in_a_module_list_does_not_stand_in_for_a_key():
     totals = {key: ours(SumMetric) for key in in_my_order()}
-    _to_move_them = torch.nn.ModuleList(totals.values())
-    for step, order in enumerate((sorted(VALUES), in_my_order()), 1):
-        for key, value in VALUES.items():
-            totals[key].update(value)
-        assert {key: totals[key].compute() / step for key in order} == TOTALS
+    to_move_them = torch.nn.ModuleList(totals.values())
+    for key, value in VALUES.items():
+        totals[key].update(value)
+    assert "name=" in refusal(metricsync.OrderError, to_move_them[0].compute)
+    assert {key: totals[key].compute() for key in sorted(VALUES)} == TOTALS
 
 
 @on_ranks()
@@ -180,15 +179,15 @@ def test_keys_that_differ_by_rank_are_refused_by_name(ranks, holder):
 @on_ranks()
 def test_members_in_a_plain_list_are_bound(is_wrapped):
     metricsync.configure(timeout=10)
-    owners = [metricsync.wrap(Terms()) if is_wrapped else ours(Terms) for _ in VALUES]
+    owners = {key: metricsync.wrap(Terms()) if is_wrapped else ours(Terms) for key in VALUES}
     for step in range(1, 3):
-        for owner, value in zip(owners, VALUES.values()):
-            owner.update(value)
-        assert in_my_order(owner.compute() for owner in in_my_order(owners)) == [2 * step, 200 * step]
+        for key, value in VALUES.items():
+            owners[key].update(value)
+        assert {key: owners[key].compute() / step for key in in_my_order()} == TOTALS
     for step in range(3):  # an owner's cached value must not keep its members away
         if rank() or not step:
-            owners[0].update(1)
-        assert owners[0].compute() == 6 + step
+            owners["small"].update(1)
+        assert owners["small"].compute() == 6 + step
 
 
 @on_ranks()
@@ -216,7 +215,7 @@ class Split(str, enum.Enum):
 
 
 def test_keys_have_equal_text_if_and_only_if_they_are_equal():
-    keys = [
+    samples = [
         1,
         True,
         1.0,
@@ -230,7 +229,7 @@ def test_keys_have_equal_text_if_and_only_if_they_are_equal():
         "train",
         Split.TRAIN,
     ]
-    keys += [
+    samples += [
         (1, "a"),
         (np.int64(1), "a"),
         ("1", "a"),
@@ -240,17 +239,17 @@ def test_keys_have_equal_text_if_and_only_if_they_are_equal():
         b"a",
         torch.int8,
     ]
-    for one in keys:
-        for other in keys:
+    for one in samples:
+        for other in samples:
             assert (key_text(one) == key_text(other)) == (other in {one}), (one, other)
     assert key_text(object()) is key_text((1, torch.nn.ReLU())) is None
 
 
 def test_names_leave_nothing_behind():
-    def runs_after(names):
+    def families_after(names):
         for name in names:
             metricsync.wrap(SumMetric(), name=f"step {name}")
         gc.collect()
-        return sum(type(found) is CreationRun for found in gc.get_objects())
+        return sum(type(found) is registry._Family for found in gc.get_objects())
 
-    assert runs_after(range(50)) >= runs_after(range(50, 150))
+    assert families_after(range(50)) >= families_after(range(50, 150))

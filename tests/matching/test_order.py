@@ -308,7 +308,8 @@ def test_compute_on_one_rank():
 
 @on_ranks(world=3)
 def test_a_metric_is_not_lent_while_it_lags_behind_any_rank_that_asks_for_it():
-    first, second = ours(SumMetric), ours(SumMetric)
+    first = ours(SumMetric)
+    second = ours(SumMetric)
     for _ in range(3):
         second.update(1)
     for _ in range(1 if rank() else 5):
@@ -322,7 +323,8 @@ def test_a_metric_is_not_lent_while_it_lags_behind_any_rank_that_asks_for_it():
 
 @on_ranks()
 def test_a_retry_is_served_while_another_rank_waits_for_a_later_metric():
-    first, second = ours(SumMetric), ours(SumMetric)
+    first = ours(SumMetric)
+    second = ours(SumMetric)
     first.update(1)
     if rank() == 0:
         metricsync.configure(timeout=0.2)

@@ -192,8 +192,9 @@ class World:
 
     def compute_in_turn(self, rank):
         order = self.rng.sample(range(len(self.classes)), len(self.classes))
+        needs_names = not (self.is_keyed or self.same_order)  # a list cannot be read in different orders
         made = {
-            index: metricsync.wrap(self.classes[index]())
+            index: metricsync.wrap(self.classes[index](), name=f"metric {index}" if needs_names else None)
             for index in (order if self.is_keyed else sorted(order))
         }
         metrics = made if self.is_keyed else [made.pop(index) for index in sorted(order)]
