@@ -15,9 +15,9 @@ from typing import NamedTuple
 _MOST_FRAMES = 4  # enough to see past a factory, and few enough to stop short of the launcher
 _MOST_STACKS = 1024
 _LIBRARIES = frozenset({
-    "concurrent", "contextlib", "copy", "importlib", "lightning", "lightning_fabric", "lightning_utilities",
-    "metricsync", "multiprocessing", "pickle", "pytorch_lightning", "runpy", "threading", "torch",
-    "torchmetrics",
+    "accelerate", "concurrent", "contextlib", "copy", "importlib", "lightning", "lightning_fabric",
+    "lightning_utilities", "metricsync", "multiprocessing", "pickle", "pytorch_lightning", "runpy",
+    "threading", "torch", "torchmetrics", "transformers",
 })  # fmt: skip
 
 
