@@ -76,16 +76,21 @@ class Found(NamedTuple):
 
 
 Submodules = Callable[[nn.Module], Mapping[str, nn.Module | None]]
+Items = Callable[[object], Iterable[tuple[object, object]]]
 
 
 def walk(
-    holders: Mapping[str, object], submodules: Submodules = children, only_submodules: bool = False
+    holders: Mapping[str, object],
+    submodules: Submodules = children,
+    only_submodules: bool = False,
+    items: Items | None = None,
 ) -> list[Place]:
     """Every module in the holders once, parents first, at the first path that leads to it.
 
     A path starts with its holder's name, unless that is empty. The order is the same on every rank.
+    `submodules` and `items` say what to follow from a module and from a plain container.
     """
-    search = _Walk(submodules, only_submodules)
+    search = _Walk(submodules, only_submodules, items or items_of)
     for name, holder in holders.items():
         links: tuple[Link, ...] = (Link(name, 0, name),) if name else ()
         if isinstance(holder, nn.Module):
@@ -218,12 +223,12 @@ def _slots_of(cls: type) -> list[str]:
 
 
 class _Walk:
-    def __init__(self, submodules: Submodules, only_submodules: bool) -> None:
+    def __init__(self, submodules: Submodules, only_submodules: bool, items: Items) -> None:
         self.places: list[Place] = []
         # Those whose plain attributes are still to do.
         self.plain_holders: deque[tuple[object, tuple[Link, ...], Place | None]] = deque()
         self.plain_metrics: deque[tuple[object, tuple[Link, ...], Place | None]] = deque()
-        self._submodules, self._only_submodules = submodules, only_submodules
+        self._submodules, self._only_submodules, self._items = submodules, only_submodules, items
         self._seen: set[int] = set()
 
     def enter(self, module: nn.Module, way: str | tuple[Link, ...], parent: Place | None) -> None:
@@ -248,10 +253,9 @@ class _Walk:
                 self._seen.add(id(item))
                 self.look_in(item, (*links, link), parent, depth - 1)
 
-    @staticmethod
-    def _candidates(holder: object, has_found_any: Callable[[], bool]) -> Iterator[tuple[Link, object]]:
+    def _candidates(self, holder: object, has_found_any: Callable[[], bool]) -> Iterator[tuple[Link, object]]:
         """A dict's come by their keys, since ranks may have filled it in different orders."""
-        items = enumerate(items_of(holder))
+        items = enumerate(self._items(holder))
         for count in (_ITEMS_TRIED, None):
             some = itertools.islice(items, count)
             pairs = [(link_to(key, index), item) for index, (key, item) in some if may_hold_metrics(item)]

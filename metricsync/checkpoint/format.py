@@ -16,7 +16,7 @@ from metricsync.compat.torch_names import is_virtual
 from metricsync.errors import StateError, VersionError
 from metricsync.wire.records import build_record, is_record, record
 
-FORMAT_VERSION = 2  # format 1 had other paths, as in `paths.Format1Paths`, and no records
+FORMAT_VERSION = 2  # format 1 had other paths, as in `format_1_paths`, and no records
 SAME_AS = "same as"  # the tag of a state that is stored under another metric
 
 _SEQUENCES: dict[str, Any] = {

@@ -12,7 +12,7 @@ from torchmetrics.wrappers import MetricTracker
 
 from metricsync.adapter import bound_of
 from metricsync.checkpoint.format import SavedMetric, SavedPart, read_checkpoint
-from metricsync.checkpoint.paths import Format1Paths, Holders, Saveable, label_of, metrics_by_path
+from metricsync.checkpoint.paths import Holders, Saveable, format_1_paths, label_of, metrics_by_path
 from metricsync.checkpoint.reshard import is_for_other_ranks, own_share
 from metricsync.checkpoint.save import default_shapes, reductions_of
 from metricsync.compat.torchmetrics_names import states as tm_state
@@ -80,7 +80,8 @@ class StagedLoad:
     def _by_path(self, holders: Holders, only: Collection[int] | None) -> dict[str, Saveable]:
         if self._version > 1:
             return metrics_by_path(holders, only)
-        return {path: m for path, m in Format1Paths(holders).metrics.items() if only is None or id(m) in only}
+        metrics, _ = format_1_paths(holders)
+        return {path: m for path, m in metrics.items() if only is None or id(m) in only}
 
     @staticmethod
     def _not_in(
@@ -108,10 +109,8 @@ class StagedLoad:
             _require_same_metric(path, module, self._saved[path])
         metrics = {path: module for path, module in live.items() if isinstance(module, Metric)}
         shares = {path: own_share(path, metric, self._saved) for path, metric in metrics.items()}
-        guessed = Format1Paths(holders).by_position if self._version == 1 else []
-        if guessed := [
-            start for start in guessed if any(f"{path}.".startswith(f"{start}.") for path in live)
-        ]:
+        _, guessed = format_1_paths(holders) if self._version == 1 else ({}, [])
+        if guessed := [path for path in guessed if path in live]:
             warnings.warn(
                 f"The checkpoint is from a release that knew {name_some(list(map(repr, guessed)))} by their "
                 "positions in a dict, not by their keys. Fill that dict in the order that it had then.",

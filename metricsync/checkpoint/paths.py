@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import enum
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 
-from torch import Tensor, nn
-from torchmetrics import Metric, MetricCollection
+from torch import Tensor
+from torchmetrics import Metric
 from torchmetrics.wrappers import MetricTracker
 
-from metricsync.compat.torch_names import children
 from metricsync.errors import StateError
-from metricsync.search import CONTAINERS, MODULE_ATTRIBUTES, Link, may_hold_metrics, walk
+from metricsync.search import NO_KEY, Link, find_metrics, items_of, walk
 
 Holders = Mapping[str, object]
 Saveable = Metric | MetricTracker  # a collection has no state but its members'
@@ -49,70 +48,39 @@ def label_of(path: str, cls: str) -> str:
     return f"{cls} {path!r}" if path else cls
 
 
-class Format1Paths:
-    """The search that wrote format 1. It must go on finding just what it found then, in the same order.
+@dataclass(repr=False)
+class _Format1Key:
+    """A key as format 1 spelt it. It has no text for `walk` to sort by, so a dict keeps its own order."""
 
-    It did not look in a metric's plain attributes or in slots. It named a dict's item by `str(key)`, or by
-    its position where the key was of another type than the usual ones, as a numpy integer is.
+    text: str
+    is_guessed: bool = False  # it is a position among several keys
+
+
+def format_1_paths(holders: Holders) -> tuple[dict[str, Saveable], list[str]]:
+    """The metrics that format 1 saved, by the paths that it gave them, and the paths with a guessed key.
+
+    It did not look in slots, or in the plain attributes of anything inside a metric. It named a dict's item
+    by `str(key)`, or by its position if the key had an unusual type, as a numpy integer has.
     """
+    inside_metrics = {id(module) for found in find_metrics(holders) for module in found.module.modules()}
 
-    _UNNAMED_CHILDREN = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+    def items(holder: object) -> Iterator[tuple[object, object]]:
+        is_outermost = any(holder is outermost for outermost in holders.values())
+        for position, (key, item) in enumerate(() if id(holder) in inside_metrics else items_of(holder)):
+            if isinstance(holder, dict):
+                has_text = is_outermost or isinstance(key, (str, int, float, tuple, enum.Enum))
+                yield _Format1Key(str(key if has_text else position), not has_text and len(holder) > 1), item
+            elif key is NO_KEY or key in getattr(holder, "__dict__", ()):
+                yield key, item
 
-    def __init__(self, holders: Holders) -> None:
-        self.metrics: dict[str, Saveable] = {}
-        self.by_position: list[str] = []  # the paths that end in a position in place of a key
-        self._seen: set[int] = set()
-        self._waiting: deque[tuple[object, tuple[str, ...]]] = deque()
-        for name, holder in holders.items():
-            self._enter(holder, (name,) if name else ())
-        while self._waiting:
-            holder, path = self._waiting.popleft()
-            self._look_in(self._items(holder, path, is_outermost=True), path, depth=4)
-
-    def _enter(self, holder: object, path: tuple[str, ...], is_inner: bool = False) -> None:
-        if id(holder) in self._seen:
-            return
-        self._seen.add(id(holder))
-        if isinstance(holder, Saveable):
-            self.metrics[".".join(path)] = holder
-        if not (is_inner := is_inner or isinstance(holder, Saveable | MetricCollection)):
-            self._waiting.append((holder, path))
-        is_parallel = isinstance(holder, (nn.DataParallel, nn.parallel.DistributedDataParallel))
-        inner = children(holder) if isinstance(holder, nn.Module) else {}
-        for name in sorted(name for name, child in inner.items() if child is not None):
-            is_unnamed = is_parallel or name in self._UNNAMED_CHILDREN
-            self._enter(inner[name], path if is_unnamed else (*path, name), is_inner)
-
-    def _look_in(self, items: Iterable[tuple[str, object]], path: tuple[str, ...], depth: int) -> None:
-        for name, item in items:
-            if isinstance(item, nn.Module):
-                self._enter(item, (*path, name))
-            elif (
-                depth
-                and not isinstance(item, Tensor)
-                and may_hold_metrics(item)
-                and id(item) not in self._seen
-            ):
-                self._seen.add(id(item))
-                self._look_in(self._items(item, (*path, name)), (*path, name), depth - 1)
-
-    def _items(
-        self, holder: object, path: tuple[str, ...], is_outermost: bool = False
-    ) -> Iterator[tuple[str, object]]:
-        if not isinstance(holder, CONTAINERS):
-            attributes = getattr(holder, "__dict__", {})
-            yield from ((name, attributes[name]) for name in sorted(attributes.keys() - MODULE_ATTRIBUTES))
-            return
-        found_before = len(self.metrics)
-        for position, (key, item) in enumerate(
-            holder.items() if isinstance(holder, dict) else enumerate(holder)
-        ):
-            if position == 100 and len(self.metrics) == found_before and not is_outermost:
-                return
-            if is_outermost or isinstance(key, (str, int, float, tuple, enum.Enum)):
-                yield str(key), item
-                continue
-            found = len(self.metrics)
-            yield str(position), item
-            if len(self.metrics) > found and len(holder) > 1:
-                self.by_position.append(".".join((*path, str(position))))
+    metrics, guessed = {}, []
+    for place in walk(holders, items=items):
+        if isinstance(place.module, Saveable):
+            keys = [
+                link.key if isinstance(link.key, _Format1Key) else _Format1Key(str(link))
+                for link in place.links
+            ]
+            metrics[path := ".".join(key.text for key in keys)] = place.module
+            if any(key.is_guessed for key in keys):
+                guessed.append(path)
+    return metrics, guessed
