@@ -23,6 +23,7 @@ from torchmetrics.wrappers import ClasswiseWrapper, MetricTracker, MinMaxMetric,
 
 import metricsync
 from metricsync import MismatchError, Resumable, StateError, VersionError
+from metricsync.checkpoint import StagedLoad
 from metricsync.matching import negotiation
 from metricsync.state import Reduction
 
@@ -151,6 +152,19 @@ def test_a_running_job_rolls_back():
         metrics.classes.reset()
     Resumable(metrics).load_state_dict(state)
     same(metrics.results(), one_process(0, 1))
+
+
+@on_ranks(world=3)
+def test_groups_are_saved_in_one_order_however_each_rank_lists_its_metrics():
+    metricsync.configure(timeout=5)
+    pairs = [dist.new_group([first, (first + 1) % 3]) for first in range(3)]
+    # In the order of the paths, each rank would wait for the next one, all round the circle.
+    groups = {f"a{rank()}": pairs[rank()], f"b{rank()}": pairs[rank() - 1]}
+    before, after = ({path: SumMetric(process_group=group) for path, group in groups.items()} for _ in "12")
+    for metric in before.values():
+        metric.update(rank() + 1)
+    StagedLoad(Resumable(before).state_dict()).load_into({"": after})
+    assert [metric.sum_value for metric in after.values()] == [rank() + 1] * 2
 
 
 @on_ranks(world=3)
@@ -385,6 +399,18 @@ def test_a_folded_sum_counts_its_default_once_and_widens(ranks, holders):
     assert synced == {"from ten": 10 + len(holders), "short": 1_500_000_000 * len(holders)}
     for size in (1, 2, 3):
         ranks.run(resume_sums, state, synced, world=size)
+
+
+def save_means():
+    metric = metricsync.wrap(Holder(torch.tensor(0.0), "mean"))
+    for value in [1.0, 1.0, 0.0] if rank() else [10.0]:
+        metric.update(value)
+    return Resumable(metric).state_dict()
+
+
+def test_a_folded_mean_weights_each_rank_by_its_updates(ranks):
+    Resumable(metric := Holder(torch.tensor(0.0), "mean")).load_state_dict(ranks.run(save_means)[0])
+    assert metric.compute() == (1 * 10 + 3 * 2) / 4
 
 
 def keyed_metrics(*seeds, **options):
