@@ -18,7 +18,6 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
 
 from metricsync import settings, sharded
-from metricsync.adapter.keys import find_keys
 from metricsync.callsite import CallStack
 from metricsync.comm import Channel, channel_for, channel_if_open, start_responder
 from metricsync.compat import torchmetrics_names as tm
@@ -32,6 +31,7 @@ from metricsync.matching import (
     Snapshot,
     SyncHistory,
     TrackedMetric,
+    find_keys,
     live_metrics,
 )
 from metricsync.search import Place, has_plain_holders, is_built_in, walk
@@ -139,9 +139,6 @@ class BoundMetric(TrackedMetric):
         if self.collection and (collection := self.collection()) is not None:
             tm.follow_leader(self.metric, collection)
         return Availability.UNFINISHED if self.nesting is not Nesting.FREE and not self.updates else None
-
-    def find_keys(self) -> None:
-        find_keys([one for one in live_bound_metrics() if one.identity.likeness == self.identity.likeness])
 
     def settle_identities(self) -> None:
         """Do for all new metrics what cannot be done when one is made, as it has no members or key yet."""

@@ -3,6 +3,7 @@
 from metricsync.matching.decision import Availability, Purpose
 from metricsync.matching.history import History, SyncHistory, find_epoch_conflict
 from metricsync.matching.identity import Identity, Origin, find_origin
+from metricsync.matching.keys import find_keys
 from metricsync.matching.loans import Loans, Snapshot, report_void_loans
 from metricsync.matching.negotiation import negotiate, post_in_call_order, share
 from metricsync.matching.registry import TrackedMetric, live_metrics

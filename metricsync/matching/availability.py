@@ -24,6 +24,7 @@ from collections.abc import Collection, Sequence
 from metricsync.comm import Channel
 from metricsync.matching.decision import Availability, MetricRef
 from metricsync.matching.identity import ContainerKey, Identity, KeptUnder, keys_differ
+from metricsync.matching.keys import find_keys
 from metricsync.matching.loans import Loans
 from metricsync.matching.registry import TrackedMetric, live_metrics
 
@@ -38,8 +39,8 @@ def find_copy(
         return _find_by_name(ref, siblings, asked_here)
 
     look_alikes = [metric for metric in same_class if metric.identity.likeness == theirs.likeness]
-    if theirs.keys and (unsearched := [m for m in look_alikes if m.identity.kept_under is None]):
-        unsearched[0].find_keys()
+    if theirs.keys:
+        find_keys(metric for metric in look_alikes if metric.identity.kept_under is None)
     containers_here = {key.container for metric in look_alikes for key in metric.identity.keys}
     if matching := [key for key in theirs.keys if key.container in containers_here]:
         under_same_keys = [m for m in look_alikes if _containers_agree(matching, theirs, m.identity)]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from metricsync.comm import Channel, Delivery, Label, make_topic, own_rank, post, post_follow_up
@@ -16,6 +16,7 @@ from metricsync.errors import OrderError, StateError, by_rank
 from metricsync.matching import decision
 from metricsync.matching.availability import availability_to_lend, find_copy
 from metricsync.matching.decision import Answer, Availability, MetricRef, Purpose, RankRequest
+from metricsync.matching.keys import find_keys
 from metricsync.matching.loans import report_void_loans
 from metricsync.matching.registry import TrackedMetric, live_metrics
 from metricsync.matching.request import Captured, Request
@@ -36,7 +37,7 @@ def negotiate(channel: Channel, request: Request) -> tuple[list[TrackedMetric], 
     refs = [ref for one in requests for ref in one.metrics]
     if any(ref.keys for ref in refs) and any(ref.kept_under is None for ref in refs):
         # A rank with one metric of a kind has had no cause to look for its keys.
-        _search_again(metric for metric in request.metrics if metric.identity.kept_under is None)
+        find_keys(metric for metric in request.metrics if metric.identity.kept_under is None)
         requests = share_requests()
     try:
         return _answer_and_decide(channel, request, requests)
@@ -45,13 +46,8 @@ def negotiate(channel: Channel, request: Request) -> tuple[list[TrackedMetric], 
     # Metrics sit in reference cycles, so a discarded look-alike lingers on one rank and not on another. And a
     # container may have changed or gone since the search. Neither is a reason to refuse.
     gc.collect()
-    _search_again(metric for metric in request.metrics if metric.identity.kept_under is not None)
+    find_keys(metric for metric in request.metrics if metric.identity.kept_under is not None)
     return _answer_and_decide(channel, request, share_requests())
-
-
-def _search_again(metrics: Iterable[TrackedMetric]) -> None:
-    for metric in {metric.identity.likeness: metric for metric in metrics}.values():
-        metric.find_keys()
 
 
 def post_in_call_order(

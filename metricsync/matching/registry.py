@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from torchmetrics import Metric
+
 from metricsync.comm import Channel
 from metricsync.matching.history import SyncHistory
 from metricsync.matching.identity import Identity, Origin
@@ -24,6 +26,7 @@ _REMEMBERED_NAMES = 32
 class TrackedMetric(abc.ABC):
     """All that matching needs of one metric on this rank. `adapter.BoundMetric` implements it."""
 
+    metric: Metric
     identity: Identity  # given by the registry
     history: SyncHistory
 
@@ -43,10 +46,6 @@ class TrackedMetric(abc.ABC):
     @abc.abstractmethod
     def obstacle_to_lending(self, channel: Channel) -> Availability | None:
         """Why its states could not go to another rank on this channel, however finished they look."""
-
-    @abc.abstractmethod
-    def find_keys(self) -> None:
-        """Look for the keys that it and its look-alikes are kept under."""
 
     @property
     def was_used(self) -> bool:

@@ -15,8 +15,7 @@ from torchmetrics import Metric, MetricCollection, SumMetric
 from torchmetrics.wrappers import MetricTracker
 
 import metricsync
-from metricsync.adapter import keys
-from metricsync.matching import registry
+from metricsync.matching import keys, registry
 from metricsync.search import key_text
 
 VALUES = {"small": 1, "big": 100}

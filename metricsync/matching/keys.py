@@ -11,15 +11,12 @@ import dataclasses
 import gc
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from metricsync.callsite import packed_library_arguments, stack
 from metricsync.compat.torchmetrics_names import CHILDREN
 from metricsync.matching.identity import ContainerKey, KeptUnder, digest
+from metricsync.matching.registry import TrackedMetric, live_metrics
 from metricsync.search import CONTAINERS, NO_KEY, items_of, key_text, may_hold_metrics
-
-if TYPE_CHECKING:
-    from metricsync.adapter.bound import BoundMetric
 
 _MOST_LEVELS = 8  # a module is three levels above its child
 
@@ -28,7 +25,7 @@ _MOST_LEVELS = 8  # a module is three levels above its child
 class _Path:
     """The way from one container down to one metric."""
 
-    tracked: BoundMetric
+    tracked: TrackedMetric
     names: tuple[str, ...] = ()  # of the keys on the way
     item: int = 0  # which of the container's items it goes through
     starts_with_key: bool = False  # and not with a position
@@ -41,12 +38,14 @@ class _Container:
     paths: list[_Path]
 
 
-def find_keys(metrics: Sequence[BoundMetric]) -> None:
-    """Put their containers into the metrics' identities. All the look-alikes of each must be among them."""
-    outermost: dict[BoundMetric, set[str]] = defaultdict(set)
-    keys: dict[BoundMetric, set[ContainerKey]] = defaultdict(set)
-    positions: dict[BoundMetric, set[tuple[int, int]]] = defaultdict(set)
-    keyed_siblings: list[set[BoundMetric]] = []  # those that one container holds under keys
+def find_keys(wanted: Iterable[TrackedMetric]) -> None:
+    """Put their containers into the identities of these metrics, and of all their look-alikes."""
+    likenesses = {tracked.identity.likeness for tracked in wanted}
+    metrics = [tracked for tracked in live_metrics if tracked.identity.likeness in likenesses]
+    outermost: dict[TrackedMetric, set[str]] = defaultdict(set)
+    keys: dict[TrackedMetric, set[ContainerKey]] = defaultdict(set)
+    positions: dict[TrackedMetric, set[tuple[int, int]]] = defaultdict(set)
+    keyed_siblings: list[set[TrackedMetric]] = []  # those that one container holds under keys
     for paths in _search_heap(metrics):
         for path in paths:
             if path.is_outermost and path.names:
@@ -81,7 +80,7 @@ def _grouped(paths: Iterable[_Path], attribute: str) -> Iterable[list[_Path]]:
     return groups.values()
 
 
-def _keys_in(look_alikes: list[_Path]) -> Iterator[tuple[BoundMetric, ContainerKey]]:
+def _keys_in(look_alikes: list[_Path]) -> Iterator[tuple[TrackedMetric, ContainerKey]]:
     """Their keys in one container, if it is the one that tells them apart.
 
     So `{"latest": metric}` gives no key, and nor does a container around a single dict of metrics.
@@ -99,7 +98,7 @@ def _keys_in(look_alikes: list[_Path]) -> Iterator[tuple[BoundMetric, ContainerK
             earlier[path.names] += 1
 
 
-def _positions_in(siblings: list[_Path]) -> Iterator[tuple[BoundMetric, tuple[int, int]]]:
+def _positions_in(siblings: list[_Path]) -> Iterator[tuple[TrackedMetric, tuple[int, int]]]:
     """Their positions in one container, if it is a sequence or has keys that differ in every process."""
     items = sorted({path.item for path in siblings if not path.starts_with_key})
     index_of = {item: index for index, item in enumerate(items)}
@@ -109,12 +108,12 @@ def _positions_in(siblings: list[_Path]) -> Iterator[tuple[BoundMetric, tuple[in
                 yield path.tracked, (len(items), index_of[path.item])
 
 
-def _search_heap(metrics: Sequence[BoundMetric]) -> list[list[_Path]]:
+def _search_heap(metrics: Sequence[TrackedMetric]) -> list[list[_Path]]:
     """For each container that leads to any of the metrics, its paths to them."""
     totals = _count_look_alikes(metrics)
     found: list[list[_Path]] = []
     level = [_Container(tracked.metric, [_Path(tracked)]) for tracked in metrics]
-    seen: set[tuple[int, BoundMetric]] = set()
+    seen: set[tuple[int, TrackedMetric]] = set()
     for _ in range(_MOST_LEVELS):
         containers, level = list(_containers_of(level, seen)), []
         for container in containers:
@@ -127,11 +126,11 @@ def _search_heap(metrics: Sequence[BoundMetric]) -> list[list[_Path]]:
     return found
 
 
-def _count_look_alikes(metrics: Iterable[BoundMetric]) -> Counter[str]:
+def _count_look_alikes(metrics: Iterable[TrackedMetric]) -> Counter[str]:
     return Counter(tracked.identity.likeness for tracked in set(metrics))
 
 
-def _containers_of(level: list[_Container], seen: set[tuple[int, BoundMetric]]) -> Iterator[_Container]:
+def _containers_of(level: list[_Container], seen: set[tuple[int, TrackedMetric]]) -> Iterator[_Container]:
     """`seen` has each container that a metric's paths have passed, so that none goes round a cycle."""
     if not level:
         return
