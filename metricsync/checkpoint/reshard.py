@@ -30,6 +30,7 @@ from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import MismatchError, StateError, SyncError
 from metricsync.state import layout_of, quirks_of
+from metricsync.state.keyed import KeyedMetric
 from metricsync.tensors import CPU
 
 
@@ -123,7 +124,8 @@ def _fold(label: str, metric: Metric, parts: Sequence[SavedPart]) -> tuple[int, 
 
 
 def _has_own_merge(metric: Metric) -> bool:
-    return getattr(type(metric), "merge_state", None) is not getattr(Metric, "merge_state", None)
+    by_reductions = getattr(Metric, "merge_state", None), KeyedMetric.merge_state
+    return getattr(type(metric), "merge_state", None) not in by_reductions
 
 
 def _fold_with_own_merge(metric: Metric, parts: Sequence[SavedPart]) -> dict[str, Any]:

@@ -6,37 +6,55 @@ states to send them and merges them, and `sharding.py` gives each key to one ran
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.wrappers import BootStrapper
 
 from metricsync.adapter.wrapping import bind_new
 from metricsync.compat import torchmetrics_names as tm
-from metricsync.compat.torchmetrics_names.states import MovesItsOwnStates
 from metricsync.keyed import sharding
-from metricsync.keyed.columns import MOST_KEYS, TOO_MANY_KEYS, Slices, SliceUnion
-from metricsync.keyed.slices import Arguments, Slice, SliceRunner, make_template
+from metricsync.keyed.columns import (
+    MOST_KEYS,
+    TOO_MANY_KEYS,
+    Slices,
+    SliceUnion,
+    device_for,
+    require_one_key_type,
+)
+from metricsync.keyed.slices import (
+    Arguments,
+    Slice,
+    SliceRunner,
+    SliceUpdater,
+    all_metrics_in,
+    make_template,
+    to_device,
+)
 from metricsync.search import metrics_in
-from metricsync.state import Quirks
-from metricsync.state.keyed import Key, Keyed, keys_in, type_of_key
+from metricsync.state import Quirks, draws_in_compute, independent_draws
+from metricsync.state.keyed import Key, Keyed, KeyedMetric, keys_in, pickled_as, type_of_key
 from metricsync.wire import copy_value
 
-_LONGEST_DOUBTLESS_TUPLE = 3
 
-
+@pickled_as("template")
 class Template(NamedTuple):
-    """Hides the metric from the search, which would have it bound and saved by itself. Pickles store this."""
+    """Hides the metric from the search, which would have it bound and saved by itself.
+
+    Pickles of format 1 store this class.
+    """
 
     metric: Metric | MetricCollection
 
 
-class ByKey(MovesItsOwnStates):
+class ByKey(KeyedMetric):
     """For each key, what the metric gives in one process on that key's rows.
 
     >>> by_country = ByKey(BinaryAUROC())
@@ -50,11 +68,13 @@ class ByKey(MovesItsOwnStates):
         metric: A Metric or a MetricCollection. ByKey works on a copy without data, and leaves it as it is.
     """
 
-    full_state_update = True
     sharded_algorithm = sharding.ALGORITHM
     quirks = Quirks(set_by_compute=("left_by_compute",))
-    # Updates go to the last item. Any before it are other ranks' blocks, from a sync or a checkpoint.
+    # Updates go to the last item. Any before it are blocks from a sync, a checkpoint or `merge_state`.
     slices: list[Keyed | Slices]
+    # The list that the latest update has left in `slices`. Only what is in that one may be changed in place:
+    # any other has been put there from outside, as by `load_state_dict`, and may have a second owner.
+    _writable_state: list[Keyed | Slices] | None = None
 
     def __init__(self, metric: Metric | MetricCollection, **kwargs: Any) -> None:
         if not (isinstance(metric, (Metric, MetricCollection)) and (members := metrics_in(metric))):
@@ -70,7 +90,7 @@ class ByKey(MovesItsOwnStates):
         if self.compute_on_cpu:
             for member in metrics_in(self.template):
                 member.compute_on_cpu = True
-        self.compute_on_cpu = False
+        self._follow_members()
         self.add_state("slices", [], SliceUnion(self.template))
         self.left_by_compute: dict[Key, Slice] = {}
         self.to(members[-1].device)
@@ -94,18 +114,14 @@ class ByKey(MovesItsOwnStates):
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(ByKey.update)(self, keys, *args, **kwargs)  # type: ignore[no-any-return]
-        calls = _split_by_key(keys, whole := Arguments(args, kwargs))
-        others = [item for item in self.slices if isinstance(item, Keyed)]
-        own = {
-            key: one for item in self.slices if isinstance(item, Slices) for key, one in item.by_key.items()
-        }
+        whole, earlier_keys = Arguments(args, kwargs), self._some_keys()
+        calls, own = _split_by_key(keys, whole, earlier_keys), self._make_writable()
         new = [key for key in calls if key not in own]
-        examples = [*list(own)[:1], *(keys_in(block.keys)[0] for block in others), *new]
-        if len(by_type := {type_of_key(key): key for key in examples}) > 1:
-            raise TypeError(f"ByKey got keys of mixed types, such as {list(by_type.values())}. Use one type.")
+        require_one_key_type([*earlier_keys, *new])
         if len(own) + len(new) > MOST_KEYS:
             raise ValueError(f"This update would make {len(own) + len(new):,} keys. {TOO_MANY_KEYS}")
-        vars(self)["slices"] = [*others, Slices(own | SliceRunner(self.template).update(own, calls, whole))]
+        with independent_draws(self) if self._holds_bootstrapper else contextlib.nullcontext():
+            own.update(SliceUpdater(self.template).update(own, calls, whole))
 
     def forward(self, keys: Any, *args: Any, **kwargs: Any) -> dict[Key, Any]:
         """Update, and return the values of this batch alone."""
@@ -114,16 +130,16 @@ class ByKey(MovesItsOwnStates):
         # torchmetrics' own would copy every slice, and lose them all if one raised.
         self.update(keys, *args, **kwargs)
         runner, whole = SliceRunner(self.template), Arguments(args, kwargs)
-        batch = runner.update({}, _split_by_key(keys, whole), whole)
+        batch = SliceUpdater(self.template).update({}, _split_by_key(keys, whole, self._some_keys()), whole)
         return {key: runner.compute(key, batch[key]) for key in sorted(batch)}
 
     def compute(self) -> dict[Key, Any]:
         """Each key's value, sorted by key."""
         runner, values, left = SliceRunner(self.template), {}, {}
-        for key, one in self._merged().items():
+        for key, slice_ in self._merged().items():
             if earlier := self.left_by_compute.get(key):
-                one = [member | attributes for member, attributes in zip(one, earlier)]
-            values[key] = runner.compute(key, one)
+                slice_ = [member | attributes for member, attributes in zip(slice_, earlier)]
+            values[key] = runner.compute(key, slice_)
             if any(attributes := runner.left_by_compute()):
                 left[key] = attributes
         self.left_by_compute = left
@@ -131,17 +147,55 @@ class ByKey(MovesItsOwnStates):
 
     def reset(self) -> None:
         super().reset()
-        vars(self)["left_by_compute"] = {}
+        vars(self).update(left_by_compute={}, _writable_state=None)
 
     def move_states(self) -> None:
         self.template.to(self.device)
-        self.slices = [
-            Slices(copy_value(item.by_key, self.device)) if isinstance(item, Slices) else item
-            for item in self.slices
-        ]
+        members, own = metrics_in(self.template), self._make_writable() if self.slices else {}
+        for key, slice_ in own.items():
+            own[key] = [
+                {
+                    name: copy_value(value, device_for(value, member, self.device))
+                    for name, value in states.items()
+                }
+                for member, states in zip(members, slice_)
+            ]
 
     def extra_repr(self) -> str:
         return repr(self.template)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_writable_state": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._follow_members()
+
+    def _follow_members(self) -> None:
+        """Ask for what a member would get if it were bound itself: states on the host, or certain draws."""
+        members = list(all_metrics_in(self.template))
+        self.compute_on_cpu = any(member.compute_on_cpu for member in members)
+        self.holds_shuffling_metric = any(map(draws_in_compute, members))
+        self._holds_bootstrapper = any(isinstance(member, BootStrapper) for member in members)
+
+    def _some_keys(self) -> list[Key]:
+        """A key from the first and from the last item of the state, which show the type of them all."""
+        items = self.slices[:1] + self.slices[-1:]
+        by_item = (item.by_key if isinstance(item, Slices) else keys_in(item.keys) for item in items)
+        return [key for keys in by_item for key in itertools.islice(keys, 1)]
+
+    def _make_writable(self) -> dict[Key, Slice]:
+        """This rank's own slices, which the caller may then change in place, along with their lists."""
+        if self.slices is not self._writable_state or not self.slices:
+            own = {
+                key: [_with_lists_copied(attributes) for attributes in slice_]
+                for item in self.slices
+                if isinstance(item, Slices)
+                for key, slice_ in item.by_key.items()
+            }
+            state = [*(item for item in self.slices if isinstance(item, Keyed)), Slices(own)]
+            vars(self).update(slices=state, _writable_state=state)
+        return cast(Slices, self.slices[-1]).by_key
 
     def _merged(self) -> Mapping[Key, Slice]:
         match self.slices:
@@ -151,10 +205,14 @@ class ByKey(MovesItsOwnStates):
                 return self.union.unpack(self.union.encode(items), self.device)
 
 
-def _split_by_key(keys: object, call: Arguments) -> dict[Key, Arguments]:
-    """The call for each key, with that key's rows in their order. Raises if the keys do not fit."""
+def _with_lists_copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.copy() if type(value) is list else value for name, value in attributes.items()}
+
+
+def _split_by_key(keys: object, call: Arguments, earlier_keys: list[Key]) -> dict[Key, Arguments]:
+    """The arguments for each key, with that key's rows in their order. Raises if the keys do not fit."""
     lengths = list(_lengths_in([*call.args, *call.kwargs.values()]))
-    if isinstance(keys, tuple) and len(keys) > _LONGEST_DOUBTLESS_TUPLE and lengths[:1] == [len(keys)]:
+    if isinstance(keys, tuple) and lengths[:1] == [len(keys)] and not _is_surely_one_key(keys, earlier_keys):
         raise TypeError(
             f"ByKey got a tuple of {len(keys)} keys for as many rows, but a tuple is one key. Pass "
             f"list(keys) for a key for each row, or [key] * {len(keys)} for one key."
@@ -173,6 +231,16 @@ def _split_by_key(keys: object, call: Arguments) -> dict[Key, Arguments]:
     split = _Splitter(list(rows.values())).split
     args = zip(*map(split, call.args)) if call.args else itertools.repeat(())
     return dict(zip(rows, map(Arguments, args, split(call.kwargs))))
+
+
+def _is_surely_one_key(keys: tuple[object, ...], earlier_keys: list[Key]) -> bool:
+    """Whether a tuple with an item for each row cannot be the rows' keys, as a DataLoader collates strings.
+
+    The rows' keys would all be of one type, so ("de", 3) is one key. They would also be of the earlier keys'
+    type, so ("de", "test") is one key after ("fr", "test") was.
+    """
+    types = {type_of_key(_as_key(key)) for key in keys}
+    return len(types) > 1 or type_of_key(_as_key(keys)) in map(type_of_key, earlier_keys)
 
 
 def _as_keys(keys: Any) -> list[Key]:
@@ -225,7 +293,7 @@ class _Splitter:
         if not _has_rows(value) or len(value) != len(self._order):
             return [value] * len(self._rows)
         if isinstance(value, Tensor):
-            order = self._order.to(value.device, non_blocking=True)
+            order = to_device(self._order, value.device)
             return list(value.index_select(0, order).split_with_sizes(self._counts))
         if isinstance(value, np.ndarray):
             return [value[rows] for rows in self._rows]

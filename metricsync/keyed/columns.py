@@ -8,17 +8,18 @@ from __future__ import annotations
 import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 from torchmetrics.wrappers import Running
 
 from metricsync.compat import torchmetrics_names as tm
-from metricsync.compat.torchmetrics_names.states import RUNNING_UPDATES
+from metricsync.compat.torchmetrics_names.states import RUNNING_UPDATES, own_defaults
 from metricsync.errors import MismatchError, StateError, by_rank, name_some
-from metricsync.keyed.slices import Slice
+from metricsync.keyed.slices import Slice, to_device
 from metricsync.search import metrics_in
 from metricsync.state import JoinedList, Layout, RankValue, Reduction, Sum, compact, layout_of, read
 from metricsync.state.keyed import (
@@ -28,10 +29,12 @@ from metricsync.state.keyed import (
     blocks_by_rank,
     keys_as_text,
     keys_in,
+    pickled_as,
     type_of_key,
     union_of,
 )
 from metricsync.state.reductions import Cat
+from metricsync.tensors import CPU
 from metricsync.wire import copy_value, record
 
 MOST_KEYS = 20_000
@@ -44,10 +47,11 @@ _PLAIN = (type(None), bool, int, float, str, torch.dtype, Tensor)  # the attribu
 _SUMMED_IN_BULK = (torch.int64, torch.float32, torch.float64)
 
 
+@pickled_as("slices")
 class Slices(NamedTuple):
-    """The item of a ByKey's state that updates go to. Pickles store this class."""
+    """The item of a ByKey's state that updates go to. Pickles of format 1 store this class."""
 
-    by_key: Mapping[Key, Slice]
+    by_key: dict[Key, Slice]
 
     @property
     def shape(self) -> float:
@@ -55,6 +59,7 @@ class Slices(NamedTuple):
         return math.nan
 
 
+@pickled_as("lists")
 @record
 class Lists(NamedTuple):
     """A list for each key, end to end. Checkpoints and pickles store this class."""
@@ -66,23 +71,44 @@ class Lists(NamedTuple):
 Column = Tensor | Lists | list[Any]  # the keys' values: stacked, as `Lists`, or one by one
 
 
+@pickled_as("slice union")
 class SliceUnion(Union):
-    """The reduction of a ByKey's state: a list of `Slices` and other ranks' blocks. Pickles store this."""
+    """The reduction of a ByKey's state: a list of `Slices` and other ranks' blocks.
+
+    Pickles of format 1 store this class.
+    """
 
     def __init__(self, template: Any) -> None:
-        self._template, self._members = template, metrics_in(template)
+        self.arguments, self._members = (template,), metrics_in(template)
         self.layouts = [layout_of(member) for member in self._members]
         described = (
-            f"{type(one).__name__}: {layout.text}" for one, layout in zip(self._members, self.layouts)
+            f"{type(member).__name__}: {layout.text}" for member, layout in zip(self._members, self.layouts)
         )
         self.name = f"slices of {'; '.join(described)}"
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._template,)
 
     def encode(self, value: list[Keyed | Slices]) -> list[Keyed]:
         blocks = (self.pack(item.by_key) if isinstance(item, Slices) else item for item in value)
         return [block for block in blocks if block.kind]
+
+    def join(self, own: list[Keyed | Slices], incoming: list[Keyed | Slices]) -> list[Keyed]:
+        if not (isinstance(incoming, list) and all(map(self._has_our_states, incoming))):
+            raise ValueError(
+                f"ByKey.merge_state got other states than {self.name}. Build both metrics alike."
+            )
+        blocks = self.encode([*own, *incoming])
+        by_kind = {block.kind: block for block in blocks}
+        require_one_key_type(keys_in(block.keys)[0] for block in by_kind.values())
+        return blocks
+
+    def _has_our_states(self, item: object) -> bool:
+        if isinstance(item, Slices):
+            return all(map(self._names_our_states, itertools.islice(item.by_key.values(), 1)))
+        return isinstance(item, Keyed) and self._names_our_states(item.values)
+
+    def _names_our_states(self, by_member: Sequence[Mapping[str, object]]) -> bool:
+        return len(by_member) == len(self._members) and all(
+            names.keys() >= own_defaults(member).keys() for names, member in zip(by_member, self._members)
+        )
 
     def find_conflict(self, parts: Sequence[RankValue]) -> str | None:
         blocks = blocks_by_rank(parts)
@@ -97,7 +123,7 @@ class SliceUnion(Union):
         for member, layout, changes in zip(self._members, self.layouts, zip(*slices.values())):
             columns = {}
             for name in sorted(set(itertools.chain(*changes))):
-                values = [one.get(name) for one in changes]
+                values = [attributes.get(name) for attributes in changes]
                 if layout.quirks.refused_if and name == layout.quirks.refused_if[0] and any(values):
                     raise StateError(f"{type(member).__name__} {layout.quirks.refused_if[1]}")
                 if name in layout.reductions or all(isinstance(value, _PLAIN) for value in values):
@@ -114,21 +140,37 @@ class SliceUnion(Union):
             raise StateError(f"The ranks have {len(union.keys):,} keys among them. {TOO_MANY_KEYS}")
         indices = union.indices.split([len(keys_in(block.keys)) for block in blocks])
         by_member = []
-        for member, layout, *columns in zip(self._members, self.layouts, *(one.values for one in blocks)):
-            merger = _Merger(type(member).__name__, layout, union.keys, indices, device)
+        for member, layout, *columns in zip(self._members, self.layouts, *(block.values for block in blocks)):
+            merger = _Merger(member, layout, union.keys, indices, device)
             by_member.append(merger.merge(columns))
             if isinstance(member, Running):
                 merger.warn_if_windows_overflow(columns, member.window)
         return dict(zip(union.keys, map(list, zip(*by_member))))
 
 
+def require_one_key_type(keys: Iterable[Key]) -> None:
+    if len(by_type := {type_of_key(key): key for key in keys}) > 1:
+        raise TypeError(f"ByKey got keys of mixed types, such as {list(by_type.values())}. Use one type.")
+
+
+def device_for(value: object, member: Metric, device: torch.device) -> torch.device:
+    """Where the member keeps this state. With compute_on_cpu, torchmetrics keeps lists on the host."""
+    return CPU if member.compute_on_cpu and isinstance(value, list) else device
+
+
 class _Merger:
     """Merges one member's columns from several blocks."""
 
     def __init__(
-        self, cls: str, layout: Layout, keys: Sequence[Key], indices: Sequence[Tensor], device: torch.device
+        self,
+        member: Metric,
+        layout: Layout,
+        keys: Sequence[Key],
+        indices: Sequence[Tensor],
+        device: torch.device,
     ) -> None:
-        self._cls, self._layout, self._keys, self._indices, self._device = cls, layout, keys, indices, device
+        self._member, self._cls, self._layout = member, type(member).__name__, layout
+        self._keys, self._indices, self._device = keys, indices, device
 
     def merge(self, blocks: Sequence[Mapping[str, Column]]) -> list[dict[str, Any]]:
         """The member's attributes for each key."""
@@ -146,12 +188,15 @@ class _Merger:
                 values = self._add_up(columns)  # type: ignore[arg-type]
             else:
                 parts = zip(self._keys, self._by_key(columns), updates)
-                values = [self._merge_state(name, *one) for one in parts]
+                values = [self._merge_state(name, *part) for part in parts]
             for attributes, value in zip(merged, values):
                 if value is not None:
                     attributes[name] = value
         if pool := self._layout.quirks.pool:
-            merged = [one | pool(one) if len(counts) > 1 else one for one, counts in zip(merged, updates)]
+            merged = [
+                states | pool(states) if len(counts) > 1 else states
+                for states, counts in zip(merged, updates)
+            ]
         return merged
 
     def warn_if_windows_overflow(self, blocks: Sequence[Mapping[str, Column]], window: int) -> None:
@@ -166,20 +211,33 @@ class _Merger:
     def _by_key(self, columns: Sequence[Column | None]) -> list[list[Any]]:
         found: list[list[Any]] = [[] for _ in self._keys]
         for column, indices in zip(columns, self._indices):
-            for index, value in zip(indices.tolist(), _values_in(column, self._device)):
+            for index, value in zip(indices.tolist(), self._values_in(column)):
                 if value is not None:
                     found[index].append(value)
         return found
 
+    def _values_in(self, column: Column | None) -> Sequence[Any]:
+        if isinstance(column, Tensor):
+            return column.to(self._device).unbind()
+        if not isinstance(column, Lists):
+            return column or ()
+        items, device = column.items, device_for([], self._member, self._device)
+        items = items.split(device) if isinstance(items, JoinedList) else copy_value(items, device)
+        ends = list(itertools.accumulate(column.counts))
+        return [items[start:end] for start, end in zip([0, *ends], ends)]
+
     def _add_up(self, columns: Sequence[Tensor]) -> Sequence[Tensor]:
         total = columns[0].new_zeros(len(self._keys), *columns[0].shape[1:], device=self._device)
         for column, indices in zip(columns, self._indices):
-            total.index_add_(0, indices.to(self._device, non_blocking=True), column.to(self._device))
+            total.index_add_(0, to_device(indices, self._device), column.to(self._device))
         return total.unbind()
 
     def _merge_state(self, name: str, key: Key, values: list[Any], updates: list[int]) -> object:
-        if len(values) < 2:
-            return copy_value(values[0], self._device) if values else None
+        if not values:
+            return None
+        device = device_for(values[0], self._member, self._device)
+        if len(values) == 1:
+            return copy_value(values[0], device)
         reduction, quirks = self._layout.reductions[name], self._layout.quirks
         if isinstance(reduction, Cat) and all(isinstance(value, list) for value in values):
             return reduction.fold(values, updates)
@@ -192,7 +250,7 @@ class _Merger:
             if conflict := reduction.find_conflict(parts):
                 shapes = name_some(sorted({str(getattr(value, "shape", "a list")) for value in values}))
                 raise MismatchError(f"differs between ranks ({shapes}).\n{conflict.splitlines()[-1]}")
-            merged = reduction.merge(parts, self._device)
+            merged = reduction.merge(parts, device)
         except MismatchError as error:
             raise MismatchError(f"In the slice {key!r}, state {name!r} of {self._cls} {error}") from None
         return merged
@@ -201,7 +259,9 @@ class _Merger:
 def _add_up_in_bulk(reduction: Reduction, columns: Sequence[Column | None]) -> bool:
     if not (isinstance(reduction, Sum) and reduction.elementwise):
         return False
-    traits = {(one.dtype, one.shape[1:]) if isinstance(one, Tensor) else (None, None) for one in columns}
+    traits = {
+        (column.dtype, column.shape[1:]) if isinstance(column, Tensor) else (None, None) for column in columns
+    }
     return len(traits) == 1 and traits.pop()[0] in _SUMMED_IN_BULK
 
 
@@ -212,22 +272,13 @@ def _column_of(values: list[Any], reduction: Reduction | None) -> Column:
         elif isinstance(reduction, Cat):
             values = [_joined(reduction, value) for value in values]
         return Lists(compact.bundle(list(itertools.chain(*values))), list(map(len, values)))  # type: ignore[arg-type]
-    traits = {(one.dtype, one.shape, one.device) if type(one) is Tensor else None for one in values}
-    return torch.stack(values).detach() if len(traits) == 1 and None not in traits else values
+    traits = {(value.dtype, value.shape, value.device) if type(value) is Tensor else None for value in values}
+    if len(traits) == 1 and None not in traits:
+        return torch.stack(values).detach()
+    return [value.copy() if type(value) is list else value for value in values]  # an update may append to it
 
 
 def _joined(reduction: Cat, items: list[Any]) -> list[Any]:
     if len(items) < 2 or not all(isinstance(item, Tensor) for item in items):
         return items
     return [reduction.combine(items)] if len({item.shape[1:] for item in items}) == 1 else items
-
-
-def _values_in(column: Column | None, device: torch.device) -> Sequence[Any]:
-    if isinstance(column, Tensor):
-        return column.to(device).unbind()
-    if not isinstance(column, Lists):
-        return column or ()
-    items = column.items
-    items = items.split(device) if isinstance(items, JoinedList) else copy_value(items, device)
-    ends = list(itertools.accumulate(column.counts))
-    return [items[start:end] for start, end in zip([0, *ends], ends)]

@@ -21,21 +21,31 @@ from torch import Tensor
 
 from metricsync.adapter.wrapping import bind_new
 from metricsync.compat.torch_names import finished, flatten
-from metricsync.compat.torchmetrics_names.states import MovesItsOwnStates
 from metricsync.errors import MismatchError, by_rank
 from metricsync.sharded import has_float64
 from metricsync.state import RankValue
-from metricsync.state.keyed import Key, Keyed, Union, blocks_by_rank, keys_as_text, keys_in, union_of
+from metricsync.state.keyed import (
+    Key,
+    Keyed,
+    KeyedMetric,
+    Union,
+    blocks_by_rank,
+    keys_as_text,
+    keys_in,
+    pickled_as,
+    union_of,
+)
 from metricsync.tensors import CPU
 from metricsync.wire import Unsendable, require_dense
 
 _MOST_BLOCKS = 16  # beyond this, those of one kind are pooled
+_WIDTH_RATIO = 4  # a block is left out of that if it is this many times as wide as all narrower ones together
 _LIMB = 2**32
 _traits_of = operator.attrgetter("__class__", "dtype", "device", "shape")
 _ONE_WAY = "Reduce a key in one way only, or use two keys."
 
 
-class Scalars(MovesItsOwnStates):
+class Scalars(KeyedMetric):
     """Means, sums, extremes and spreads of named numbers, over all steps and ranks.
 
     >>> log = Scalars()
@@ -46,7 +56,6 @@ class Scalars(MovesItsOwnStates):
     It is bound from the start, and takes the keyword arguments of any Metric.
     """
 
-    full_state_update = True
     computes_copies = True  # so they need not be copied again, which would take most of a compute
     blocks: list[Keyed]  # the kind of each is the name of its statistic
 
@@ -60,8 +69,10 @@ class Scalars(MovesItsOwnStates):
         """Record numbers or tensors of any shape. This never waits for an accelerator.
 
         Args:
-            weight: A number, or a tensor or mask that broadcasts with each value. An element of weight zero
-                is left out, even if it is nan.
+            values: By name. A value of None is skipped.
+            weight: A number, or a tensor or mask that broadcasts with each value. Unless one of the two is a
+                single number, they need the same number of dimensions. An element of weight zero is left
+                out, even if it is nan.
             reduce: "mean", "sum", "min", "max" or "std".
         """
         if torch.compiler.is_compiling():
@@ -69,14 +80,7 @@ class Scalars(MovesItsOwnStates):
         if not (isinstance(reduce, str) and reduce in _STATISTICS):
             raise ValueError(f"reduce={reduce!r}: give one of {', '.join(map(repr, _STATISTICS))}.")
         new = list(_blocks_of(values, _as_weight(weight), reduce))
-        for old, block in itertools.product(self.blocks, new):
-            if old.kind != reduce and (both := _key_set(old.keys) & _key_set(block.keys)):
-                raise ValueError(
-                    f"Scalars got {min(both)!r} with reduce={reduce!r}, and earlier with reduce="
-                    f"{old.kind!r}. {_ONE_WAY}"
-                )
-        blocks = _pooled(self.blocks + new, keep_keys_apart=True)
-        vars(self)["blocks"] = _pooled(blocks) if len(blocks) > _MOST_BLOCKS else blocks
+        vars(self)["blocks"] = _with_blocks(self.blocks, new)
 
     def compute(self) -> dict[str, Tensor]:
         """Each key's value as a CPU tensor, sorted by key: int64 for a sum of integers, or else float64."""
@@ -92,13 +96,19 @@ class Scalars(MovesItsOwnStates):
             self.blocks = [block._replace(values=block.values.to(self.device)) for block in self.blocks]
 
 
+@pickled_as("totals union")
 class TotalsUnion(Union):
-    """The reduction of a Scalars' state. Pickles store this class."""
+    """The reduction of a Scalars' state. Pickles of format 1 store this class."""
 
     name = "scalars"
 
     def encode(self, value: list[Keyed]) -> list[Keyed]:
         return _pooled(_on_host(value))
+
+    def join(self, own: list[Keyed], incoming: list[Keyed]) -> list[Keyed]:
+        if not (isinstance(incoming, list) and all(_is_block_of_totals(block) for block in incoming)):
+            raise ValueError("Scalars.merge_state got other blocks than a Scalars'. Pass its metric_state.")
+        return _with_blocks(own, incoming)
 
     def find_conflict(self, parts: Sequence[RankValue]) -> str | None:
         blocks = blocks_by_rank(parts)
@@ -106,6 +116,34 @@ class TotalsUnion(Union):
             return None
         ways = [(rank, block.kind) for rank, block in blocks if key in _key_set(block.keys)]
         return f"{by_rank((rank, f'{key!r} with reduce={kind!r}') for rank, kind in ways)}\n{_ONE_WAY}"
+
+
+def _is_block_of_totals(block: object) -> bool:
+    return isinstance(block, Keyed) and block.kind in _STATISTICS
+
+
+def _with_blocks(blocks: list[Keyed], new: list[Keyed]) -> list[Keyed]:
+    """The state with the new blocks added. Raises if that would reduce a key in two ways."""
+    for old, block in itertools.product(blocks, new):
+        if old.kind != block.kind and (both := _key_set(old.keys) & _key_set(block.keys)):
+            raise ValueError(
+                f"Scalars got {min(both)!r} with reduce={block.kind!r}, and earlier with reduce="
+                f"{old.kind!r}. {_ONE_WAY}"
+            )
+    blocks = _pooled(blocks + new, keep_keys_apart=True)
+    if len(blocks) <= _MOST_BLOCKS:
+        return blocks
+    return [block for group in _groups_of(blocks) for block in _pool_the_narrowest(group)]
+
+
+def _pool_the_narrowest(blocks: list[Keyed]) -> list[Keyed]:
+    """Pooling takes time for each key, so a wide block waits until the others have grown to repay that."""
+    blocks = sorted(blocks, key=lambda block: -block.values.shape[1])
+    widths = [block.values.shape[1] for block in blocks]
+    for index, width in enumerate(widths):
+        if width <= _WIDTH_RATIO * sum(widths[index + 1 :]):
+            return [*blocks[:index], _pool(blocks[index:])]
+    return blocks
 
 
 @functools.lru_cache(maxsize=64)
@@ -127,10 +165,14 @@ def _find_clash(keys_and_kinds: tuple[tuple[str, str], ...]) -> Key | None:
 
 def _pooled(blocks: Iterable[Keyed], keep_keys_apart: bool = False) -> list[Keyed]:
     """One block for each kind and device, and for each list of keys if those are kept apart."""
+    return [_pool(group) if len(group) > 1 else group[0] for group in _groups_of(blocks, keep_keys_apart)]
+
+
+def _groups_of(blocks: Iterable[Keyed], keep_keys_apart: bool = False) -> Iterable[list[Keyed]]:
     groups: dict[Hashable, list[Keyed]] = {}
     for block in blocks:
         groups.setdefault((block.kind, block.values.device, keep_keys_apart and block.keys), []).append(block)
-    return [_pool(group) if len(group) > 1 else group[0] for group in groups.values()]
+    return groups.values()
 
 
 def _pool(blocks: list[Keyed]) -> Keyed:
@@ -158,6 +200,13 @@ def _on_host(blocks: list[Keyed]) -> list[Keyed]:
 
 def _blocks_of(values: Mapping[str, Any], weight: Tensor, reduce: str) -> Iterator[Keyed]:
     for names, stack in _stacks_of(values):
+        if weight.ndim not in (0, stack.ndim - 1) and 1 not in (weight.numel(), stack.shape[1:].numel()):
+            # Broadcasting would match the last dimensions, and so give a sample's weight to a position.
+            raise ValueError(
+                f"Scalars got {names[0]!r} of shape {tuple(stack.shape[1:])} and a weight of shape "
+                f"{tuple(weight.shape)}, and cannot tell which dimensions belong together. Give both the "
+                "same number of dimensions: for example, x[:, None] has one number for each row."
+            )
         device = weight.device if stack.is_cpu else stack.device
         device = device if has_float64(device) else CPU
         try:
@@ -194,6 +243,9 @@ def _stacks_of(values: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Ten
             raise TypeError(f"Scalars got the key {others[0]!r}. Use strings as keys.")
         names = tuple(map(str.__str__, names))
     types = set(map(type, items))
+    if type(None) in types:
+        yield from _stacks_of({name: item for name, item in zip(names, items) if item is not None})
+        return
     if types == {float}:
         yield names, torch.from_numpy(np.array(items))
         return
@@ -279,15 +331,17 @@ class _SumStatistic(_Statistic):
 
     def start(self, values: Tensor, weights: Tensor) -> Tensor:
         totals = values.new_zeros(4, len(values), dtype=torch.float64)
-        if any(one.is_floating_point() or one.dtype is torch.uint64 for one in (values, weights)):
+        if any(tensor.is_floating_point() or tensor.dtype is torch.uint64 for tensor in (values, weights)):
             weights = weights.double()
             totals[0] = _counted(values, weights).mul_(weights).sum(1)
             totals[1].fill_(1)
         else:
             values, weights = values.long(), weights.long()
-            low = values % _LIMB * weights
-            high = (values // _LIMB).double() * weights + low // _LIMB
-            totals[2], totals[3] = high.sum(1), (low % _LIMB).double().sum(1)
+            # A product may wrap around in int64, which keeps its low bits. Float64 has the high ones.
+            low = values * weights % _LIMB
+            high = ((values.double() * weights - low) / _LIMB).round_()
+            low = low.sum(1)
+            totals[2], totals[3] = high.sum(1) + low // _LIMB, low % _LIMB
         return totals
 
     def pool(self, totals: Tensor, indices: Tensor, count: int) -> Tensor:
@@ -300,7 +354,8 @@ class _SumStatistic(_Statistic):
     def finish(self, totals: Tensor) -> list[Tensor]:
         floats, with_floats, high, low = totals
         exact, rounded = high.long() * _LIMB + low.long(), high * _LIMB + low + floats
-        is_exact = (with_floats == 0) & (rounded.abs() < 2.0**63)
+        top = high + (low / _LIMB).floor()
+        is_exact = (with_floats == 0) & (top >= -(2**31)) & (top < 2**31)
         return [pair[whole] for pair, whole in zip(zip(_each(rounded), _each(exact)), is_exact.tolist())]
 
 

@@ -35,6 +35,8 @@ class _SlicedMetric(Protocol):
     """What this file reads from a ByKey."""
 
     slices: list[Keyed | Slices]
+    compute_on_cpu: bool
+    holds_shuffling_metric: bool
 
     @property
     def template(self) -> Metric | MetricCollection: ...
@@ -62,7 +64,7 @@ def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
 
 
 def _compute_one(peers: Peers, metric: _SlicedMetric) -> Rounds[Computed]:
-    union = metric.union
+    union, device = metric.union, CPU if metric.compute_on_cpu else metric.device
     items = [
         dict(item.by_key) if isinstance(item, Slices) else union.unpack([item], metric.device)
         for item in metric.slices
@@ -88,7 +90,7 @@ def _compute_one(peers: Peers, metric: _SlicedMetric) -> Rounds[Computed]:
             by_owner.setdefault(owners[key], {})[key] = slice_
         for owner, slices in by_owner.items():
             outgoing[owner].append(union.pack(slices))
-    blocks = yield from _all_to_all(peers, outgoing, metric.device)
+    blocks = yield from _all_to_all(peers, outgoing, device)
 
     found = yield from peers.all_gather(_try_to_compute(metric, blocks, known))
     if error := next((result.error for result in found if result.error), None):
@@ -97,7 +99,7 @@ def _compute_one(peers: Peers, metric: _SlicedMetric) -> Rounds[Computed]:
         everything = [block for some in (yield from peers.all_gather(blocks)) for block in some]
         return Computed(functools.partial(_values_of, metric, everything, known))
     values = {key: value for result in found for key, value in (result.values or {}).items()}
-    return Computed(lambda: {key: copy_value(values[key], metric.device) for key in sorted(values)})
+    return Computed(lambda: {key: copy_value(values[key], device) for key in sorted(values)})
 
 
 def _compute_in_shards(
@@ -105,16 +107,11 @@ def _compute_in_shards(
 ) -> Rounds[dict[int, Callable[[], Any]]]:
     """The values of the key's members that can be sharded. It takes their states out of the items."""
     runner, items_with_key = SliceRunner(metric.template), [item for item in items if key in item]
-    parts = (
-        [metric.union.pack({key: item[key]}) for item in items_with_key] if len(items_with_key) > 1 else []
-    )
-    runner.load(
-        metric.union.unpack(parts, metric.device)[key]
-        if parts
-        else items_with_key[0][key]
-        if items_with_key
-        else None
-    )
+    if len(items_with_key) > 1:
+        blocks = [metric.union.pack({key: item[key]}) for item in items_with_key]
+        runner.load(metric.union.unpack(blocks, metric.device)[key])
+    else:
+        runner.load(items_with_key[0][key] if items_with_key else None)
     jobs = [
         sharded.describe_compute(member) if is_free and not sharded.why_not_shardable(member) else None
         for member, is_free in zip(runner.members, _free_members(metric.template))
@@ -198,6 +195,8 @@ def _bytes_in(value: object) -> int:
 def _why_not(metric: _SlicedMetric) -> str | None:
     if any(layout.quirks.set_by_compute for layout in metric.union.layouts):
         return "its metric keeps something from one compute to the next"
+    if metric.holds_shuffling_metric:
+        return "its metric draws random numbers, which all keys must take in turn from one generator"
     return None
 
 

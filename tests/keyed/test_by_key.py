@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 import pickle
 import warnings
@@ -10,11 +11,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import Holder, binary, on_ranks, rank, refusal, same, world
+from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MaxMetric, MeanMetric, MetricCollection, SumMetric
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryROC
+from torchmetrics.image.kid import KernelInceptionDistance
 from torchmetrics.regression import PearsonCorrCoef, R2Score, SpearmanCorrCoef
 from torchmetrics.text import CHRFScore, WordErrorRate
-from torchmetrics.wrappers import MinMaxMetric, MultitaskWrapper, Running
+from torchmetrics.wrappers import BootStrapper, MinMaxMetric, MultitaskWrapper, Running
 
 import metricsync
 from metricsync import ByKey, MismatchError
@@ -141,7 +144,7 @@ def test_errors_and_values_that_cannot_be_sent_reach_every_rank(shard_above):
         ([np.int32(5), torch.tensor(2), 5], {2: 2, 5: 5}),
         (np.array(["b", "a", "b"]), {"a": 2, "b": 5}),
         (torch.tensor([[1, 2], [0, 3], [1, 2]]), {(0, 3): 2, (1, 2): 5}),
-        (("en", "dev", "a"), {("en", "dev", "a"): 7}),
+        (("en", "dev"), {("en", "dev"): 7}),
         (torch.tensor(4), {4: 7}),
     ],
 )
@@ -268,3 +271,139 @@ def test_running_warns_when_the_ranks_batches_of_one_key_outnumber_its_window():
     sums.update("shared", 1.0)
     with pytest.warns(UserWarning, match="may differ from its value in one process"):
         sums.compute()
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_a_collated_tuple_is_never_taken_for_one_key(size):
+    rows = [("de", 1.0), ("fr", 3.0), ("fr", 5.0), ("de", 7.0)]
+    sliced = ByKey(MeanMetric())
+    for countries, values in DataLoader(rows, size, collate_fn=lambda batch: tuple(zip(*batch))):
+        assert "list(keys)" in refusal(TypeError, sliced.update, countries, torch.tensor(values))
+        sliced.update(list(countries), torch.tensor(values))
+    assert sliced.compute() == {"de": 4, "fr": 4}
+
+
+def test_a_tuple_as_long_as_the_batch_is_one_key_where_it_can_be_nothing_else():
+    mixed, known = ByKey(SumMetric()), ByKey(SumMetric())
+    mixed.update(("de", 3), torch.ones(2))
+    for size in (5, 2):
+        known.update(("de", "test"), torch.ones(size))
+    assert (mixed.compute(), known.compute()) == ({("de", 3): 2}, {("de", "test"): 7})
+
+
+class Picky(Holder):
+    def update(self, items):
+        self.value.extend(items)
+        if None in items:
+            raise ValueError("no value")
+
+    def compute(self):
+        return len(self.value)
+
+
+def test_updates_copy_no_long_list_and_no_table_of_keys():
+    sliced = ByKey(Picky([], None))
+    sliced.update("long", [0] * 2000)
+    table = sliced.slices[-1].by_key
+    items = table["long"][0]["value"]
+    sliced.update(["long", "new"], [1, 2])
+    assert sliced.slices[-1].by_key is table and table["long"][0]["value"] is items and len(items) == 2001
+
+
+@pytest.mark.parametrize("length", [1, 2000])
+def test_lists_are_shared_with_no_copy_and_outlast_a_failed_update(length):
+    sliced = ByKey(Picky([], None))
+    sliced.persistent(True)
+    sliced.update("a", [0] * length)
+    assert "the slice 'b'" in refusal(ValueError, sliced.update, ["a", "b"], [1, None])
+    with uncounted():
+        assert sliced(["a", "c"], [1, 2]) == {"a": 1, "c": 1}
+    saved, merged, loaded = sliced.state_dict(), ByKey(Picky([], None)), ByKey(Picky([], None))
+    merged.merge_state(sliced)
+    twins = [copy.copy(sliced), copy.deepcopy(sliced), merged, loaded]
+    future = metricsync.async_compute(sliced)
+    sliced.update(["a", "d"], [1, 2])
+    loaded.load_state_dict(saved)
+    loaded.update("a", [1])
+    loaded.load_state_dict(saved)
+    for twin in twins:
+        twin.update(["a", "a", "e"], [1, 2, 3])
+        assert twin.compute() == {"a": length + 2, "e": 1}
+    assert future.result() == {"a": length} and sliced.compute() == {"a": length + 1, "d": 1}
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLE if name != "from ten"])
+def test_merge_state_gives_the_value_of_one_process(name):
+    make, draw = SAMPLE[name]
+    driver, first, second, whole = (ByKey(make()) for _ in range(4))
+    for seed, sliced in enumerate([driver, first, second, driver]):
+        if seed == 3:
+            before = driver.compute(), first.compute()
+            driver.merge_state(pickle.loads(pickle.dumps(first)))
+            driver.merge_state(second.metric_state)
+            driver.merge_state(ByKey(make()))
+            assert len(driver.compute()) == 4 and len(before[0]) == len(first.compute()) == 2
+        for metric in (sliced, whole):
+            metric.update(["all", f"only {seed}"] * 12, *draw(seed, 24))
+    if name == "plain items":
+        assert driver.compute() == whole.compute()
+    else:
+        same(driver.compute(), whole.compute())
+
+
+def test_a_refused_merge_changes_nothing():
+    sliced, by_number, maxima = ByKey(SumMetric()), ByKey(SumMetric()), ByKey(MaxMetric())
+    for metric, key in [(sliced, "a"), (by_number, 1), (maxima, "a")]:
+        metric.update(key, 2.0)
+    for other, words in [
+        (by_number, "mixed types"),
+        (maxima, "slices of MaxMetric"),
+        (maxima.metric_state, "Build both metrics alike"),
+        (metricsync.Scalars(), "Build both metrics alike"),
+        ({}, "without the states ['slices']"),
+        (3, "got a int"),
+    ]:
+        assert words in refusal((TypeError, ValueError), sliced.merge_state, other)
+    assert sliced.compute() == {"a": 2}
+
+
+@pytest.mark.parametrize("on_member", [False, True])
+def test_compute_on_cpu_keeps_lists_on_the_host_through_moves_and_merges(on_member):
+    members = {"rows": CatMetric(compute_on_cpu=on_member), "sum": SumMetric()}
+    sliced = ByKey(MetricCollection(members), compute_on_cpu=not on_member)
+    sliced.update("a", torch.ones(2))
+    sliced.merge_state(copy.deepcopy(sliced))
+    sliced.update("b", torch.ones(2))
+    sliced.to("meta")
+    assert sliced.compute_on_cpu and sliced.slices[-1].by_key["b"][0]["value"][0].is_cpu
+    rows, total = sliced.union.unpack(sliced.slices[:-1], sliced.device)["a"]
+    assert [item.is_cpu for item in rows["value"]] == [True, True] and total["sum_value"].is_meta
+
+
+class Features(torch.nn.Identity):
+    num_features = 4
+
+
+@pytest.mark.parametrize("shard_above", [math.inf, 0])
+@on_ranks()
+def test_a_compute_that_draws_gives_every_rank_the_first_ranks_value(shard_above):
+    metricsync.configure(shard_above=shard_above)
+    make = functools.partial(KernelInceptionDistance, Features(), subsets=3, subset_size=5)
+    sliced, whole = pickle.loads(pickle.dumps(ByKey(make()))), ByKey(make(), sync_on_compute=False)
+    for real, rows in enumerate(torch.randn(2, 40, 4, generator=torch.Generator().manual_seed(0))):
+        sliced.update([0, 1] * 10, rows.chunk(2)[rank()], real=bool(real))
+        whole.update([0, 1] * 20, rows, real=bool(real))
+    torch.manual_seed(0)
+    expected = whole.compute()
+    torch.manual_seed(rank())
+    same(sliced.compute(), expected)
+    metricsync.configure(shard_above=None)
+
+
+@on_ranks()
+def test_ranks_that_share_a_seed_resample_a_key_differently():
+    sliced = ByKey(BootStrapper(SumMetric(), 10, raw=True))
+    torch.manual_seed(0)
+    sliced.update("a", torch.full((30,), 1000.0 ** rank()))
+    totals = sliced.compute()["a"]["raw"].long()
+    assert (totals // 1000 != totals % 1000).any()  # the rows that each rank has drawn

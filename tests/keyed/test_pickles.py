@@ -1,16 +1,18 @@
 """Pickles that each release has written must open, give their values, and take further updates."""
 
+import copy
 import pickle
 import pickletools
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from helpers import same
-from torchmetrics import CatMetric, MetricCollection
+from helpers import on_ranks, refusal, same
+from torchmetrics import CatMetric, MetricCollection, SumMetric
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC
 
-from metricsync import ByKey, Resumable, Scalars
+from metricsync import ByKey, Resumable, Scalars, VersionError
 
 REDUCTIONS = ("mean", "sum", "min", "max", "std")
 
@@ -68,7 +70,7 @@ def check_sample_and_go_on(metrics):
     )
 
 
-@pytest.mark.parametrize("name", ["keyed_format_1.pickle"])
+@pytest.mark.parametrize("name", ["keyed_format_1.pickle", "keyed_format_2.pickle"])
 def test_a_stored_pickle_opens_and_goes_on(name):
     check_sample_and_go_on(pickle.loads(stored(name)))
 
@@ -85,3 +87,59 @@ def test_the_first_format_is_stored_with_every_class_that_it_can_name():
         "metricsync.state.compact.JoinedList",
         "metricsync.state.keyed.Keyed",
     }
+
+
+PUBLIC_PATHS = {
+    "metricsync.binding.restore",
+    "metricsync.keyed.by_key.ByKey",
+    "metricsync.keyed.scalars.Scalars",
+    "metricsync.state.keyed.restore",
+    "metricsync.sync_fn.dist_sync_fn",
+}
+
+
+@on_ranks()
+def test_a_new_pickle_names_no_class_of_the_states():
+    nested = ByKey(ByKey(Scalars()))
+    nested.update("outer", "inner", {"x": 1.0})
+    assert names_in(pickle.dumps([sample(), nested], 2)) == PUBLIC_PATHS
+    with nested.sync_context():
+        data = pickle.dumps(nested, 2)
+    assert names_in(data) <= PUBLIC_PATHS
+    opened = pickle.loads(data)
+    opened.unsync()
+    assert opened.compute() == {"outer": {"inner": {"x": 1}}}
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_goes_on_by_itself(duplicate):
+    metrics = sample()
+    check_sample_and_go_on({name: duplicate(metric) for name, metric in metrics.items()})
+    check_sample_and_go_on(metrics)
+
+
+class Counting(ByKey):
+    def __init__(self, label):
+        super().__init__(SumMetric())
+        self.labels, self.itself = [label], [self]
+        self.add_state("batches", torch.tensor(0), "sum")
+
+    def update(self, *args):
+        super().update(*args)
+        self.batches = self.batches + 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_subclass_keeps_its_attributes_and_merges_its_states(duplicate):
+    original = Counting("words")
+    original.update("en", 2.0)
+    twin = duplicate(original)
+    assert type(twin) is Counting and twin.labels == ["words"] and twin.itself[0] is twin
+    twin.merge_state(original)
+    assert twin.compute() == {"en": 4} and twin.batches == 2 and original.batches == 1
+
+
+def test_a_newer_format_is_refused():
+    with mock.patch("metricsync.state.keyed._PICKLE_FORMAT", 3):
+        data = pickle.dumps(Scalars())
+    assert "Upgrade metricsync" in refusal(VersionError, pickle.loads, data)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import exactly, on_ranks, rank, refusal, same
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torchmetrics import MetricCollection
 
@@ -19,6 +19,7 @@ from metricsync.adapter import uncounted
 from metricsync.comm import channel_for
 from metricsync.exchange import flow
 from metricsync.exchange.known_keys import KnownKeys
+from metricsync.keyed import scalars
 
 REFERENCES = {
     "mean": lambda x, w: np.average(x, weights=w),
@@ -96,7 +97,7 @@ def test_a_counted_nan_shows_and_no_element_gives_the_identity(reduce, of_nothin
 
 def test_values_and_weights_broadcast_in_any_usual_form():
     log, mask = Scalars(), torch.tensor([[True, False], [True, True]])
-    values = {"a": 2, "b": np.float32(2), "c": [[2], [2]], "d": torch.full((2,), 2.0, requires_grad=True)}
+    values = {"a": 2, "b": np.float32(2), "c": [[2], [2]], "d": torch.full((1, 2), 2.0, requires_grad=True)}
     log.update(values, weight=mask, reduce="sum")
     assert log.compute() == dict.fromkeys("abcd", 6) and not log.compute()["d"].requires_grad
     assert log({"e": 1.0}) == {"e": 1} and list(log.compute()) == list("abcde")
@@ -108,9 +109,10 @@ def test_values_and_weights_broadcast_in_any_usual_form():
         (({"new": 1, "loss": 1}, None, "max"), "'loss' with reduce='max', and earlier with reduce='mean'"),
         (({"new": 1, "x": torch.ones(3)}, torch.ones(2)), "'x' of shape (3,)"),
         (({"new": 1}, None, "median"), "reduce='median'"),
+        (({"new": 1, "x": torch.ones(2, 2)}, torch.ones(2)), "same number of dimensions"),
+        (({"new": 1, "x": torch.ones(2)}, torch.ones(2, 2)), "same number of dimensions"),
         (({"new": 1}, -1), "weight=-1"),
         (({"new": 1, "x": "text"},), "'x' as a str"),
-        (({"new": 1, "x": None},), "'x' as a NoneType"),
         (({"x": torch.tensor(1j)},), "complex"),
         (({"x": torch.ones(2).to_sparse()},), "sparse"),
         (({3: 1.0},), "the key 3"),
@@ -179,3 +181,72 @@ def test_collections_subgroups_copies_casts_and_filler_steps():
     for twin in (copy.deepcopy(pair["b"]), pickle.loads(pickle.dumps(pair["b"]))):
         twin.update({"y": rank()})
         assert twin.compute() == {"x": values["b_x"], "y": 1}
+
+
+@given(st.lists(st.tuples(st.integers(-(2**40), 2**40), st.integers(0, 2**40)), min_size=1, max_size=4))
+@example([(-1, 3_000_000_000)])
+@example([(2**40, 2**40), (-(2**40), 2**40), (7, 1)])
+@example([(2**63 - 1, 1)])
+@example([(-(2**63), 1)])
+def test_weighted_integer_sums_are_exact_where_they_fit(terms):
+    values, weights = torch.tensor(terms).T
+    at_once, in_steps, total = Scalars(), Scalars(), sum(value * weight for value, weight in terms)
+    at_once.update({"x": values}, weights, "sum")
+    for value, weight in terms:
+        in_steps.update({"x": value}, weight, "sum")
+    for log in (at_once, in_steps):
+        found = log.compute()["x"].item()
+        assert found == (total if -(2**63) <= total < 2**63 else pytest.approx(total, rel=1e-15))
+
+
+def test_millions_of_negative_integers_add_up_exactly():
+    log = Scalars()
+    log.update({"x": torch.full((2**21 + 3,), -1)}, reduce="sum")
+    exactly(log.compute()["x"], torch.tensor(-(2**21) - 3))
+
+
+def test_none_is_skipped():
+    log = Scalars()
+    for values in ({"never": None}, {"a": 1.0, "b": None}, {"a": None, "b": torch.tensor(3.0)}):
+        log.update(values)
+    assert log.compute() == {"a": 1, "b": 3}
+
+
+def test_a_new_key_in_each_step_does_not_pool_all_the_others_again():
+    log = Scalars()
+    with mock.patch.object(scalars, "_pool", wraps=scalars._pool) as spy:
+        for step in range(2000):
+            log.update({f"loss/{step}": float(step), "all": 1.0}, reduce="sum")
+    pooled = sum(block.values.shape[1] for call in spy.call_args_list for block in call.args[0])
+    assert pooled < 15 * 2000 and len(log.blocks) <= 16
+    assert log.compute() == {f"loss/{step}": step for step in range(2000)} | {"all": 2000}
+
+
+def test_merge_state_gives_the_value_of_one_process():
+    driver, first, second, whole = (Scalars() for _ in range(4))
+    for seed, log in enumerate([driver, first, second]):
+        for arguments in updates_of(seed):
+            log.update(*arguments)
+            whole.update(*arguments)
+    driver.compute()
+    driver.merge_state(first)
+    driver.merge_state(second.metric_state)
+    other = Scalars()
+    other.update({"new": 1, "mean 0": 1}, reduce="max")
+    assert "'mean 0' with reduce='max'" in refusal(ValueError, driver.merge_state, other)
+    assert "other blocks" in refusal(ValueError, driver.merge_state, {"blocks": [1]})
+    same(driver.compute(), whole.compute(), rtol=1e-12, atol=1e-14)
+    assert driver.update_count == 81
+
+
+@on_ranks()
+def test_merged_data_is_synced_and_synced_states_take_no_merge():
+    log, other = Scalars(), Scalars()
+    log.update({"x": 1}, reduce="sum")
+    other.update({"x": 10}, reduce="sum")
+    for total in (2, 12):
+        assert log.compute() == {"x": total}
+        if rank():
+            log.merge_state(other)
+    with log.sync_context():
+        assert "unsync" in refusal(metricsync.StateError, log.merge_state, other)

@@ -27,6 +27,9 @@ class MovesItsOwnStates(Metric):
     def move_states(self) -> None:
         """Called when the metric's device has changed. A change of dtype leaves the states as they are."""
 
+    def _move_list_states_to_cpu(self) -> None:
+        """torchmetrics calls this after each update under compute_on_cpu. The update has seen to that."""
+
     def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> Module:
         device = self.device
         super()._apply(fn, exclude_state=list(self._defaults))
