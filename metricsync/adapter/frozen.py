@@ -352,8 +352,9 @@ class Frozen:
             tm.prepare_copy(duplicate, CPU, self._copies)
             # The defaults are read to tell whether a rank is idle, and when a parent resets its child.
             if module.device != CPU and not (bound and bound.updates and bound.nesting is Nesting.FREE):
-                defaults = tm.defaults(duplicate)
-                defaults.update({name: self._freeze(default) for name, default in defaults.items()})
+                tm.defaults(duplicate).update(
+                    {name: self._freeze(default) for name, default in tm.defaults(module).items()}
+                )
             self.metrics.append(duplicate)
             if bound:
                 self._bindings.append(self._freeze_binding(bound, duplicate))

@@ -8,7 +8,7 @@ import torch
 from helpers import Holder, alone, binary, exactly, on_ranks, rank, refusal, same
 from standin_backend import join
 from standin_device import needs_support, runtime
-from torchmetrics import CatMetric, MetricCollection, wrappers
+from torchmetrics import CatMetric, MetricCollection, MinMetric, wrappers
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryROC
 
 import metricsync
@@ -63,6 +63,20 @@ def test_tensors_of_any_dtype_and_form_arrive_as_they_were():
         for form, item in items:
             rows.update(form(item.to(device)))
         exactly(metricsync.async_compute(rows).result(), [form(item) for form, item in items])
+
+
+class ComputesAfresh(wrappers.ClasswiseWrapper):
+    def compute(self):
+        self.reset()
+        return self.metric.min_value
+
+
+@on_ranks(world=1)
+def test_defaults_that_a_wrapper_shares_with_its_child_arrive_whole():
+    device, _ = join()
+    sliced = metricsync.ByKey(ComputesAfresh(MinMetric())).to(device)
+    sliced.update("a", torch.ones(1).to(device))
+    assert metricsync.async_compute(sliced).result() == {"a": torch.inf}
 
 
 @on_ranks(world=1)
