@@ -160,6 +160,18 @@ def test_a_reset_on_one_rank_is_refused_until_all_reset():
     assert async_compute(total).result() == 2
 
 
+@on_ranks()
+def test_a_load_between_two_calls_counts_as_it_does_between_blocking_ones():
+    """After a load on every rank, an earlier reset on one rank no longer means that epochs are mixed."""
+    total = ours(SumMetric)
+    total.persistent(True)
+    total.update(1)
+    assert async_compute(total, reset=bool(rank())).result() == 2
+    total.load_state_dict({"sum_value": torch.tensor(10.0)})
+    total.update(1)
+    assert async_compute(total).result() == 22
+
+
 class OwnSync(SumMetric):
     def _sync_dist(self, *args, **kwargs):
         super()._sync_dist(*args, **kwargs)
