@@ -21,14 +21,15 @@ from metricsync.adapter.bound import BoundMetric, InstanceMethod, Nesting, is_pl
 from metricsync.adapter.computing import (
     Compute,
     compute_metric,
+    compute_or_replay,
     compute_together,
     empty_window,
-    following_cache_rule,
     sync_states,
 )
 from metricsync.adapter.fillers import skip_fillers
-from metricsync.adapter.own_sync import GatherFunction, is_ours, run_class_sync, sync_dist
+from metricsync.adapter.own_sync import run_class_sync, sync_dist
 from metricsync.adapter.recounts import refusing_recounts
+from metricsync.adapter.sync_function import GatherFunction, is_ours
 from metricsync.comm import Channel, Group, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import SyncError, VersionError
@@ -77,7 +78,6 @@ class MetricAdapter:
     def __init__(self, bound: BoundMetric) -> None:
         self.bound, self._metric = bound, bound.metric
         self._is_built_in = is_built_in(bound.metric)
-        self._is_computing = False
         self._step_errors: list[BaseException] | None = None  # a list while `forward` must not be interrupted
 
     def __call__(self, compute: MethodType) -> Compute:
@@ -107,44 +107,24 @@ class MetricAdapter:
             or getattr(own, "__self__", None) is not self._metric
             or not tm.has_stock_wrapper(self._metric)
         ):
-            self.bound.has_patched_compute, own = True, compute
-        elif corrected := corrected_compute(self._metric):
-            own = functools.update_wrapper(corrected, own)
-            compute = self._in_stock_wrapper(own)
-        return functools.update_wrapper(functools.partial(self._compute, own, compute), compute)
+            self.bound.has_patched_compute = True
+        else:
+            inner = functools.partial(compute_or_replay, self.bound, corrected_compute(self._metric) or own)
+            compute = self._in_stock_wrapper(functools.update_wrapper(inner, own))
+        return functools.update_wrapper(functools.partial(self._compute, compute), compute)
 
-    def _compute(self, own: Compute, stock: Compute, /, *args: Any, **kwargs: Any) -> Any:
+    def _compute(self, wrapped_compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
         if not tm.compute_would_sync(self._metric):
-            return stock(*args, **kwargs)
+            return wrapped_compute(*args, **kwargs)
         if args or kwargs:
-            own, stock = functools.partial(own, *args, **kwargs), functools.partial(stock, *args, **kwargs)
+            wrapped_compute = functools.partial(wrapped_compute, *args, **kwargs)
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._compute)(own, stock)
-        self._is_computing = True
-        try:
-            if not self._is_built_in:
-                self.bound.bind_plain_members()
-                if self.bound.local is None:
-                    return refusing_recounts(self.bound, self._compute_by_its_route, own, stock)
-            return self._compute_by_its_route(own, stock)
-        finally:
-            self._is_computing = False
-
-    def _compute_by_its_route(self, own: Compute, stock: Compute) -> Any:
-        bound, attributes = self.bound, vars(self._metric)
-        has_our_methods = (
-            type(attributes.get("sync")) is type(attributes.get("sync_context")) is InstanceMethod
-        )
-        is_still_ours = has_our_methods and is_ours(attributes.get("dist_sync_fn"))
-        # One without states of its own may have members, which sync inside its `compute`.
-        if (
-            is_still_ours
-            and not bound.overrides_sync
-            and (bound.layout.reductions or not bound.syncs_in_compute)
-        ):
-            return compute_metric(bound, own, stock)
-        with following_cache_rule(bound):
-            return stock()
+            return torch.compiler.disable(self._compute)(wrapped_compute)
+        if not self._is_built_in:
+            self.bound.bind_plain_members()
+            if self.bound.local is None:
+                return refusing_recounts(self.bound, compute_metric, self.bound, wrapped_compute)
+        return compute_metric(self.bound, wrapped_compute)
 
     def add_state(self, name: str, *args: Any, **kwargs: Any) -> None:
         type(self._metric).add_state(self._metric, name, *args, **kwargs)
@@ -158,6 +138,7 @@ class MetricAdapter:
         distributed_available: Callable[[], bool] | None = None,
     ) -> None:
         metric, bound = self._metric, self.bound
+        bound.end_pretended_update()
         if tm.in_forward(metric):  # the reset that `forward` has just made ends no epoch
             bound.history.forget_latest_reset()
         if tm.is_synced(metric) and should_sync:
@@ -168,7 +149,7 @@ class MetricAdapter:
                     run_class_sync, bound, dist_sync_fn, process_group, should_sync, distributed_available
                 )
             elif should_sync and (distributed_available or metric.distributed_available_fn or bool)():
-                run_eagerly(sync_states, bound, process_group, self._is_computing)
+                run_eagerly(sync_states, bound, process_group)
         except (SyncError, KeyboardInterrupt) as error:
             if self._step_errors is not None:
                 self._step_errors.append(error)
@@ -291,4 +272,4 @@ def _sync_context(
         yield
     finally:
         if should_unsync and tm.is_synced(metric):
-            metric.unsync()
+            tm.unsync(metric)

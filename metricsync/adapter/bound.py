@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
 
 from metricsync import settings, sharded
+from metricsync.adapter.sync_function import is_ours
 from metricsync.callsite import CallStack
 from metricsync.comm import Channel, channel_for, channel_if_open, start_responder
 from metricsync.compat import torchmetrics_names as tm
@@ -57,6 +59,16 @@ class Nesting(enum.Enum):
     WINDOWED = "windowed"  # in Running, which does
 
 
+@dataclass(slots=True)
+class ComputeCall:
+    """What a running `compute` leaves for the `sync` that torchmetrics' wrapper calls inside it."""
+
+    result: Result | None = None  # None if nothing was fetched ahead
+    snapshot: Snapshot | None = None  # taken if the user's own code may change the states before the sync
+    stack: CallStack | None = None  # for a class that syncs in its own way
+    pretends_update: bool = False  # the update count of an idle rank has been raised by one
+
+
 class BoundMetric(TrackedMetric):
     """A Metric whose sync metricsync has taken over."""
 
@@ -73,7 +85,7 @@ class BoundMetric(TrackedMetric):
         self.has_inherited_path = False  # a copy starts with the path of its original
         self.collection: weakref.ref[MetricCollection] | None = None  # its parent, if that is a collection
         self.cached_on: weakref.ref[Channel] | None = None  # where the data of its cached value came from
-        self.running_call: CallStack | None = None  # of a `compute` that syncs inside torchmetrics' wrapper
+        self.call: ComputeCall | None = None  # the `compute` that is running, if that is one that syncs
         self.local: tuple[str, ...] | None = (
             None  # states that stay on their rank; None if the user is silent
         )
@@ -121,6 +133,25 @@ class BoundMetric(TrackedMetric):
             return False
         return bool(self.layout.reductions) and metric.distributed_available_fn()
 
+    def leaves_sync_to_us(self) -> bool:
+        """Whether its `compute` communicates only through our `sync`, so a result can be fetched ahead.
+
+        That is not so if the class overrides the sync, if the user has replaced it on the instance, or if the
+        metric has no states of its own and may compute members instead.
+        """
+        attributes = vars(self.metric)
+        has_our_methods = (
+            type(attributes.get("sync")) is type(attributes.get("sync_context")) is InstanceMethod
+        )
+        if self.overrides_sync or not (has_our_methods and is_ours(attributes.get("dist_sync_fn"))):
+            return False
+        return bool(self.layout.reductions) or not self.syncs_in_compute
+
+    def end_pretended_update(self) -> None:
+        if self.call and self.call.pretends_update:
+            self.call.pretends_update = False
+            tm.add_to_update_count(self.metric, -1)
+
     def can_prefetch(self) -> bool:
         return self.nesting is Nesting.FREE and self.would_sync()
 
@@ -129,9 +160,9 @@ class BoundMetric(TrackedMetric):
         has_cached_value = call is not None and tm.has_cached_value(self.metric)
         return self._capture(call, has_cached_value, self._shardable(), dict_key)
 
-    def capture_states(self, call: CallStack | None) -> Captured:
+    def capture_states(self) -> Captured:
         """For a `sync`, which needs the merged states themselves."""
-        return self._capture(call, False, "the call needs the states themselves", "")
+        return self._capture(self.call and self.call.stack, False, "the call needs the states themselves", "")
 
     def obstacle_to_lending(self, channel: Channel) -> Availability | None:
         if not self.would_sync() or channel_if_open(self.metric.process_group) is not channel:
@@ -169,6 +200,12 @@ class BoundMetric(TrackedMetric):
         """None if the states have changed since it was fetched."""
         held = self._prefetched
         return held[0] if held and held[1].matches(self) else None
+
+    def result_for_sync(self) -> Result | None:
+        """What the running `compute` has fetched, or else what is held."""
+        if (call := self.call) and call.result is not None:
+            return call.result if call.snapshot is None or call.snapshot.matches(self) else None
+        return self.held_result()
 
     def note_channel(self, channel: Channel | None) -> None:
         """Drop a value that was cached among other ranks than the channel's. It outlasts the job's end."""

@@ -17,7 +17,7 @@ from torch import nn
 from torchmetrics import MetricCollection
 from torchmetrics.wrappers import Running
 
-from metricsync.adapter.bound import BoundMetric, Nesting, members_to_prefetch
+from metricsync.adapter.bound import BoundMetric, ComputeCall, Nesting, members_to_prefetch
 from metricsync.adapter.recounts import note_gathered_items, our_own_traffic
 from metricsync.callsite import CallStack, find_call_stack, stack
 from metricsync.comm import Channel, Group, channel_for, run_eagerly
@@ -25,7 +25,7 @@ from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children
 from metricsync.errors import OrderError, SyncError
 from metricsync.exchange import fetch_results, merge_alone
-from metricsync.matching import Loans, Merged, Purpose, Request, Result, Unchanged, Value
+from metricsync.matching import Loans, Merged, Purpose, Request, Result, Snapshot, Unchanged, Value
 from metricsync.search import is_built_in
 from metricsync.state import Cat, shared_draws
 
@@ -33,50 +33,63 @@ Compute = Callable[..., Any]
 Results = dict[BoundMetric, Result]
 
 
-def compute_metric(bound: BoundMetric, own_compute: Compute, stock_compute: Compute) -> Any:
-    """`own_compute` is the class's method. `stock_compute` is the same inside torchmetrics' wrapper."""
-    metric = bound.metric
-    if (result := bound.held_result()) is None:  # else it was exchanged together with others
-        if not bound.would_sync():
-            return stock_compute()
+def compute_metric(bound: BoundMetric, wrapped_compute: Compute) -> Any:
+    """`metric.compute()`. `wrapped_compute` is the class's `compute` inside torchmetrics' wrapper.
+
+    The wrapper returns the cached value if there is one. Otherwise it calls `sync()`, which reaches
+    `sync_states` below, then the class's `compute` through `compute_or_replay`, and then `unsync()`.
+    """
+    metric, call, outer_call = bound.metric, ComputeCall(), bound.call
+    bound.call = call
+    try:
+        if bound.leaves_sync_to_us():
+            _fetch_ahead(bound, call)
+        else:
+            _prepare_own_sync(bound, call)
+        with shared_draws(call.result.generator_state if isinstance(call.result, Merged) else None):
+            value = wrapped_compute()
+    finally:
+        bound.end_pretended_update()
+        bound.call = outer_call
+    return tm.finish_compute(metric, value.value) if type(value) is _Uncopied else value
+
+
+def _fetch_ahead(bound: BoundMetric, call: ComputeCall) -> None:
+    """Give the call its result, unless the cached value will do or there is no other rank."""
+    metric, call.result = bound.metric, bound.held_result()
+    if call.result is None and bound.would_sync():
         try:
-            result = _fetch_unless_cached([bound]).get(bound)
+            call.result = _fetch_unless_cached([bound]).get(bound)  # one metric is a batch of one
         except (SyncError, KeyboardInterrupt):
             empty_window(bound)
             raise
-    if tm.has_cached_value(metric):
-        if result is None and bound.history.updates_at_exchange is not None:
+        if (
+            call.result is None
+            and tm.has_cached_value(metric)
+            and bound.history.updates_at_exchange is not None
+        ):
             bound.history.note_cached_read(find_call_stack())
-        # Stock's wrapper returns the cached value too, but first warns a rank that has had no update.
-        return tm.cached_value(metric) if bound.history.any_rank_had_data else stock_compute()
+    if call.result is not None and bound.has_patched_compute:
+        call.snapshot = Snapshot(bound)
+    # The wrapper starts by warning if the metric has had no update, which is untrue if another rank's has.
+    if bound.history.any_rank_had_data and not bound.updates:
+        call.pretends_update = True
+        tm.add_to_update_count(metric, 1)
 
-    with shared_draws(result.generator_state if isinstance(result, Merged) else None):
-        return _compute_from(result, bound, own_compute, stock_compute)
+
+class _Uncopied:
+    """Hides a value from torchmetrics' wrapper, which would clone each of its tensors."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
 
 
-def _compute_from(
-    result: Result | None, bound: BoundMetric, own_compute: Compute, stock_compute: Compute
-) -> Any:
-    metric = bound.metric
-    match result:
-        case Value(replay):
-            return tm.finish_compute(metric, replay())
-        case Merged() if bound.has_patched_compute or not (bound.updates or bound.history.any_rank_had_data):
-            # The wrapper has more to do: the user's own code, or stock's warning that there was no update.
-            with contextlib.nullcontext() if bound.held_result() else holding({bound: result}):
-                return stock_compute()
-        case Merged():
-            enter_sync(bound, result)
-            try:
-                value = own_compute()
-            finally:
-                tm.leave_sync(metric)
-            return tm.finish_compute(metric, value)
-        # There is no other rank. Only a user's class may rely on the form that a sync gives its states.
-        case None if is_built_in(metric) and bound.updates and not bound.has_patched_compute:
-            return tm.finish_compute(metric, own_compute())
-        case _:
-            return stock_compute()
+def compute_or_replay(bound: BoundMetric, class_compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
+    """What torchmetrics' wrapper calls as the class's `compute`. Shards may have given the value already."""
+    if (call := bound.call) is None:
+        return class_compute(*args, **kwargs)
+    value = call.result.replay() if isinstance(call.result, Value) else class_compute(*args, **kwargs)
+    return _Uncopied(value) if "computes_copies" in vars(type(bound.metric)) else value
 
 
 def compute_together(container: nn.Module, compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
@@ -125,22 +138,17 @@ def _reads_cache(bound: BoundMetric, call: CallStack | None) -> bool:
     return tm.has_cached_value(bound.metric) and call not in bound.history.sync_places
 
 
-@contextlib.contextmanager
-def following_cache_rule(bound: BoundMetric) -> Iterator[None]:
-    """For a `compute` that syncs inside torchmetrics' wrapper. Drops the cached value if it must sync."""
+def _prepare_own_sync(bound: BoundMetric, call: ComputeCall) -> None:
+    """Nothing can be fetched ahead for a class that syncs in its own way, so only the cache is decided."""
     metric = bound.metric
-    if metric.compute_with_cache and tm.compute_would_sync(metric) and metric.distributed_available_fn():
+    if metric.compute_with_cache and metric.distributed_available_fn():
         bound.note_channel(bound.channel())
-        if _reads_cache(bound, call := find_call_stack()):
-            bound.history.note_cached_read(call)
+        if _reads_cache(bound, call_stack := find_call_stack()):
+            bound.history.note_cached_read(call_stack)
         else:
             tm.drop_cached_value(metric)
-            bound.history.sync_places.add(call)
-            bound.running_call = call
-    try:
-        yield
-    finally:
-        bound.running_call = None
+            bound.history.sync_places.add(call_stack)
+            call.stack = call_stack
 
 
 def by_channel(metrics: Iterable[BoundMetric]) -> list[tuple[Channel, list[BoundMetric]]]:
@@ -185,18 +193,32 @@ def holding(results: Mapping[BoundMetric, Result]) -> Iterator[None]:
             bound.hold(None)
 
 
-def sync_states(bound: BoundMetric, group: Group, for_compute: bool) -> None:
-    """What `sync()` does.
-
-    A cat state that is empty on every rank stays a list for `compute`, as in one process. Any other caller
-    gets one tensor, as on stock.
-    """
-    enter_sync(bound, merge_for_sync(bound, group))
-    if for_compute:
+def sync_states(bound: BoundMetric, group: Group) -> None:
+    """`metric.sync()`: put all ranks' states in the place of this rank's."""
+    metric, call = bound.metric, bound.call
+    is_built_in_compute = call is not None and is_built_in(metric)
+    if call and isinstance(call.result, Value):  # it was computed in shards, and needs no states
         return
-    metric = bound.metric
-    for name, reduction in bound.layout.reductions.items():
-        if isinstance(reduction, Cat) and isinstance(value := getattr(metric, name), list) and not value:
+    if call and is_built_in_compute and call.result is None and bound.channel() is None:  # no other rank
+        return
+    enter_sync(bound, merge_for_sync(bound, group))
+    if not is_built_in_compute:
+        fill_empty_cat_states(bound, bound.layout.reductions)
+
+
+def fill_empty_cat_states(bound: BoundMetric, names: Iterable[str]) -> None:
+    """Stock's sync turns a cat state that is empty on every rank into an empty tensor.
+
+    Users' code may rely on that. A built-in `compute` is left with the list, so that it does what it would in
+    one process.
+    """
+    metric, reductions = bound.metric, bound.layout.reductions
+    for name in names:
+        if (
+            isinstance(reductions[name], Cat)
+            and isinstance(value := getattr(metric, name), list)
+            and not value
+        ):
             setattr(metric, name, torch.empty(0, dtype=metric.dtype, device=metric.device))
 
 
@@ -205,11 +227,11 @@ def merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] = 
     if not bound.layout.reductions:
         return Merged(dict)
     is_own_group = group is None or group is bound.metric.process_group
-    if is_own_group and isinstance(result := bound.held_result(), Merged):
+    if is_own_group and isinstance(result := bound.result_for_sync(), Merged):
         return result
     if channel := bound.channel() if is_own_group else channel_for(group):
         _prepare(bound, channel)
-    captured = bound.capture_states(bound.running_call)
+    captured = bound.capture_states()
     if channel is None:
         return merge_alone(captured)
     if is_own_group:

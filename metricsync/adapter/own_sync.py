@@ -7,15 +7,15 @@ out of the exchange. If the class turns out to leave them alone, we gather them 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from metricsync.adapter.bound import BoundMetric
-from metricsync.adapter.computing import merge_for_sync, purpose_of
+from metricsync.adapter.computing import fill_empty_cat_states, merge_for_sync, purpose_of
 from metricsync.adapter.recounts import TrafficWatch, note_gathered_items, recount_error
-from metricsync.adapter.sync_function import dist_sync_fn
+from metricsync.adapter.sync_function import GatherFunction, OurGather, dist_sync_fn, is_ours
 from metricsync.comm import Channel, Group, channel_for
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import StateError
@@ -25,11 +25,10 @@ from metricsync.matching import Captured, History, Request, share
 from metricsync.state import holds_plain_items
 from metricsync.wire import record
 
-GatherFunction = Callable[..., Any]  # what torchmetrics calls `dist_sync_fn`
 _SYNC_PARAMETERS = ("dist_sync_fn", "process_group", "should_sync", "distributed_available")
 
 
-class _GatherAfterMeeting:
+class _GatherAfterMeeting(OurGather):
     """`dist_sync_fn` for a class's own sync. Gathers are anonymous, so the ranks first meet on the metric."""
 
     def __init__(self, bound: BoundMetric) -> None:
@@ -40,7 +39,7 @@ class _GatherAfterMeeting:
             bound = self._bound
             bound.settle_identities()
             channel.info.note_device(bound.metric.device)
-            whole = bound.history.summary(bound.running_call)
+            whole = bound.history.summary(bound.call and bound.call.stack)
             without_states = Captured(
                 bound.identity, History(call_stack=whole.call_stack, cached_reads=whole.cached_reads)
             )
@@ -48,11 +47,6 @@ class _GatherAfterMeeting:
             bound.history.forget_cached_reads()
             self._has_met = True
         return dist_sync_fn.forward(result, group)
-
-
-def is_ours(function: GatherFunction | None) -> bool:
-    """Whether we stand in for this `dist_sync_fn`, or must leave the sync to it."""
-    return function in (None, tm.stock_gather, dist_sync_fn) or isinstance(function, _GatherAfterMeeting)
 
 
 def run_class_sync(bound: BoundMetric, *arguments: Any) -> None:
@@ -89,6 +83,7 @@ def _exchanging_beneath(bound: BoundMetric) -> Iterator[None]:
     finally:
         has_communicated = watch.stop()
     own_sync.gather_what_is_left(has_communicated)
+    fill_empty_cat_states(bound, own_sync.untouched_states())
 
 
 @record
@@ -115,6 +110,7 @@ class _OwnSync:
             if is_in_doubt and not isinstance(tm.defaults(self._metric).get(name), Tensor)
         }
         self._channel: Channel | None = None  # until the class has called the stock sync
+        self._merged: dict[str, object] = {}
 
     def exchange(self, function: GatherFunction, group: Group) -> bool:
         if not is_ours(function):
@@ -122,8 +118,14 @@ class _OwnSync:
         withheld = frozenset(name for name in self._lists if holds_plain_items(getattr(self._metric, name)))
         merged = merge_for_sync(self._bound, group, withheld).states()
         self._channel = channel_for(self._metric.process_group if group is None else group)
-        tm.assign(self._metric, {name: value for name, value in merged.items() if name not in withheld})
+        self._merged = {name: value for name, value in merged.items() if name not in withheld}
+        tm.assign(self._metric, self._merged)
         return True
+
+    def untouched_states(self) -> list[str]:
+        """The states that still are as our exchange left them."""
+        names = self._merged.keys() & self._bound.layout.reductions.keys()
+        return [name for name in names if getattr(self._metric, name) is self._merged[name]]
 
     def gather_what_is_left(self, has_communicated: bool) -> None:
         if not (self._channel and self._lists):

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor, nn
 
 from metricsync.comm import Group, resolve_group
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.gather import all_gather
+
+GatherFunction = Callable[..., Any]  # what torchmetrics calls `dist_sync_fn`
+
+
+class OurGather:
+    """The base of the gather functions that we hand to a class's own sync."""
 
 
 class SyncFunction(nn.Module):
@@ -32,3 +42,8 @@ class SyncFunction(nn.Module):
 
 
 dist_sync_fn = SyncFunction()
+
+
+def is_ours(function: GatherFunction | None) -> bool:
+    """Whether our exchange replaces this `dist_sync_fn`, or must leave the sync to it."""
+    return function in (None, tm.stock_gather, dist_sync_fn) or isinstance(function, OurGather)

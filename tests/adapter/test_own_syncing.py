@@ -7,8 +7,8 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import on_ranks, ours, rank, refusal, warned
-from torchmetrics import MaxMetric, Metric, MetricCollection, SumMetric
+from helpers import Holder, alone, exactly, on_ranks, ours, rank, refusal, warned
+from torchmetrics import CatMetric, MaxMetric, Metric, MetricCollection, SumMetric
 
 import metricsync
 
@@ -164,3 +164,23 @@ def test_a_collections_own_compute_runs_before_its_members_are_read(together):
     metrics.update(1.0)
     metrics.waiting = [9.0] * rank()
     assert (metricsync.compute(metrics) if together else metrics.compute()) == {"total": 11, "peak": 9}
+
+
+class PassesSyncOn(Holder):
+    def _sync_dist(self, *args, **kwargs):
+        super()._sync_dist(*args, **kwargs)
+
+
+@pytest.mark.parametrize("cls", [Holder, PassesSyncOn])
+@on_ranks()
+def test_a_users_compute_sees_an_empty_cat_state_as_on_stock(cls):
+    for group in (None, dist.new_subgroups(1)[0]):
+        stock, metric = cls([], "cat", process_group=group), ours(cls, [], "cat", process_group=group)
+        exactly(metric.compute(), stock.compute())
+        assert metric.value == []
+        exactly(metricsync.compute(metric), torch.empty(0))
+
+
+@on_ranks()
+def test_a_built_in_compute_sees_an_empty_cat_state_as_in_one_process():
+    assert ours(CatMetric).compute() == [] == alone(CatMetric).compute()

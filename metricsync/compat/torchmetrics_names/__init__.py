@@ -74,6 +74,10 @@ def update_count(metric: Metric) -> int:
     return getattr(metric, "_update_count", 0)
 
 
+def add_to_update_count(metric: Metric, change: int) -> None:
+    vars(metric)["_update_count"] = max(metric._update_count + change, 0)
+
+
 def declared(metric: Metric) -> dict[str, Any]:
     """Each state's reduction, as torchmetrics holds it."""
     return metric._reductions
@@ -154,6 +158,14 @@ def leave_sync(metric: Metric) -> None:
     """Put back the local state, if any is saved."""
     if metric._cache is not None:
         assign(metric, dict(metric._cache, _cache=None, _is_synced=False))
+
+
+def unsync(metric: Metric) -> None:
+    """`metric.unsync()`, but without stock's slow assignments if the user has not replaced the method."""
+    if getattr(metric.unsync, "__func__", None) is Metric.unsync and metric._cache is not None:
+        leave_sync(metric)
+    else:
+        metric.unsync()
 
 
 def saved_state(metric: Metric) -> dict[str, Any] | None:
