@@ -65,7 +65,9 @@ class ComputeCall:
 
     result: Result | None = None  # None if nothing was fetched ahead
     snapshot: Snapshot | None = None  # taken if the user's own code may change the states before the sync
-    stack: CallStack | None = None  # for a class that syncs in its own way
+    # For a class that syncs in its own way: where the call comes from, and the value from before it.
+    stack: CallStack | None = None
+    cached_value: object = None
     pretends_update: bool = False  # the update count of an idle rank has been raised by one
 
 

@@ -1,9 +1,9 @@
 """`compute` on a bound metric, wrapper or collection: capture, exchange, and compute on the result.
 
 A rank that calls `compute` again with no new data is either idle in this step, or reading again on its own.
-A call from the very place of an earlier sync is the loop's next step, and joins the other ranks. Any other
-call, such as `plot()` on rank 0, reads the cache. That is noted, and the next exchange fails if another rank
-synced in that very call.
+A call from the very place of an earlier sync may be the loop's next step, so it joins the other ranks unless
+they have gone past it, which `exchange/rereads.py` decides. Any other call, such as `plot()` on rank 0, reads
+the cache. That is noted, and the next exchange fails if another rank synced in that very call.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children
 from metricsync.errors import OrderError, SyncError
 from metricsync.exchange import fetch_results, merge_alone
-from metricsync.matching import Loans, Merged, Purpose, Request, Result, Snapshot, Unchanged, Value
+from metricsync.matching import Captured, Loans, Merged, Purpose, Request, Result, Snapshot, Unchanged, Value
 from metricsync.search import is_built_in
 from metricsync.state import Cat, shared_draws
 
@@ -48,6 +48,9 @@ def compute_metric(bound: BoundMetric, wrapped_compute: Compute) -> Any:
             _prepare_own_sync(bound, call)
         with shared_draws(call.result.generator_state if isinstance(call.result, Merged) else None):
             value = wrapped_compute()
+    except _CachedValueStands as outcome:
+        tm.set_cached_value(metric, outcome.value)
+        return outcome.value
     finally:
         bound.end_pretended_update()
         bound.call = outer_call
@@ -75,6 +78,13 @@ def _fetch_ahead(bound: BoundMetric, call: ComputeCall) -> None:
     if bound.history.any_rank_had_data and not bound.updates:
         call.pretends_update = True
         tm.add_to_update_count(metric, 1)
+
+
+class _CachedValueStands(BaseException):
+    """Leaves a class's own sync once its exchange has shown that the cached value still holds."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
 
 
 class _Uncopied:
@@ -146,9 +156,21 @@ def _prepare_own_sync(bound: BoundMetric, call: ComputeCall) -> None:
         if _reads_cache(bound, call_stack := find_call_stack()):
             bound.history.note_cached_read(call_stack)
         else:
-            tm.drop_cached_value(metric)
+            call.stack, call.cached_value = call_stack, tm.cached_value(metric)
+            tm.drop_cached_value(metric)  # or the wrapper would return it without syncing
             bound.history.sync_places.add(call_stack)
-            call.stack = call_stack
+
+
+def fetch_for_sync(bound: BoundMetric, channel: Channel, captured: Captured) -> Result:
+    """Exchange one metric from inside its `sync`. Only a call's first exchange can keep the cached value."""
+    cached_value = None
+    if call := bound.call:
+        cached_value, call.cached_value = call.cached_value, None
+    captured = captured._replace(has_cached_value=cached_value is not None)
+    result = fetch_results(channel, Request({bound: captured}, purpose_of(bound)))[bound]
+    if isinstance(result, Unchanged) and cached_value is not None:
+        raise _CachedValueStands(cached_value)
+    return result
 
 
 def by_channel(metrics: Iterable[BoundMetric]) -> list[tuple[Channel, list[BoundMetric]]]:
@@ -240,9 +262,7 @@ def merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] = 
         [] if name in withheld else value for name, value in zip(bound.layout.reductions, captured.values)
     ]
     with our_own_traffic():
-        result = fetch_results(
-            channel, Request({bound: captured._replace(values=values)}, purpose_of(bound))
-        )[bound]
+        result = fetch_for_sync(bound, channel, captured._replace(values=values))
     if isinstance(result, Merged):
         return result
     raise OrderError(

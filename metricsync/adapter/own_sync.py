@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from metricsync.adapter.bound import BoundMetric
-from metricsync.adapter.computing import fill_empty_cat_states, merge_for_sync, purpose_of
+from metricsync.adapter.computing import fetch_for_sync, fill_empty_cat_states, merge_for_sync
 from metricsync.adapter.recounts import TrafficWatch, note_gathered_items, recount_error
 from metricsync.adapter.sync_function import GatherFunction, OurGather, dist_sync_fn, is_ours
 from metricsync.comm import Channel, Group, channel_for
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import StateError
-from metricsync.exchange import fetch_results
 from metricsync.gather import all_gather
-from metricsync.matching import Captured, History, Request, share
+from metricsync.matching import Captured, History, share
 from metricsync.state import holds_plain_items
 from metricsync.wire import record
 
@@ -43,7 +42,7 @@ class _GatherAfterMeeting(OurGather):
             without_states = Captured(
                 bound.identity, History(call_stack=whole.call_stack, cached_reads=whole.cached_reads)
             )
-            fetch_results(channel, Request({bound: without_states}, purpose_of(bound)))
+            fetch_for_sync(bound, channel, without_states)
             bound.history.forget_cached_reads()
             self._has_met = True
         return dist_sync_fn.forward(result, group)

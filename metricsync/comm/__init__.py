@@ -25,7 +25,8 @@ from metricsync.comm.group import (
     resolve_group,
 )
 from metricsync.comm.posting import post, post_follow_up
+from metricsync.comm.progress import device_progress, has_more_collectives
 from metricsync.comm.responder import before_job_ends, start_responder
 from metricsync.comm.sliced_sum import sum_in_slices
-from metricsync.comm.topic import Label, Topic, make_topic
+from metricsync.comm.topic import CallKind, Label, OthersHaveGonePast, Topic, make_topic
 from metricsync.comm.tracing import log_exchange, run_eagerly

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import json
 import logging
+import random
 from collections.abc import Callable, Sequence
 
 from metricsync import settings
 from metricsync.comm.generation import Generation
 from metricsync.comm.group import Transport
-from metricsync.comm.responder import farewell_key, question_key
+from metricsync.comm.progress import Progress, find_ahead
+from metricsync.comm.responder import PROGRESS, STACK, farewell_key, question_key
 from metricsync.comm.round import Round
 from metricsync.comm.store import JobStore, probe_seconds
-from metricsync.comm.topic import Topic
+from metricsync.comm.topic import CallKind, Topic, is_optional
 from metricsync.comm.verdict import LABEL, Log
 from metricsync.errors import by_rank, name_ranks
 
 logger = logging.getLogger(__name__)
+
+_random = random.Random()  # of our own, since the program's must not advance
 
 TICK_SECONDS = 0.1
 _WARN_SECONDS = 30.0
@@ -24,6 +28,9 @@ _GRACE_SECONDS = 5.0  # that the other ranks leave the investigators for publish
 _LONGEST_LABEL = 1000
 _ANSWER_SECONDS = 0.5
 _POLL_SECONDS = 0.02
+_OPTIONAL_TICK_SECONDS = 0.025  # a loop may make an optional call in every step
+_LONGEST_PAUSE_BETWEEN_QUESTIONS = 0.5
+_RANKS_PER_QUESTION = 8
 _NO_ANSWER = "did not say where it is. It may be frozen, hold the interpreter lock, or have no metric yet."
 _CAUSES = """Likely causes:
   - The missing rank is slow or is in another collective. If it is only slow, raise \
@@ -50,11 +57,32 @@ class Absence:
         closed = [rank for rank in ranks if not self._info.is_connected_to(rank)]
         if closed or self._info.can_probe:
             return closed
+        return self.find_left(ranks)
+
+    def find_left(self, ranks: Sequence[int]) -> list[int]:
+        """Those that have destroyed their process group or exited, rather than been killed."""
         # A farewell lists the rank's generations, so that one from an earlier life of the job is ignored.
         prefix = self._generation.prefix.encode()
         return [
             rank for rank in ranks if prefix in (self._store.read(farewell_key(self._store, rank)) or b"")
         ]
+
+    def ask_for_progress(self, ranks: Sequence[int]) -> None:
+        """Ask some of these ranks how far they have got. It does not wait for their answers."""
+        for rank in _random.sample(ranks, min(len(ranks), _RANKS_PER_QUESTION)):
+            self._store.append(question_key(self._store, rank), f"{PROGRESS} {self._answer_key}\n".encode())
+
+    def find_ahead(self) -> set[int]:
+        """The ranks whose answers since the last look show them to be further on than this one."""
+        if not (lines := self._store.read(self._answer_key)):
+            return set()
+        self._store.root.delete_key(self._answer_key)  # an answer that this loses is asked for again
+        answers = {rank: Progress(*fields) for rank, fields in map(json.loads, lines.splitlines())}
+        return find_ahead(answers, self._generation.prefix)
+
+    @property
+    def _answer_key(self) -> str:
+        return f"{self._generation.prefix}progress for {self._info.rank}"
 
     def locate(self, ranks: Sequence[int], round_prefix: str) -> str:
         """Lines to add to a message, with the innermost frames of the user's code on each of these ranks."""
@@ -63,7 +91,7 @@ class Absence:
         store = self._store
         key, deadline = f"{round_prefix}stacks {store.now()}", store.now() + _ANSWER_SECONDS
         for rank in ranks:
-            store.append(question_key(store, rank), key.encode() + b"\n")
+            store.append(question_key(store, rank), f"{STACK} {key}\n".encode())
         store.delete_later(key)
         answers: dict[int, str] = {}
         while len(answers) < len(ranks) and store.now() < deadline:
@@ -82,23 +110,38 @@ class Wait:
         self._probe_seconds = probe_seconds(len(absence.ranks))  # each probe reads every arrival
         self._next_probe = self._probe_seconds
         self._has_warned = False
+        self._next_question = 2 * _OPTIONAL_TICK_SECONDS
+        self._has_asked = False
+        self.others_have_gone_past = False
+
+    def tick(self, usual: float) -> float:
+        """The seconds to wait for the verdict before `reason_to_give_up` is called again."""
+        is_quick = self.topic.kind is CallKind.OPTIONAL and self._waited() < _LONGEST_PAUSE_BETWEEN_QUESTIONS
+        return _OPTIONAL_TICK_SECONDS if is_quick else usual
 
     def has_expired(self) -> bool:
         return self._waited() >= self._timeout()
 
     def reason_to_give_up(self, round_: Round) -> str | None:
-        """Called at each tick of the wait."""
+        """Called at each tick of the wait. An empty reason withdraws from the round, and fails no rank."""
         waited, timeout = self._waited(), self._timeout()
         if not _is_investigator(round_.position) and waited < timeout + _GRACE_SECONDS:
             return None
+        if self.topic.kind is CallKind.OPTIONAL and self._have_others_gone_past(round_):
+            self.others_have_gone_past = True
+            return ""
         warn_now = not self._has_warned and waited >= min(_WARN_SECONDS, timeout / 3)
         if not (warn_now or waited >= min(timeout, self._next_probe)):
             return None
         log = round_.read_log()
         if round_.verdict:
             return None
-        absent = [rank for member, rank in enumerate(self._absence.ranks) if member not in log.arrivals]
+        absent = self._absent(log)
         if gone := self._absence.find_gone(absent):
+            is_alone = self.topic.kind is CallKind.OPTIONAL and not self._in_earnest(log)
+            if is_alone and self._absence.find_left(gone) == gone:
+                self.others_have_gone_past = True
+                return ""
             return (
                 f"Stopped waiting for {name_ranks(gone)}, which has died or left the "
                 f"job.\n{self._asked(log)}\nLook for the cause in that rank's log. If it finished early, it "
@@ -114,6 +157,39 @@ class Wait:
         if warn_now:
             self._warn(round_, log, absent)
         return None
+
+    def _have_others_gone_past(self, round_: Round) -> bool:
+        """Whether an optional call may end with this rank's own answer.
+
+        One rank that is further on shows that the call is not one that all ranks make. But if a rank has come
+        for it without an answer of its own, only that rank's progress counts.
+        """
+        absence, waited = self._absence, self._waited()
+        ahead = absence.find_ahead() if self._has_asked else set()
+        if not ahead and waited < self._next_question:
+            return False
+        log = round_.read_log()
+        if round_.verdict:
+            return False
+        witnesses = self._in_earnest(log) or self._absent(log)
+        if not ahead.isdisjoint(witnesses):
+            return True
+        if not self._has_asked:
+            absence.find_ahead()  # this discards the answers that came too late for an earlier call
+        absence.ask_for_progress(witnesses)
+        self._has_asked, self._next_question = True, waited + min(waited, _LONGEST_PAUSE_BETWEEN_QUESTIONS)
+        return False
+
+    def _in_earnest(self, log: Log) -> list[int]:
+        """The ranks that have come for this topic and cannot do without it."""
+        return [
+            self._absence.ranks[member]
+            for member, entry in log.arrivals.items()
+            if entry.tag == self.topic.tag and not is_optional(entry.content)
+        ]
+
+    def _absent(self, log: Log) -> list[int]:
+        return [rank for member, rank in enumerate(self._absence.ranks) if member not in log.arrivals]
 
     def _waited(self) -> float:
         return self._now() - self._start

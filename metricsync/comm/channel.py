@@ -16,10 +16,11 @@ import torch.distributed as dist
 from metricsync.comm.absence import Absence
 from metricsync.comm.generation import Generation
 from metricsync.comm.group import Group, GroupTransport, Transport, own_rank, resolve_group
+from metricsync.comm.progress import track
 from metricsync.comm.responder import note_training_thread, start_responder
 from metricsync.comm.rollcall import RollCall
 from metricsync.comm.store import JobStore, job_store
-from metricsync.comm.topic import Label, Topic, make_topic
+from metricsync.comm.topic import CallKind, Label, OthersHaveGonePast, Topic, make_topic
 from metricsync.compat import torch_names
 from metricsync.errors import (
     MismatchError,
@@ -33,9 +34,10 @@ from metricsync.errors import (
 
 BACKGROUND_THREAD = "metricsync compute"  # the name of the thread that uses the background channels
 
-# A record starts with two marks: which kind of round it is meant for, and whether its rank has failed.
+# A record starts with two marks: which kind of round it is meant for, and the kind of its call or
+# else that its rank has failed.
 _OPENING, _FOLLOW_UP = b"1", b"2"
-_OK, _FAILED = b"+", b"!"
+_OK, _FAILED = CallKind.IN_ORDER.value, b"!"
 _MOST_ERROR_BYTES = 2000
 _ERRORS = {cls.__name__: cls for cls in (MismatchError, OrderError, StateError, TransportError)}
 
@@ -62,6 +64,9 @@ class Channel:
         self.info, self.roll_call = info, roll_call
         self.ranks_agreed = False  # whether every rank came to the latest opening round with one topic
         self.open_exchange: Label | None = None  # what the ranks have met for, until that exchange ends
+        self.collectives_run = 0
+        self._call_kinds: set[bytes] = set()  # the marks of the latest opening round
+        self._count_when_left_behind: int | None = None
         self._has_unfinished_collective = False
         self._lock = threading.RLock()
         self._interruption: str | None = None  # one that the other ranks have not heard of
@@ -103,6 +108,7 @@ class Channel:
     def running_collective(self, label: Label) -> Iterator[float]:
         """Hold this around a collective. It gives the seconds to allow, beside the backend's own timeout."""
         self._has_unfinished_collective = True
+        self.collectives_run += 1
         yield math.inf
         self._has_unfinished_collective = False
 
@@ -124,7 +130,10 @@ class Channel:
             self.roll_call.store.set(self.interruption_key(), b"%d" % self.info.ranks[self.info.rank])
 
     def open(self, topic: Topic, record: bytes) -> list[bytes] | None:
-        """Every rank's record in rank order, or None if the ranks came with different topics."""
+        """Every rank's record in rank order, or None if the ranks came with different topics.
+
+        An optional call raises `OthersHaveGonePast` if another rank is found to be further on in the program.
+        """
         if failure := _deferred_failure:
             if not self.in_background:  # nobody may look at a future, so the next blocking sync raises too
                 fail_next_sync(None)
@@ -133,9 +142,30 @@ class Channel:
         if self._has_unfinished_collective or self._interruption:
             with self.before_opening(topic):
                 raise OrderError(self._interruption) if self._interruption else _unfinished_collective()
-        records = self._call(_OPENING, topic, _OK + record)
-        self.open_exchange = topic.label
-        return records
+        while True:
+            try:
+                records = self._call(_OPENING, topic, topic.kind.value + record)
+            except OthersHaveGonePast:
+                self._count_when_left_behind = communication_count()
+                raise
+            if self._call_kinds != {CallKind.OPTIONAL.value, CallKind.IN_ORDER.value}:
+                self.open_exchange = topic.label
+                return records
+            # The ranks that came for something that cannot be reordered have gone past the optional calls.
+            if topic.kind is CallKind.OPTIONAL:
+                raise OthersHaveGonePast
+
+    def is_left_behind(self) -> bool:
+        """Whether a rank was found to be further on, and this one has not communicated since to catch up."""
+        known = self._count_when_left_behind
+        return known is not None and known == communication_count()
+
+    def has_unsettled_optional_calls(self) -> bool:
+        """Whether the latest opening round had optional calls, beside calls that may be other ones."""
+        optional = CallKind.OPTIONAL.value
+        if optional not in self._call_kinds or CallKind.IN_ORDER.value in self._call_kinds:
+            return False
+        return not (self.ranks_agreed and self._call_kinds == {optional})
 
     def follow_up(self, topic: Topic, record: bytes = b"") -> list[bytes]:
         """Every rank's record in rank order."""
@@ -159,6 +189,7 @@ class Channel:
         self.follow_up(make_topic("confirm", label))
 
     def _report(self, kind: bytes, topic: Topic, error: Exception) -> None:
+        topic = topic._replace(kind=CallKind.IN_ORDER)  # the other ranks must hear of it
         self._call(kind, topic, _FAILED + _encode_error(error, topic.label))  # raises
 
     def _call(self, kind: bytes, topic: Topic, record: bytes) -> list[bytes] | None:
@@ -172,8 +203,10 @@ class Channel:
         if kind == _OPENING:
             self.ranks_agreed, self._interruption = same_topic, None
         marks = {record[:2] for record in set(records)}
-        if marks - {kind + _OK, kind + _FAILED}:
+        if any(mark[:1] != kind for mark in marks):
             raise _out_of_step()
+        if kind == _OPENING:
+            self._call_kinds = {mark[1:] for mark in marks}
         if kind + _FAILED in marks:
             raise self._common_error(records)
         return [record[2:] for record in records] if same_topic else None
@@ -245,7 +278,8 @@ def channel_for(group: Group) -> Channel | None:
 def _make_channel(group: dist.ProcessGroup) -> Channel:
     info, store = GroupTransport(group), job_store(dist.group.WORLD or group)
     generation = Generation(store, torch_names.group_store(group), info.rank, info.ranks)
-    return Channel(info, make_roll_call(store, generation, info))
+    track(roll_call := make_roll_call(store, generation, info))
+    return Channel(info, roll_call)
 
 
 def make_roll_call(store: JobStore, generation: Generation, info: Transport) -> RollCall:

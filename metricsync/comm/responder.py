@@ -25,10 +25,12 @@ from metricsync import settings
 from metricsync.callsite import user_frames
 from metricsync.comm.connections import ends_within, wait_for_key
 from metricsync.comm.group import WITHOUT_STORE, backends_of
+from metricsync.comm.progress import Progress, own_progress
 from metricsync.comm.store import JobStore, job_store, read_key
 from metricsync.compat.python_names import thread_frame
 from metricsync.compat.torch_names import default_group_lifetime
 
+STACK, PROGRESS = "stack", "progress"  # what a rank can be asked for
 _STOP = b"stop\n"
 _STOP_SECONDS = 1.0
 _POLL_SECONDS = 0.2
@@ -36,7 +38,7 @@ _FRAMES_SHOWN = 3
 
 
 def question_key(store: JobStore, rank: int) -> str:
-    """Each line under this key is `_STOP`, or the key to append an answer to."""
+    """Each line under this key is `_STOP`, or `STACK` or `PROGRESS` and the key to append the answer to."""
     return f"{store.prefix}question {rank}"
 
 
@@ -78,6 +80,7 @@ class _Responder:
                 questions = (read_key(self._connection, key) or b"").splitlines(keepends=True)
                 self._connection.delete_key(key)
                 if _STOP in questions:
+                    self._store.is_closing = True
                     break
                 self._answer(questions)
             self._end()
@@ -111,9 +114,12 @@ class _Responder:
         return False
 
     def _answer(self, questions: list[bytes]) -> None:
-        place = _describe_training() if settings.current.stacks else "does not send its stack."
-        for question in questions:
-            self._connection.append(question.decode().strip(), json.dumps([self._rank, place]) + "\n")  # type: ignore[attr-defined]
+        asked = [question.decode().strip().split(" ", 1) for question in set(questions)]
+        answers: dict[str, object] = {}
+        for subject, key in asked:
+            if subject not in answers:
+                answers[subject] = _progress() if subject == PROGRESS else _describe_training()
+            self._connection.append(key, json.dumps([self._rank, answers[subject]]) + "\n")  # type: ignore[attr-defined]
 
     def _end(self) -> None:
         with self._lock:
@@ -130,8 +136,17 @@ def note_training_thread() -> None:
         _training_thread = thread
 
 
+def _progress() -> Progress:
+    try:
+        return own_progress()
+    except (KeyError, RuntimeError, ValueError):  # the training's thread is making or destroying a group
+        return Progress()
+
+
 def _describe_training() -> str:
     """Where the user's code is: file, line and function only, and never a value."""
+    if not settings.current.stacks:
+        return "does not send its stack."
     for innermost in filter(None, map(thread_frame, (_training_thread, threading.main_thread()))):
         if places := [
             f"{frame.f_code.co_name} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"

@@ -7,18 +7,19 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 from metricsync.comm.absence import TICK_SECONDS, Absence, Wait
 from metricsync.comm.generation import Generation
 from metricsync.comm.round import Round
 from metricsync.comm.store import JobStore
-from metricsync.comm.topic import Label, Topic
+from metricsync.comm.topic import CallKind, Label, OthersHaveGonePast, Topic
 from metricsync.comm.verdict import ARRIVAL, Verdict
 from metricsync.errors import SyncTimeoutError, TransportError, VersionError, by_rank
 
 # Ranks compare this in the handshake. Change the number whenever what they exchange afterwards changes.
-PROTOCOL = f"protocol 5, {sys.byteorder}-endian"
+PROTOCOL = f"protocol 6, {sys.byteorder}-endian"
 _OTHER_RELEASE = "The ranks run different releases of metricsync. Install the same one on every rank."
 _SPARE_KEYS = 8  # that a rank leaves undeleted when others are waiting for it
 
@@ -31,6 +32,8 @@ class RollCall:
     ) -> None:
         self.store, self.generation, self.absence = store, generation, absence
         self.commits = 0  # how many calls have committed, whether or not this rank stayed to see it
+        self.is_waiting = False
+        self.thread: threading.Thread | None = None
         self._rank, self._host = rank, host
         self._next_round = 0
         # For calls that queue up. After one has timed out, the next ones fail without waiting, until the
@@ -40,19 +43,41 @@ class RollCall:
         self._doubts_aborts = True  # whether an abort that this rank finds may be a dead job's
         self._has_left = False
 
+    @property
+    def prefix(self) -> str:
+        return self.generation.prefix
+
+    @property
+    def ranks(self) -> Sequence[int]:
+        return self.absence.ranks
+
     def leave(self) -> None:
         """From any thread: end the present wait and all later ones, and tell the other ranks why."""
         self._has_left = True
 
     def call(self, topic: Topic, record: bytes, timeout: Callable[[], float]) -> Verdict:
-        """Post a record, and return the verdict of the round in which every rank did."""
-        check_store_file(self.store, topic.label)
-        wait = Wait(self.store, self.absence, topic, timeout)
-        while not self.generation.is_trusted:
-            self._shake_hands(wait)
-        while (verdict := self._take_part(wait, record)).abort is not None:
-            _raise_if_involved(verdict, topic)
-        return verdict
+        """Post a record, and return the verdict of the round in which every rank did.
+
+        An optional call may raise `OthersHaveGonePast` instead. It has then aborted its round, which a rank
+        that comes later skips, so the ranks still meet in the same round next time.
+        """
+        self.thread, self.is_waiting = threading.current_thread(), topic.kind is not CallKind.OPTIONAL
+        try:
+            check_store_file(self.store, topic.label)
+            wait = Wait(self.store, self.absence, topic, timeout)
+            while not self.generation.is_trusted:
+                self._shake_hands(wait)
+            while (verdict := self._take_part(wait, record)).abort is not None:
+                _raise_if_involved(verdict, topic)
+                if wait.others_have_gone_past:
+                    raise OthersHaveGonePast
+            return verdict
+        except TransportError:
+            if topic.kind is CallKind.OPTIONAL and self.store.is_closing:
+                raise OthersHaveGonePast from None
+            raise
+        finally:
+            self.is_waiting = False
 
     def _shake_hands(self, wait: Wait) -> None:
         """One round towards trusting the generation."""
@@ -113,13 +138,14 @@ class RollCall:
         finally:
             self._next_round += 1
             if round_.verdict and round_.verdict.abort is None and self.generation.is_trusted:
+                self.is_waiting = False  # first, or it would seem to wait for the next call
                 self.commits += 1
             with contextlib.suppress(RuntimeError):  # the verdict stands even if the host has gone
                 round_.leave()
 
     def _await_verdict(self, round_: Round, wait: Wait) -> Verdict:
         while round_.verdict is None:
-            round_.wait(TICK_SECONDS if self.generation.is_trusted else self._handshake_tick())
+            round_.wait(wait.tick(TICK_SECONDS) if self.generation.is_trusted else self._handshake_tick())
             if round_.verdict is None and (reason := self._reason_to_abort(round_, wait)) is not None:
                 round_.abort(wait.topic.tag, reason)
         return round_.verdict

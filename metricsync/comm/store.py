@@ -50,6 +50,7 @@ class JobStore:
         # Under torchrun the store is in the launcher. Otherwise it lives and dies with rank 0.
         in_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self.is_in_rank_zero = self.address is not None and not in_launcher
+        self.is_closing = False  # its host has said that it is leaving, so its loss is no failure
         self.connections = Connections(store)
         self.generations: deque[str] = deque(maxlen=256)  # the latest that this rank has joined
         self._garbage: deque[str] = deque()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -130,6 +131,62 @@ def collectives_on_all_groups() -> int:
                 total += collectives_started(counter)
         total -= _probes_sent.get(group, 0) if backends else 0
     return total
+
+
+# New in 2.8. It returns the flight recorder's latest entries, unless TORCH_FR_BUFFER_SIZE is zero.
+_dump_flight_recorder = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
+RECORDS_GLOO_COLLECTIVES = _dump_flight_recorder is not None
+
+
+def _groups_by_key() -> dict[str, dist.ProcessGroup]:
+    """This rank's groups. Sibling groups may share a name, so the key also has the first rank."""
+    names = dict(dist.distributed_c10d._world.pg_names)
+    return {f"{name} {dist.get_global_rank(group, 0)}": group for group, name in names.items()}
+
+
+def device_collectives_by_group() -> dict[str, int]:
+    """How many collectives this rank has started on each backend other than gloo.
+
+    The counts are comparable between ranks only if they leave out sends and receives. Before torch 2.6,
+    NCCL counts batches of those too, so the result is empty there.
+    """
+    counts = {}
+    for key, group in _groups_by_key().items() if HAS_WORK_RESULTS else ():
+        for device in group._device_types:
+            with contextlib.suppress(RuntimeError):  # the backend keeps no count
+                if (backend := group._get_backend(device)).name() != "gloo":
+                    counts[f"{key} {device.type}"] = collectives_started(backend)
+    return counts
+
+
+def gloo_collectives_by_group(if_unfinished: bool) -> dict[str, int]:
+    """The same for gloo, whose own count includes sends and receives. The flight recorder's does not.
+
+    The recorder forgets old collectives, and a group with none on record gets zero. So compare this only with
+    another rank's counts `if_unfinished`, which are those of the groups in which a collective is running.
+    """
+    if _dump_flight_recorder is None:
+        return {}
+    if if_unfinished:  # the summary costs far less than the entries
+        summary = json.loads(_dump_flight_recorder(False)).get("pg_status", {}).values()
+        if all(one["last_enqueued_collective"] == one["last_completed_collective"] for one in summary):
+            return {}
+    entries = json.loads(_dump_flight_recorder()).get("entries", ())
+    latest = {entry["process_group"][0]: entry for entry in entries if "gloo:" in entry["profiling_name"]}
+    counts = {}
+    for key, group in _groups_by_key().items():
+        entry = latest.get(group_name(group))
+        # The entry may be of an earlier group with the same name, if this one has had no collective.
+        count = min(entry["collective_seq_id"], _gloo_operations(group)) if entry else 0
+        if not if_unfinished or (entry and not entry["retired"]):
+            counts[key] = count
+    return counts
+
+
+def _gloo_operations(group: dist.ProcessGroup) -> int:
+    backends = {group._get_backend(device) for device in group._device_types}
+    operations = sum(collectives_started(backend) for backend in backends if backend.name() == "gloo")
+    return operations - _probes_sent.get(group, 0)
 
 
 def start_all_gather(out: Tensor, piece: Tensor, group: dist.ProcessGroup) -> dist.Work | None:

@@ -5,12 +5,23 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from metricsync.comm import Channel, Delivery, log_exchange, make_topic, post, post_follow_up
+from metricsync.comm import (
+    CallKind,
+    Channel,
+    Delivery,
+    OthersHaveGonePast,
+    Topic,
+    log_exchange,
+    make_topic,
+    post,
+    post_follow_up,
+)
 from metricsync.errors import SyncError
 from metricsync.exchange import sharding
 from metricsync.exchange.known_keys import KnownKeys
 from metricsync.exchange.merging import move_and_merge
 from metricsync.exchange.payload import Announced, announced_payloads, check_payloads
+from metricsync.exchange.rereads import Rereads
 from metricsync.exchange.staging import Staged, stage
 from metricsync.matching import (
     Captured,
@@ -72,6 +83,13 @@ def exchange(channel: Channel, request: Request) -> dict[TrackedMetric, Result]:
 def _take_steps(channel: Channel, request: Request) -> dict[TrackedMetric, Result]:
     start, topic = time.perf_counter(), request.topic()
     metrics, captures = list(request.metrics), list(request.metrics.values())
+    rereads = channel.state(Rereads)
+    if rereads.is_reread(request):
+        if rereads.needs_no_call(channel, request):
+            return dict.fromkeys(metrics, Unchanged())
+        topic = topic._replace(kind=CallKind.OPTIONAL)
+    elif request.purpose is Purpose.TOTAL:
+        topic = topic._replace(kind=CallKind.ANY_ORDER)
 
     # 1. Stage: describe this rank's states as one message.
     report_void_loans(channel, topic)
@@ -79,7 +97,10 @@ def _take_steps(channel: Channel, request: Request) -> dict[TrackedMetric, Resul
         staged = stage(channel, captures)
 
     # 2. Agree: meet the other ranks, settle what travels, and check that the states can be merged.
-    delivery = post(channel, topic, staged.message, request.dst)
+    try:
+        delivery = _meet(channel, request, topic, staged)
+    except OthersHaveGonePast:
+        return dict.fromkeys(metrics, Unchanged())
     if delivery is None:  # the ranks came for different metrics
         metrics, dst = negotiate(channel, request)
         captures = [request.metrics.get(metric) or metric.capture() for metric in metrics]
@@ -101,6 +122,7 @@ def _take_steps(channel: Channel, request: Request) -> dict[TrackedMetric, Resul
             results[index] = value
 
     if request.purpose is Purpose.TOTAL:
+        rereads.note_exchange(channel, metrics)
         for metric, (own, payloads) in dict(zip(metrics, zip(staged.payloads, announced))).items():
             if own.layout:
                 has_data = any(not payload.idle for payload in payloads)
@@ -112,6 +134,14 @@ def _take_steps(channel: Channel, request: Request) -> dict[TrackedMetric, Resul
         lambda: sharding.describe_paths(captures, announced),
     )
     return dict(zip(metrics, results))
+
+
+def _meet(channel: Channel, request: Request, topic: Topic, staged: Staged) -> Delivery | None:
+    """Open the exchange, and open it again for as long as other ranks turn out to be only rereading."""
+    while True:
+        delivery = post(channel, topic, staged.message, request.dst)
+        if not (channel.has_unsettled_optional_calls() and channel.state(Rereads).settle(channel, request)):
+            return delivery
 
 
 def _stage_again(

@@ -28,7 +28,7 @@ STEP_FORWARD = "_forward_full_state_update"  # the `forward` that dist_sync_on_s
 LOAD_STATES = "_load_from_state_dict"
 SHADOWED = frozenset({
     WRAP_COMPUTE, SYNC_DIST, STEP_FORWARD, LOAD_STATES, "add_state", "compute", "forward", "merge_state",
-    "reset", "sync", "sync_context", "unsync", "update",
+    "reset", "sync", "sync_context", "unsync", "update", "__getstate__",
 })  # fmt: skip
 COMPUTE_MEMBERS = "_compute_and_reduce"  # a collection's `compute` calls it with "compute"
 
@@ -103,6 +103,10 @@ def has_cached_value(metric: Metric) -> bool:
 
 def cached_value(metric: Metric) -> Any:
     return metric._computed
+
+
+def set_cached_value(metric: Metric, value: object) -> None:
+    vars(metric)["_computed"] = value
 
 
 def drop_cached_value(metric: Metric) -> None:
