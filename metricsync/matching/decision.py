@@ -46,6 +46,7 @@ class MetricRef(NamedTuple):
     updates: int
     has_new_data: bool
     dict_key: str  # its key in the dict given to `metricsync.compute`, if any
+    was_reordered: bool = False  # its look-alikes have been served in another order than that of the calls
 
     @property
     def has_a_name(self) -> bool:
@@ -101,6 +102,10 @@ class Decision(NamedTuple):
 
     copies: list[list[int]]
     dst: int | None
+
+    def follows_call_order(self, requests: Sequence[RankRequest]) -> bool:
+        """True if it pairs just what stock would have paired."""
+        return self.copies == [list(range(len(request.metrics))) for request in requests]
 
 
 Answers = Sequence[dict[str, Answer]]  # for each rank, by the metric's key

@@ -41,6 +41,8 @@ class _Container:
 def find_keys(wanted: Iterable[TrackedMetric]) -> None:
     """Put their containers into the identities of these metrics, and of all their look-alikes."""
     likenesses = {tracked.identity.likeness for tracked in wanted}
+    if not likenesses:
+        return
     metrics = [tracked for tracked in live_metrics if tracked.identity.likeness in likenesses]
     outermost: dict[TrackedMetric, set[str]] = defaultdict(set)
     keys: dict[TrackedMetric, set[ContainerKey]] = defaultdict(set)

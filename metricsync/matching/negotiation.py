@@ -15,7 +15,7 @@ from metricsync.comm import Channel, Delivery, Label, make_topic, own_rank, post
 from metricsync.errors import OrderError, StateError, by_rank
 from metricsync.matching import decision
 from metricsync.matching.availability import availability_to_lend, find_copy
-from metricsync.matching.decision import Answer, Availability, MetricRef, Purpose, RankRequest
+from metricsync.matching.decision import Answer, Availability, Decision, MetricRef, Purpose, RankRequest
 from metricsync.matching.keys import find_keys
 from metricsync.matching.loans import report_void_loans
 from metricsync.matching.registry import TrackedMetric, live_metrics
@@ -34,20 +34,27 @@ def negotiate(channel: Channel, request: Request) -> tuple[list[TrackedMetric], 
 
     requests = share_requests()
     decision.check_purposes(requests)
-    refs = [ref for one in requests for ref in one.metrics]
+    refs = [ref for rank_request in requests for ref in rank_request.metrics]
     if any(ref.keys for ref in refs) and any(ref.kept_under is None for ref in refs):
         # A rank with one metric of a kind has had no cause to look for its keys.
         find_keys(metric for metric in request.metrics if metric.identity.kept_under is None)
         requests = share_requests()
+        refs = [ref for rank_request in requests for ref in rank_request.metrics]
+    likenesses = {ref.identity().likeness for ref in refs if ref.kept_under is not None}
     try:
-        return _answer_and_decide(channel, request, requests)
+        metrics, agreed = _answer_and_decide(channel, request, requests)
+        # A container may have changed since the search, so look again before keys first overrule the calls.
+        if agreed.follows_call_order(requests) or all(ref.was_reordered for ref in refs if ref.keys):
+            return metrics, agreed.dst
     except OrderError:
-        pass
-    # Metrics sit in reference cycles, so a discarded look-alike lingers on one rank and not on another. And a
-    # container may have changed or gone since the search. Neither is a reason to refuse.
-    gc.collect()
-    find_keys(metric for metric in request.metrics if metric.identity.kept_under is not None)
-    return _answer_and_decide(channel, request, share_requests())
+        # Metrics sit in reference cycles, so a discarded look-alike lingers on one rank and not on another.
+        # And the container that caused the refusal may have gone since the search.
+        gc.collect()
+    find_keys(metric for metric in live_metrics if metric.identity.likeness in likenesses)
+    metrics, agreed = _answer_and_decide(channel, request, requests := share_requests())
+    if not agreed.follows_call_order(requests):
+        live_metrics.reordered |= likenesses
+    return metrics, agreed.dst
 
 
 def post_in_call_order(
@@ -114,7 +121,7 @@ def _thread_name(thread: threading.Thread) -> str:
 
 def _answer_and_decide(
     channel: Channel, request: Request, requests: list[RankRequest]
-) -> tuple[list[TrackedMetric], int | None]:
+) -> tuple[list[TrackedMetric], Decision]:
     asked_here = request.metrics.keys()
     numbers = {metric: number for number, metric in enumerate(asked_here)}
     own = {ref.key: metric for ref, metric in zip(requests[channel.info.rank].metrics, asked_here)}
@@ -145,7 +152,7 @@ def _answer_and_decide(
     try:
         agreed = decision.decide(requests, list(share(channel, "answers", answer_all).values()))
         numbered = list(numbers)
-        return [numbered[number] for number in agreed.copies[channel.info.rank]], agreed.dst
+        return [numbered[number] for number in agreed.copies[channel.info.rank]], agreed
     finally:  # or the traceback would keep discarded metrics alive
         numbers.clear()
         by_class.clear()
@@ -163,6 +170,7 @@ def _reference(metric: TrackedMetric, captured: Captured) -> MetricRef:
         ordinal=identity.ordinal,
         kept_under=identity.kept_under,
         family_size=live_metrics.created(identity.family),
+        was_reordered=identity.likeness in live_metrics.reordered,
         layout=captured.layout.text,
         updates=metric.updates,
         has_new_data=metric.has_new_data,

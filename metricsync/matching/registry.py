@@ -74,6 +74,9 @@ class Registry:
 
     def clear(self) -> None:
         self.newcomers: weakref.WeakSet[TrackedMetric] = weakref.WeakSet()  # the adapter empties this
+        self.reordered: set[str] = (
+            set()
+        )  # the likenesses of metrics that ranks have called in different orders
         self._families: weakref.WeakValueDictionary[str, _Family] = weakref.WeakValueDictionary()
         self._live: weakref.WeakKeyDictionary[TrackedMetric, _Family] = weakref.WeakKeyDictionary()
         self._unnamed: dict[str, _Family] = {}

@@ -3,6 +3,7 @@
 import collections
 import random
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torchmetrics import MaxMetric, SumMetric
 
 import metricsync
 from metricsync import OrderError
+from metricsync.matching import keys
 
 SIZES = {"ants": 1, "bees": 10, "cats": 100, "dogs": 1000}
 RIGHT = [2 * size for size in SIZES.values()]
@@ -60,6 +62,29 @@ def test_a_refusal_ends_with_the_lookup_that_caused_it():
     assert "containers that disagree" in refusal(OrderError, totals[0].compute)
     by_local_id.clear()
     assert [total.compute() for total in totals] == RIGHT
+
+
+@on_ranks()
+def test_pointers_that_one_rank_has_swapped_since_the_last_compute():
+    state = types.SimpleNamespace()
+    state.current, state.previous = (ours(SumMetric) for _ in range(2))
+    for _ in range(3):
+        state.current.update(1)
+        state.previous.update(100)
+        assert (state.current.compute(), state.previous.compute()) == (2, 200)
+        state.current.reset(), state.previous.reset()
+        if rank():
+            state.current, state.previous = state.previous, state.current
+
+
+@on_ranks()
+def test_a_dict_that_is_always_read_in_different_orders_is_not_searched_for_every_time():
+    totals = {name: ours(SumMetric) for name in SIZES}
+    for step in range(1, 4):
+        with mock.patch.object(keys, "_search_heap", wraps=keys._search_heap) as search:
+            fed([totals[name] for name in SIZES])
+            assert all(totals[name].compute() == 2 * step * SIZES[name] for name in my_order(SIZES))
+        assert search.call_count == (2 if step == 1 else 0)
 
 
 @on_ranks()
