@@ -1,20 +1,31 @@
-"""The stored format of a checkpoint. docs/checkpoints.md describes it, and a change needs a new version."""
+"""The stored format of a checkpoint: its entries, their encoded values, and each metric's path.
+
+docs/checkpoints.md describes it, and a change needs a new version.
+"""
 
 from __future__ import annotations
 
+import enum
 import math
 import zlib
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.wrappers import MetricTracker
 
 from metricsync.compat.torch_names import is_virtual
 from metricsync.errors import StateError, VersionError
+from metricsync.search import NO_KEY, Link, find_metrics, items_of, walk
 from metricsync.wire.records import build_record, is_record, record
+
+Containers = Mapping[str, object]
+Saveable = Metric | MetricTracker  # a collection has no state but its members'
 
 FORMAT_VERSION = 2  # format 1 had other paths, as in `format_1_paths`, and no records
 SAME_AS = "same as"  # the tag of a state that is stored under another metric
@@ -186,3 +197,80 @@ def _checksum(value: Any, running: int) -> int:
             running = _checksum(item, running)
         return running
     return zlib.crc32(f"{value!a},".encode(), running)
+
+
+def metrics_by_path(containers: Containers, only: Collection[int] | None = None) -> dict[str, Saveable]:
+    """Every metric and tracker in the containers, or `only` those with these ids.
+
+    A path must name the same metric in every run, in whatever order its dict was filled.
+    """
+    places = walk(containers)
+    paths = {id(place.module): place.path for place in places if not any(map(_is_nameless, place.links))}
+
+    def text_of(link: Link) -> str:
+        if isinstance(link.key, Tensor):  # as stored checkpoints have it
+            return repr(link.key)
+        # A key that is a layer of the model goes by that layer's path. A position never stands in for a key.
+        return f"<{paths.get(id(link.key), '?')}>" if _is_nameless(link) else str(link)
+
+    found: dict[str, Saveable] = {}
+    for module, links in ((place.module, place.links) for place in places):
+        if not isinstance(module, Saveable) or (only is not None and id(module) not in only):
+            continue
+        if found.setdefault(path := ".".join(map(text_of, links)), module) is not module:
+            raise StateError(
+                f"A checkpoint cannot tell the metrics at {path!r} apart, because their dict keys have no "
+                "names that last from one run to the next. Use strings, numbers, enums or tuples as keys."
+            )
+    return found
+
+
+def _is_nameless(link: Link) -> bool:
+    return link.key is not None and link.name is None
+
+
+def label_of(path: str, cls: str) -> str:
+    return f"{cls} {path!r}" if path else cls
+
+
+@dataclass(repr=False)
+class _Format1Key:
+    """A key as format 1 spelt it. It has no text for `walk` to sort by, so a dict keeps its own order."""
+
+    text: str
+    is_guessed: bool = False  # it is a position among several keys
+
+
+def format_1_paths(containers: Containers) -> tuple[dict[str, Saveable], list[str]]:
+    """The metrics that format 1 saved, by the paths that it gave them, and the paths with a guessed key.
+
+    It did not look in slots, or in the plain attributes of anything inside a metric. It named a dict's item
+    by `str(key)`, or by its position if the key had an unusual type, as a numpy integer has.
+    """
+    inside_metrics = {id(module) for found in find_metrics(containers) for module in found.module.modules()}
+
+    def items(container: object) -> Iterator[tuple[object, object]]:
+        is_outermost = any(container is outermost for outermost in containers.values())
+        for position, (key, item) in enumerate(
+            () if id(container) in inside_metrics else items_of(container)
+        ):
+            if isinstance(container, dict):
+                has_text = is_outermost or isinstance(key, (str, int, float, tuple, enum.Enum))
+                yield (
+                    _Format1Key(str(key if has_text else position), not has_text and len(container) > 1),
+                    item,
+                )
+            elif key is NO_KEY or key in getattr(container, "__dict__", ()):
+                yield key, item
+
+    metrics, guessed = {}, []
+    for place in walk(containers, items=items):
+        if isinstance(place.module, Saveable):
+            keys = [
+                link.key if isinstance(link.key, _Format1Key) else _Format1Key(str(link))
+                for link in place.links
+            ]
+            metrics[path := ".".join(key.text for key in keys)] = place.module
+            if any(key.is_guessed for key in keys):
+                guessed.append(path)
+    return metrics, guessed

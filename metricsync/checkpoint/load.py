@@ -11,8 +11,16 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
 
 from metricsync.adapter import bound_of
-from metricsync.checkpoint.format import SavedMetric, SavedPart, read_checkpoint
-from metricsync.checkpoint.paths import Holders, Saveable, format_1_paths, label_of, metrics_by_path
+from metricsync.checkpoint.format import (
+    Containers,
+    Saveable,
+    SavedMetric,
+    SavedPart,
+    format_1_paths,
+    label_of,
+    metrics_by_path,
+    read_checkpoint,
+)
 from metricsync.checkpoint.reshard import is_for_other_ranks, own_share
 from metricsync.checkpoint.save import default_shapes, reductions_of
 from metricsync.compat.torchmetrics_names import states as tm_state
@@ -33,16 +41,16 @@ class StagedLoad:
         self._version, self._saved = read_checkpoint(checkpoint)
         self._waiting = dict(self._saved)
 
-    def load_into(self, holders: Holders, only: Collection[int] | None = None) -> None:
-        """Load the metrics that the holders have by now, or `only` those with these ids, each once."""
-        with self._trackers_as_saved(holders, only):
-            live = self._by_path(holders, only)
-            self._load(holders, {path: module for path, module in live.items() if path in self._waiting})
+    def load_into(self, containers: Containers, only: Collection[int] | None = None) -> None:
+        """Load the metrics that the containers have by now, or `only` those with these ids, each once."""
+        with self._trackers_as_saved(containers, only):
+            live = self._by_path(containers, only)
+            self._load(containers, {path: module for path, module in live.items() if path in self._waiting})
 
-    def load_all(self, holders: Holders) -> None:
-        """Load every metric of the holders, and refuse a checkpoint that has other ones."""
-        with self._trackers_as_saved(holders, None):
-            live = self._by_path(holders, None)
+    def load_all(self, containers: Containers) -> None:
+        """Load every metric of the containers, and refuse a checkpoint that has other ones."""
+        with self._trackers_as_saved(containers, None):
+            live = self._by_path(containers, None)
             lacking = _labels({path: module for path, module in live.items() if path not in self._saved})
             spare = [
                 label_of(path, saved.cls)
@@ -53,8 +61,8 @@ class StagedLoad:
                 facts = [f"it lacks {name_some(lacking)}"] * bool(lacking)
                 facts += [f"it holds {name_some(spare)}, which the module lacks"] * bool(spare)
                 raise _of_other_metrics(", and ".join(facts))
-            self._load(holders, live)
-        if unseen := self._not_in(live, holders, None):  # only format 1 has missed any
+            self._load(containers, live)
+        if unseen := self._not_in(live, containers, None):  # only format 1 has missed any
             for metric in unseen.values():
                 if isinstance(metric, Metric):
                     _replace(metric, SavedPart(0, {}, {}, {}))
@@ -72,44 +80,50 @@ class StagedLoad:
             if any(part and part.states for part in saved.parts) and not is_for_other_ranks(saved)
         ]
 
-    def unsaved(self, holders: Holders, only: Collection[int] | None = None) -> list[str]:
+    def unsaved(self, containers: Containers, only: Collection[int] | None = None) -> list[str]:
         """The live metrics that the checkpoint lacks."""
-        saved = {path: module for path, module in self._by_path(holders, only).items() if path in self._saved}
-        return _labels(self._not_in(saved, holders, only))
+        saved = {
+            path: module for path, module in self._by_path(containers, only).items() if path in self._saved
+        }
+        return _labels(self._not_in(saved, containers, only))
 
-    def _by_path(self, holders: Holders, only: Collection[int] | None) -> dict[str, Saveable]:
+    def _by_path(self, containers: Containers, only: Collection[int] | None) -> dict[str, Saveable]:
         if self._version > 1:
-            return metrics_by_path(holders, only)
-        metrics, _ = format_1_paths(holders)
+            return metrics_by_path(containers, only)
+        metrics, _ = format_1_paths(containers)
         return {path: m for path, m in metrics.items() if only is None or id(m) in only}
 
     @staticmethod
     def _not_in(
-        some: Mapping[str, Saveable], holders: Holders, only: Collection[int] | None
+        some: Mapping[str, Saveable], containers: Containers, only: Collection[int] | None
     ) -> dict[str, Saveable]:
         known = set(map(id, some.values()))
-        found = ((path, module) for path, module, _ in find_metrics(holders) if isinstance(module, Saveable))
+        found = (
+            (path, module) for path, module, _ in find_metrics(containers) if isinstance(module, Saveable)
+        )
         return {path: m for path, m in found if id(m) not in known and (only is None or id(m) in only)}
 
-    def _trackers_as_saved(self, holders: Holders, only: Collection[int] | None) -> contextlib.ExitStack:
+    def _trackers_as_saved(
+        self, containers: Containers, only: Collection[int] | None
+    ) -> contextlib.ExitStack:
         """Give each tracker its saved number of steps, each of which has a copy of its metric to load.
 
         An error inside the returned context puts the trackers back as they were.
         """
         with contextlib.ExitStack() as stack:
-            for path, module in self._by_path(holders, only).items():
+            for path, module in self._by_path(containers, only).items():
                 saved = self._waiting.get(path)
                 if isinstance(module, MetricTracker) and saved and saved.cls == type(module).__name__:
                     steps = max(part.updates for part in saved.parts if part)
                     stack.enter_context(tm_state.resized(module, steps))
             return stack.pop_all()
 
-    def _load(self, holders: Holders, live: Mapping[str, Saveable]) -> None:
+    def _load(self, containers: Containers, live: Mapping[str, Saveable]) -> None:
         for path, module in live.items():
             _require_same_metric(path, module, self._saved[path])
         metrics = {path: module for path, module in live.items() if isinstance(module, Metric)}
         shares = {path: own_share(path, metric, self._saved) for path, metric in metrics.items()}
-        _, guessed = format_1_paths(holders) if self._version == 1 else ({}, [])
+        _, guessed = format_1_paths(containers) if self._version == 1 else ({}, [])
         if guessed := [path for path in guessed if path in live]:
             warnings.warn(
                 f"The checkpoint is from a release that knew {name_some(list(map(repr, guessed)))} by their "
@@ -119,7 +133,7 @@ class StagedLoad:
         for path, metric in metrics.items():
             _replace(metric, shares[path])
         loaded = set(map(id, metrics.values()))
-        for _, found, _ in find_metrics(holders):
+        for _, found, _ in find_metrics(containers):
             if isinstance(found, MetricCollection) and not loaded.isdisjoint(map(id, metrics_in(found))):
                 tm_state.forget_compute_groups(found)
         self._waiting = {path: saved for path, saved in self._waiting.items() if path not in live}
@@ -147,7 +161,7 @@ def _require_same_metric(path: str, module: Saveable, saved: SavedMetric) -> Non
 
     def compare(what: str, then: Mapping[str, _Value], now: Mapping[str, _Value]) -> None:
         # An attribute may be a state in another release of torchmetrics. It loads as an attribute.
-        then, now = ({name: one[name] for name in one if name not in attributes} for one in (then, now))
+        then, now = ({key: states[key] for key in states if key not in attributes} for states in (then, now))
         if then != now:
             raise _of_other_metrics(f"{name} was saved with {what} {then}, and now has {now}")
 

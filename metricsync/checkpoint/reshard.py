@@ -2,7 +2,7 @@
 
 A part is what one rank saved for one metric.
 
-1. `_deal` gives each rank a run of neighbouring parts. With enough ranks, that is one part or none.
+1. `_partition` gives each rank a run of neighbouring parts. With enough ranks, that is one part or none.
 2. `_fold` turns a run of several into the state of one rank that had seen all their data. For most metrics
    that is each state's `Reduction.fold`, in `state/reductions.py`.
 
@@ -22,8 +22,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.wrappers import Running
 
-from metricsync.checkpoint.format import SavedMetric, SavedPart, decode, stored_state
-from metricsync.checkpoint.paths import label_of
+from metricsync.checkpoint.format import SavedMetric, SavedPart, decode, label_of, stored_state
 from metricsync.checkpoint.save import group_of
 from metricsync.comm import resolve_group
 from metricsync.compat import torchmetrics_names as tm
@@ -37,7 +36,7 @@ from metricsync.tensors import CPU
 def own_share(path: str, metric: Metric, checkpoint: Mapping[str, SavedMetric]) -> SavedPart:
     """What this rank's metric is to hold, decoded."""
     saved = checkpoint[path]
-    label, (runs, own_run) = label_of(path, saved.cls), _deal(len(saved.parts), group_of(metric))
+    label, (runs, own_run) = label_of(path, saved.cls), _partition(len(saved.parts), group_of(metric))
     names = saved.reductions.keys() - set(quirks_of(metric).attributes)
     with_data = {index for index, part in enumerate(saved.parts) if part and part.states and names}
     # Every rank folds every run, so that a failure reaches all of them. With nothing to fold, none can fail.
@@ -68,15 +67,15 @@ def own_share(path: str, metric: Metric, checkpoint: Mapping[str, SavedMetric]) 
 
 def is_for_other_ranks(saved: SavedMetric) -> bool:
     """Whether only some ranks had this metric, and none of their parts falls to this rank."""
-    _, own_run = _deal(len(saved.parts), resolve_group(None))
+    _, own_run = _partition(len(saved.parts), resolve_group(None))
     return None in saved.parts and not any(saved.parts[index] for index in own_run)
 
 
-def _deal(parts: int, group: dist.ProcessGroup | None) -> tuple[list[range], range]:
+def _partition(parts: int, group: dist.ProcessGroup | None) -> tuple[list[range], range]:
     """Each rank's run of parts, and this rank's. Neighbours stay together, so that rows keep their order."""
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
     share, spare = divmod(parts, ranks)
-    starts = [one * share + min(one, spare) for one in range(ranks + 1)]
+    starts = [index * share + min(index, spare) for index in range(ranks + 1)]
     runs = list(itertools.starmap(range, itertools.pairwise(starts)))
     return runs, runs[rank]
 
@@ -94,7 +93,8 @@ def _decoded(metric: Metric, checkpoint: Mapping[str, SavedMetric], path: str, i
 
 def _require_foldable(label: str, metric: Metric, parts: Sequence[SavedPart]) -> None:
     layout = layout_of(metric)
-    if isinstance(metric, Running) or _has_own_merge(metric) or layout.quirks.pool:
+    folds_as_a_whole = isinstance(metric, Running) or _has_own_merge(metric) or layout.quirks.pool
+    if folds_as_a_whole:  # and not state by state
         return
     for name, reduction in layout.reductions.items():
         if not reduction.can_fold([part.states[name] for part in parts]):

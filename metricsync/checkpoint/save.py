@@ -10,8 +10,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from metricsync.checkpoint.format import SAME_AS, SavedMetric, SavedPart, encode, write_checkpoint
-from metricsync.checkpoint.paths import Holders, Saveable, label_of, metrics_by_path
+from metricsync.checkpoint.format import (
+    SAME_AS,
+    Containers,
+    Saveable,
+    SavedMetric,
+    SavedPart,
+    encode,
+    label_of,
+    metrics_by_path,
+    write_checkpoint,
+)
 from metricsync.comm import channel_for, resolve_group
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torchmetrics_names import states as tm_state
@@ -24,23 +33,23 @@ from metricsync.wire import copy_value
 
 
 def save_states(
-    holders: Holders, as_if_reset: Collection[int] = (), only: Collection[int] | None = None
+    containers: Containers, as_if_reset: Collection[int] = (), only: Collection[int] | None = None
 ) -> dict[str, Any]:
     """One exchange for each process group. `as_if_reset` and `only` hold the ids of metrics."""
-    for place in walk(holders):
+    for place in walk(containers):
         if isinstance(place.module, MetricCollection):
             tm_state.link_compute_groups(place.module)
     by_group: dict[dist.ProcessGroup | None, dict[str, Saveable]] = {}
-    for path, module in metrics_by_path(holders, only).items():
+    for path, module in metrics_by_path(containers, only).items():
         by_group.setdefault(group_of(module), {})[path] = module
     by_group = by_group or {resolve_group(None): {}}  # other ranks may have metrics that this one lacks
     saved: dict[str, SavedMetric] = {}
     # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
     for group in sorted(by_group, key=lambda group: dist.get_process_group_ranks(group) if group else []):
         own_parts = functools.partial(_own_parts, by_group[group], as_if_reset)
-        told = share(channel_for(group) if group else None, "saving the metrics' states", own_parts)
+        saved_by_rank = share(channel_for(group) if group else None, "saving the metrics' states", own_parts)
         # The tensors are views of the received bytes, and torch.save refuses views of several dtypes.
-        saved |= _joined(copy_value(told, CPU) if group else told)
+        saved |= _joined(copy_value(saved_by_rank, CPU) if group else saved_by_rank)
     return write_checkpoint(saved)
 
 
@@ -65,11 +74,11 @@ def default_shapes(metric: Metric) -> dict[str, list[int]]:
 
 def _own_parts(modules: Mapping[str, Saveable], as_if_reset: Collection[int]) -> dict[str, SavedMetric]:
     """Each metric with one part, which is this rank's."""
-    first_holders: dict[int, tuple[str, str]] = {}
+    first_users: dict[int, tuple[str, str]] = {}
     own = {}
     for path, module in modules.items():
         if isinstance(module, Metric):
-            part = _own_part(path, module, id(module) in as_if_reset, first_holders)
+            part = _own_part(path, module, id(module) in as_if_reset, first_users)
         else:
             part = SavedPart(module.n_steps, {}, {}, {})
         own[path] = SavedMetric(type(module).__name__, reductions_of(module), [part])
@@ -77,7 +86,7 @@ def _own_parts(modules: Mapping[str, Saveable], as_if_reset: Collection[int]) ->
 
 
 def _own_part(
-    path: str, metric: Metric, as_if_reset: bool, first_holders: dict[int, tuple[str, str]]
+    path: str, metric: Metric, as_if_reset: bool, first_users: dict[int, tuple[str, str]]
 ) -> SavedPart:
     def encoded(name: str, value: object) -> object:
         reduction = reduction_for(tm.rule_of(tm.declared(metric).get(name)))
@@ -98,23 +107,25 @@ def _own_part(
     states = {}
     for name, value in values.items():
         # The members of a compute group share their states, which are stored once.
-        holder = first_holders.setdefault(id(value), (path, name))
-        states[name] = encoded(name, value) if holder == (path, name) else (SAME_AS, *holder)
+        first_user = first_users.setdefault(id(value), (path, name))
+        states[name] = encoded(name, value) if first_user == (path, name) else (SAME_AS, *first_user)
     return SavedPart(updates, states, attributes, default_shapes(metric))
 
 
-def _joined(told: Mapping[int, Mapping[str, SavedMetric]]) -> dict[str, SavedMetric]:
+def _joined(saved_by_rank: Mapping[int, Mapping[str, SavedMetric]]) -> dict[str, SavedMetric]:
     """Each metric with the parts of all ranks."""
     joined = {}
-    for path in sorted({path for own in told.values() for path in own}):
-        holders = {rank: own[path] for rank, own in told.items() if path in own}
-        if len({saved.cls for saved in holders.values()}) > 1:
-            facts = by_rank((rank, saved.cls) for rank, saved in holders.items())
+    for path in sorted({path for own in saved_by_rank.values() for path in own}):
+        entries = {rank: own[path] for rank, own in saved_by_rank.items() if path in own}
+        if len({saved.cls for saved in entries.values()}) > 1:
+            facts = by_rank((rank, saved.cls) for rank, saved in entries.items())
             raise MismatchError(
                 f"The ranks hold different metrics as {path!r}:\n{facts}\nBuild the same metrics on every "
                 "rank."
             )
         # A rank with no data may not have declared every state yet.
-        fullest = max(holders.values(), key=lambda saved: len(saved.reductions))
-        joined[path] = fullest._replace(parts=[holders[r].parts[0] if r in holders else None for r in told])
+        fullest = max(entries.values(), key=lambda saved: len(saved.reductions))
+        joined[path] = fullest._replace(
+            parts=[entries[rank].parts[0] if rank in entries else None for rank in saved_by_rank]
+        )
     return joined
