@@ -39,26 +39,49 @@ def find_copy(
         return _find_by_name(ref, siblings, asked_here)
 
     look_alikes = [metric for metric in same_class if metric.identity.likeness == theirs.likeness]
-    if theirs.keys:
-        find_keys(metric for metric in look_alikes if metric.identity.kept_under is None)
-    containers_here = {key.container for metric in look_alikes for key in metric.identity.keys}
-    if matching := [key for key in theirs.keys if key.container in containers_here]:
-        under_same_keys = [m for m in look_alikes if _containers_agree(matching, theirs, m.identity)]
+    if matching := _keys_in_matching_containers(theirs, look_alikes):
+        under_same_keys = [
+            metric for metric in look_alikes if _containers_agree(matching, theirs, metric.identity)
+        ]
         if not under_same_keys:
             return Availability.CONTRADICTED
         siblings = [metric for metric in under_same_keys if metric.identity.family == theirs.family]
 
-    if candidates := [m for m in siblings if not keys_differ(theirs.kept_under, m.identity.kept_under)]:
-        outermost = max(matching, key=lambda key: key.size, default=None)
-        copy = _find_by_order(ref, outermost, candidates, asked_here)
-        # While a sibling that no key sets apart is still to come, only this rank's own call can confirm it.
-        is_in_doubt = any(_awaits_sync(metric, asked_here) for metric in siblings if metric is not copy)
-        if copy and (copy in asked_here or not is_in_doubt):
-            return copy
-        if copy or any(_awaits_sync(metric, asked_here) for metric in candidates):
-            return Availability.NEEDS_SAME_ORDER
+    candidates = [
+        metric for metric in siblings if not keys_differ(theirs.kept_under, metric.identity.kept_under)
+    ]
+    outermost = max(matching, key=lambda key: key.size, default=None)
+    if candidates and (copy := _find_by_order(ref, outermost, candidates, asked_here)):
+        return copy if _is_confirmed(copy, siblings, asked_here) else Availability.NEEDS_SAME_ORDER
+    if any(_awaits_sync(metric, asked_here) for metric in candidates):
+        return Availability.NEEDS_SAME_ORDER
     # It has no copy here, so the decision may pair it by call order: but not if another metric fits better.
     return Availability.AMBIGUOUS if _has_better_fit(ref, asked_here, same_class) else Availability.UNKNOWN
+
+
+def _keys_in_matching_containers(
+    theirs: Identity, look_alikes: Sequence[TrackedMetric]
+) -> list[ContainerKey]:
+    """Those of another rank's keys whose container has a counterpart here, with just the same keys.
+
+    `{"cat": ..., "dog": ...}` matches `{"dog": ..., "cat": ...}`, and not `{"cat": ..., "fox": ...}`.
+    """
+    if theirs.keys:
+        find_keys(metric for metric in look_alikes if metric.identity.kept_under is None)
+    containers_here = {key.container for metric in look_alikes for key in metric.identity.keys}
+    return [key for key in theirs.keys if key.container in containers_here]
+
+
+def _is_confirmed(
+    copy: TrackedMetric, siblings: Sequence[TrackedMetric], asked_here: Collection[TrackedMetric]
+) -> bool:
+    """True if more than the order of creation says that `copy` is the one among these siblings.
+
+    Either this rank asks for it too, or no other is left. So this epoch's metric may be lent beside those of
+    earlier epochs, but the first of a list may not while the second has yet to be computed.
+    """
+    others = (metric for metric in siblings if metric is not copy)
+    return copy in asked_here or not any(_awaits_sync(metric, asked_here) for metric in others)
 
 
 def _find_by_name(
@@ -74,7 +97,10 @@ def _find_by_name(
 
 
 def _containers_agree(matching: Sequence[ContainerKey], theirs: Identity, ours: Identity) -> bool:
-    """True if every container that both ranks have holds the two metrics at the same key or position."""
+    """True if every container that both ranks have holds the two metrics at the same key or position.
+
+    `{0: a, 1: b}` beside `[a, b]` on one rank, and `{0: b, 1: a}` beside `[a, b]` on another, agree for none.
+    """
     containers = {key.container for key in matching}
     our_keys = {(key.container, key.path) for key in ours.keys if key.container in containers}
     if our_keys != {(key.container, key.path) for key in matching}:

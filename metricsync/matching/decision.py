@@ -304,7 +304,7 @@ def _could_be_one_metric(refs: set[MetricRef]) -> bool:
     names = {ref.origin.name for ref in refs} - {""}
     paths = {without_positions(ref.path) for ref in refs} - {()}
     dict_keys = {ref.dict_key for ref in refs} - {""}
-    if max(map(len, (kinds, names, paths, dict_keys))) > 1:
+    if max(len(kinds), len(names), len(paths), len(dict_keys)) > 1:
         return False
     kept_under = {ref.kept_under for ref in refs if not ref.dict_key}
     return not any(itertools.starmap(keys_differ, itertools.combinations(kept_under, 2)))

@@ -44,7 +44,7 @@ class ContainerKey(NamedTuple):
     size: int  # how many look-alikes it holds
     path: str  # the dict keys and attribute names that lead from it to the metric, joined by dots
     first_ordinal: int = 0  # of the oldest sibling in it, which tells this epoch's dict from the last one's
-    index: int = 0  # among the siblings at the same path, as in a list under a key, in order of creation
+    older_siblings: int = 0  # how many have the same path, as in a list under a key
 
 
 @record
@@ -91,7 +91,7 @@ class Identity:
     def text_without_positions(self) -> str:
         if not self.keys:
             return f"{self.family}#{self.ordinal}"
-        keys = sorted({(key.container, key.path, key.index) for key in self.keys})
+        keys = sorted({(key.container, key.path, key.older_siblings) for key in self.keys})
         # Two containers with equal keys may hold it under different ones, which then fit a sibling too.
         has_two_keys = len({container for container, _, _ in keys}) < len(keys)
         ordinal = self.ordinal if has_two_keys else min(key.first_ordinal for key in self.keys)

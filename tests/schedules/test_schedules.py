@@ -38,7 +38,7 @@ GUARDS = {
     "deleting keys": ("none", JobStore, "delete_later", nothing, "unbounded"),
     "the host's limit": ("death", round, "_HOST_STAY_SECONDS", 60, "blocked"),
     "interruptions": ("interrupt", Channel, "_note_interruption", nothing, "wrong value"),
-    "keys": ("none", bound, "find_keys", nothing, "wrong value"),
+    "keys": ("none", bound, "find_keys", nothing, "needless error"),
     "sync sites": (
         "none",
         computing,
