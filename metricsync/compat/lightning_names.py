@@ -124,6 +124,54 @@ def user_callbacks(trainer: Trainer) -> list[object]:
     ]
 
 
+def watch_hooks(
+    trainer: Trainer,
+    patches: Patches,
+    hook: str,
+    before: Callable[[str | None], None] = lambda key: None,
+    after: Callable[[str | None], None] = lambda key: None,
+) -> None:
+    """Have functions called around every call of a hook, with the callback's `state_key`, or None.
+
+    None stands for the module. Lightning runs each hook inside `profiler.profile`, under a name that says
+    whose it is. So patching that leaves the user's objects as they are, to be copied and pickled.
+    """
+
+    @contextlib.contextmanager
+    def watched(profiling: contextlib.AbstractContextManager[object], owner: str) -> Iterator[object]:
+        key = owner.removeprefix("[Callback]") if owner.startswith("[Callback]") else None
+        before(key)
+        with profiling as action:
+            yield action
+        after(key)
+
+    def profile(
+        method: Callable[[str], contextlib.AbstractContextManager[object]], action_name: str
+    ) -> object:
+        owner, _, name = action_name.rpartition(".")
+        is_watched = name == hook and owner.startswith(("[Callback]", "[LightningModule]"))
+        return watched(method(action_name), owner) if is_watched else method(action_name)
+
+    patches.around(trainer.profiler, "profile", profile)
+
+
+def callbacks_with_hook(trainer: Trainer, hook: str) -> list[str]:
+    """The `state_key` of each callback that defines the hook."""
+    return [
+        callback.state_key
+        for callback in trainer.callbacks
+        if getattr(getattr(callback, hook), "__qualname__", None) != f"Callback.{hook}"
+    ]
+
+
+def module_class(trainer: Trainer) -> Any:
+    return _imported(trainer, "core.module", "LightningModule")
+
+
+def is_run_by(module: object, trainer: Trainer) -> bool:
+    return getattr(module, "_trainer", None) is trainer
+
+
 def as_tensors(trainer: Trainer, data: object) -> object:
     """The first half of `LightningModule.all_gather`: numbers and arrays become tensors on its device."""
     return _imported(trainer, "core.module", "convert_to_tensors")(data, trainer.lightning_module.device)

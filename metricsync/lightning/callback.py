@@ -5,37 +5,57 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import sys
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from metricsync import settings
 from metricsync.adapter import install, is_uncounted, wrap
-from metricsync.comm import resolve_group
+from metricsync.comm import channel_for, resolve_group
 from metricsync.compat import lightning_names as names
 from metricsync.compat.lightning_names import Trainer
 from metricsync.compat.python_names import Patches
 from metricsync.compat.torchmetrics_names import after_construction
+from metricsync.compat.torchmetrics_names.states import own_defaults
 from metricsync.lightning.checkpoints import SavedStates, restore_persistent_states
 from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, give_group
 from metricsync.lightning.epoch_values import settle
 from metricsync.lightning.evaluation import EvaluationSync
 from metricsync.lightning.gathering import route_all_gather
 from metricsync.lightning.step_values import StepValues
+from metricsync.matching import share
+from metricsync.search import metrics_in
 
-_PACKAGES = [
-    importlib.import_module(f"{name}.callbacks")
-    for name in ("lightning.pytorch", "pytorch_lightning")
-    if importlib.util.find_spec(name.partition(".")[0])
-]
-if not _PACKAGES:
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_INSTALLED = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
+if not _INSTALLED:
     raise ImportError("metricsync.lightning needs Lightning. Install it with `pip install lightning`.")
 
-# Each package's Trainer looks for its own Callback class.
-_Callback: Any = type("Callback", tuple(package.Callback for package in _PACKAGES), {})
-_MONITORS = tuple(cls for package in _PACKAGES for cls in (package.Checkpoint, package.EarlyStopping))
-_EPOCH_END_HOOKS = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
+
+class _NoPackageYet:
+    """Python cannot change the bases of a class whose only base is `object`."""
+
+
+_Callback: Any = type("Callback", (_NoPackageYet,), {})
+
+
+def derive_from_imported_packages(import_one: bool = False) -> None:
+    """Make the callback a Callback of each Lightning package that the program has imported by now.
+
+    Each package's Trainer looks for its own class. Importing a package that the program does not use would
+    move the Trainer's messages to that package's logger.
+    """
+    imported = [name for name in _PACKAGES if name in sys.modules] or _INSTALLED[:import_one]
+    bases = (*(importlib.import_module(f"{name}.callbacks").Callback for name in imported), _NoPackageYet)
+    if _Callback.__bases__ != bases:
+        _Callback.__bases__ = bases
+
+
+derive_from_imported_packages()
 
 
 class MetricSyncCallback(_Callback):  # type: ignore[misc]
@@ -49,6 +69,10 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         timeout: Seconds to wait for the other ranks while the Trainer runs, as in `metricsync.configure`.
     """
 
+    def __new__(cls, *args: object, **kwargs: object) -> MetricSyncCallback:
+        derive_from_imported_packages(import_one=True)
+        return object.__new__(cls)
+
     def __init__(
         self, drop_padding: bool = True, save_states: bool = False, timeout: float | timedelta | None = None
     ) -> None:
@@ -60,6 +84,11 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         self._patches = Patches()
         self._evaluation: EvaluationSync | None = None
         self._states = SavedStates(save_states, self.timeout)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy that is made during a run takes no part in that run."""
+        states = SavedStates(self.save_states, self.timeout)
+        return vars(self) | {"_patches": Patches(), "_evaluation": None, "_states": states}
 
     @property
     def in_filler_step(self) -> bool:
@@ -80,12 +109,13 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         self._patches.callback(install().uninstall)  # for metrics that are made and used between two searches
         if (group := data_parallel_group(trainer)) is not None:
             self._patches.callback(after_construction(functools.partial(give_group, group)))
+        if trainer.precision in ("16-true", "bf16-true"):
+            self._patches.around(trainer.precision_plugin, "convert_module", _cast_all_but_running_totals)
         wrap(pl_module)
         bind_new_metrics(trainer)
         if stage == "fit":
             self._states = SavedStates(self.save_states, self.timeout)
-            if monitor := _first_monitor(trainer):
-                self._patches.before(monitor, "on_train_epoch_end", self._states.note_epoch_end)
+            names.watch_hooks(trainer, self._patches, "on_train_epoch_end", after=self._states.note_hook)
         else:
             connector = names.checkpoint_connector(trainer)
             self._patches.after(connector, names.RESTORE_WEIGHTS, restore_persistent_states, trainer)
@@ -145,11 +175,26 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
             steps.attach(patches)
             patches.after(connector, names.EPOCH_END_REACHED, _end_training_epoch, trainer, steps)
         patches.before(connector, names.EPOCH_END, self._settle, trainer, "after an epoch's hooks")
-        # Earlier callbacks may log more, and only rank 0's bar reads it. A rank without a bar settles here.
-        for hook in _EPOCH_END_HOOKS:
-            patches.before(trainer.progress_bar_callback or self, hook, self._settle, trainer, f"in {hook}")
-        if monitor := _first_monitor(trainer):
-            patches.before(monitor, "on_train_epoch_end", self._settle, trainer, "before they are monitored")
+        self._settle_after_each(
+            trainer, "on_test_epoch_end" if stage == "test" else "on_validation_epoch_end"
+        )
+        if stage == "fit":
+            self._settle_after_each(trainer, "on_train_epoch_end")
+
+    def _settle_after_each(self, trainer: Trainer, hook: str) -> None:
+        """Each call of the hook may log a value that the next one reads on rank 0 alone.
+
+        The ranks meet only after the callbacks that all of them have, since rank 0 may have more.
+        """
+        own = names.callbacks_with_hook(trainer, hook)
+        by_rank = share(channel_for(None), f"Lightning's callbacks with {hook}", lambda: own)
+        common = {key for key in own if len({keys.count(key) for keys in by_rank.values()}) == 1}
+
+        def settle_after(callback_key: str | None) -> None:
+            if callback_key in common or (callback_key is None and trainer.training):  # the monitors are next
+                self._settle(trainer, f"in {hook}")
+
+        names.watch_hooks(trainer, self._patches, hook, after=settle_after)
 
     def _settle(self, trainer: Trainer, moment: str) -> None:
         if self._evaluation is not None and not trainer.training:
@@ -162,9 +207,21 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         self._evaluation = None
 
 
-def _first_monitor(trainer: Trainer) -> object:
-    """The hooks of these callbacks end a training epoch, after the module's."""
-    return next((callback for callback in trainer.callbacks if isinstance(callback, _MONITORS)), None)
+def _cast_all_but_running_totals(convert: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
+    """A sum in half precision soon stops growing: in bfloat16, 256 + 1 is 256."""
+    totals = [
+        (metric, name, value, default)
+        for metric in metrics_in(module)
+        for name, default in own_defaults(metric).items()
+        if isinstance(value := getattr(metric, name), Tensor) and isinstance(default, Tensor)
+        if value.is_floating_point() and default.is_floating_point()
+    ]
+    converted = convert(module)
+    for metric, name, value, default in totals:
+        dtype = torch.promote_types(value.dtype, torch.float32)  # `configure_model` builds in half precision
+        setattr(metric, name, value.to(dtype))
+        own_defaults(metric)[name] = default.to(dtype)
+    return converted
 
 
 def _end_training_epoch(trainer: Trainer, steps: StepValues) -> None:

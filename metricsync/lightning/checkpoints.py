@@ -55,9 +55,9 @@ class SavedStates:
     def note_last_batch(self, trainer: Trainer) -> None:
         self._had_data = _paths_with_data(_metrics(trainer, self._every_metric))
 
-    def note_epoch_end(self) -> None:
-        """The module's hook has run, and a resumed run will start the next epoch with all of its own."""
-        self._epoch_has_ended = True
+    def note_hook(self, callback_key: str | None) -> None:
+        """Once the module's `on_train_epoch_end` has run, a resumed run skips no hook of the next epoch."""
+        self._epoch_has_ended |= callback_key is None
 
     def note_resets(self, trainer: Trainer, next_epoch_has_begun: bool) -> None:
         reset = self._had_data - _paths_with_data(_metrics(trainer, self._every_metric))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from metricsync.comm import Group, channel_for, own_rank
-from metricsync.compat.lightning_names import Trainer, as_tensors
+from metricsync.compat import lightning_names as names
+from metricsync.compat.lightning_names import Trainer
 from metricsync.compat.python_names import Patches
 from metricsync.compat.torch_names import pytree
 from metricsync.errors import MismatchError, by_rank, name_some
@@ -20,31 +20,33 @@ from metricsync.tensors import describe_tensor
 
 def route_all_gather(trainer: Trainer, patches: Patches) -> None:
     """The strategy's method sees one tensor at a time. The module's sees them all, and their keys."""
-    module = trainer.lightning_module
+    module_class = names.module_class(trainer)
+    stock = module_class.all_gather
+
+    @functools.wraps(stock)
+    def all_gather(module: object, data: object, group: Group = None, sync_grads: bool = False) -> object:
+        gather_leaf = functools.partial(stock, module, group=group, sync_grads=sync_grads)
+        if not names.is_run_by(module, trainer):
+            return gather_leaf(data)
+        return _gather_collection(names.as_tensors(trainer, data), gather_leaf, group, sync_grads)
+
+    # On Lightning's class, because a patch on the module would go into its copies and pickles.
+    patches.replace(module_class, "all_gather", all_gather)
     patches.replace(trainer.strategy, "all_gather", _gather_tensor)
-    if module.all_gather.__qualname__ == "LightningModule.all_gather":  # an override stays in charge
-        patches.replace(module, "all_gather", _ModuleMethod(_gather_collection, module))
-
-
-class _ModuleMethod(functools.partial[object]):
-    """A copy or a pickle of the module gets its class's method in the place of this."""
-
-    def __reduce__(self) -> tuple[object, ...]:
-        (module,) = self.args
-        return functools.partial, (type(module).all_gather, module)
 
 
 def _gather_tensor(tensor: Tensor, group: Group = None, sync_grads: bool = False) -> Tensor:
     return _gather({"data": tensor}, group, sync_grads)["data"]
 
 
-def _gather_collection(module: Any, data: object, group: Group = None, sync_grads: bool = False) -> object:
-    leaves, structure = pytree.tree_flatten_with_path(as_tensors(module.trainer, data))
+def _gather_collection(
+    data: object, stock: Callable[[object], object], group: Group, sync_grads: bool
+) -> object:
+    leaves, structure = pytree.tree_flatten_with_path(data)
     named = {f"data{pytree.keystr(path)}": leaf for path, leaf in leaves}
     tensors = {name: leaf for name, leaf in named.items() if isinstance(leaf, Tensor)}
     gathered = _gather(tensors, group, sync_grads)
     # Lightning passes text on as it is, and looks into containers that pytree does not, like dataclasses.
-    stock = functools.partial(type(module).all_gather, module, group=group, sync_grads=sync_grads)
     results = [gathered[name] if name in gathered else stock(leaf) for name, leaf in named.items()]
     return pytree.tree_unflatten(results, structure)
 
@@ -53,15 +55,15 @@ def _gather(tensors: dict[str, Tensor], group: Group, sync_grads: bool) -> dict[
     channel = channel_for(group)
     ranks = channel.info.ranks if channel else [own_rank()]
     told: dict[int, dict[str, Tensor]] = dict(zip(ranks, all_gather(tensors, group, sync_grads=sync_grads)))
-    names = sorted({name for own in told.values() for name in own})
-    if any(len(own) < len(names) for own in told.values()):
-        lacking = {rank: [name for name in names if name not in own] for rank, own in told.items()}
+    every = sorted({name for own in told.values() for name in own})
+    if any(len(own) < len(every) for own in told.values()):
+        lacking = {rank: [name for name in every if name not in own] for rank, own in told.items()}
         facts = by_rank((rank, f"lacks {name_some(absent)}") for rank, absent in lacking.items() if absent)
         raise MismatchError(
             f"self.all_gather got other tensors on some ranks:\n{facts}\nGive it the same keys and list "
             "lengths on every rank, or use metricsync.all_gather."
         )
-    return {name: _join(name, {rank: own[name] for rank, own in told.items()}) for name in names}
+    return {name: _join(name, {rank: own[name] for rank, own in told.items()}) for name in every}
 
 
 def _join(name: str, parts: Mapping[int, Tensor]) -> Tensor:

@@ -91,10 +91,12 @@ class _Prediction:
 
     def _run_steps(self) -> None:
         indices, group, dst = itertools.count(), data_parallel_group(self._trainer), self._dst
-        if self._trainer.world_size == 1 and resolve_group(None) is not None:  # one device of a larger job
-            group = dist.new_group([own_rank()], use_local_synchronization=True)
         is_elsewhere = False
-        if group is not None and dst is not None and 0 <= dst < self._trainer.world_size:
+        if self._trainer.world_size == 1 and resolve_group(None) is not None:  # one device of a larger job
+            # Every rank may have to join `new_group`. This one has no backend, and is never asked to send.
+            group = dist.ProcessGroup(0, 1)  # type: ignore[arg-type, call-arg]
+            dst = own_rank() if dst == 0 else dst
+        elif group is not None and dst is not None and 0 <= dst < self._trainer.world_size:
             # Each data-parallel group predicts everything, and only the group of `dst` keeps it.
             ranks = dist.get_process_group_ranks(group)
             is_elsewhere = dst not in ranks

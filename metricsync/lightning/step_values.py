@@ -64,8 +64,7 @@ class StepValues:
         patches.around(results, names.READ_VALUES, torch.compiler.disable(self._read))
         step_method = "training_step" if self._name == "train" else f"{self._name}_step"
         patches.after(trainer.strategy, step_method, self._reach, 0)
-        for point, callback in enumerate(trainer.callbacks, start=1):
-            patches.before(callback, f"on_{self._name}_batch_end", self._reach, point)
+        names.watch_hooks(trainer, patches, f"on_{self._name}_batch_end", before=self._start_hook)
         patches.before(names.logger_connector(trainer), names.BATCH_END, self._end_step)
 
     @contextlib.contextmanager
@@ -119,6 +118,10 @@ class StepValues:
     def _in_order(self) -> list[_GroupValues]:
         """Groups in one order on all ranks, or two ranks could each wait for the other on a different one."""
         return sorted(self._by_group.values(), key=lambda values: values.ranks)
+
+    def _start_hook(self, callback_key: str | None) -> None:
+        if callback_key is not None:
+            self._reach(max(self._point, 0) + 1)
 
     def _reach(self, point: float) -> None:
         self._point = point

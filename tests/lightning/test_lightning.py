@@ -1,6 +1,10 @@
+import copy
 import importlib
 import os
+import pickle
 import signal
+import subprocess
+import sys
 import threading
 from datetime import timedelta
 from unittest import mock
@@ -134,6 +138,67 @@ def test_a_callbacks_own_metrics_are_wrapped():
     with logged(10) as exchanges:
         assert counts.metrics["batches"].compute() == 6
     assert "Counts.metrics.batches" in exchanges[0]
+
+
+class Copies(pl.Callback):
+    def on_validation_end(self, trainer, module):
+        for callback in trainer.callbacks:
+            assert type(pickle.loads(pickle.dumps(callback))) is type(callback)
+        assert b"metricsync" not in pickle.dumps(module.stopping) and vars(self).keys() <= {"log", "log_dict"}
+        module.copies = [copy.deepcopy(module)]
+
+
+@on_ranks()
+def test_modules_and_callbacks_can_be_copied_during_a_run():
+    model, stock_gather = build(pl, Evaluating), pl.LightningModule.all_gather
+    model.stopping, model.ours = pl.callbacks.EarlyStopping("none", strict=False), callback()
+    options = {"max_epochs": 1, "num_sanity_val_steps": 0, "enable_progress_bar": False}
+    make_trainer(pl, [Copies(), model.stopping, model.ours], **options).fit(model)
+    assert pl.LightningModule.all_gather is stock_gather
+    (duplicate,) = model.copies
+    first, second = make_trainer(pl, [duplicate.ours], **options).validate(duplicate, verbose=False)
+    assert first["max/dataloader_idx_0"] == SCORES.max()
+
+
+class Times(pl.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        dist.barrier()
+        module.log("seconds", 2.0 * rank(), sync_dist=True)
+
+    on_validation_epoch_end = on_train_epoch_end
+
+
+class Prints(pl.Callback):
+    reads = 0
+
+    def on_train_epoch_end(self, trainer, module):
+        if rank() == 0:
+            assert trainer.callback_metrics["seconds"] == 1
+            self.reads += 1
+
+    on_validation_epoch_end = on_train_epoch_end
+
+
+@on_ranks()
+def test_one_callback_logs_and_the_next_reads_on_rank_0():
+    metricsync.configure(timeout=10)
+    prints, only_here = (
+        Prints(),
+        [] if rank() else [pl.callbacks.LambdaCallback(on_train_epoch_end=lambda *_: None)],
+    )
+    callbacks = [*only_here, Times(), prints, callback()]
+    make_trainer(pl, callbacks, max_epochs=1, num_sanity_val_steps=0).fit(build(pl, Evaluating))
+    assert prints.reads == (0 if rank() else 2)
+
+
+def test_only_the_package_that_the_program_uses_is_imported():
+    program = """
+import sys
+from metricsync.lightning import MetricSyncCallback
+import pytorch_lightning as pl
+assert isinstance(MetricSyncCallback(), pl.Callback) and "lightning" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=200)
 
 
 class Lazy(Base):

@@ -320,6 +320,27 @@ def test_validation_on_rank_0_alone():
         assert "'mean'" in message and "rank 1" in message and "drop_padding=True" in message
 
 
+class Averages(Trains):
+    def __init__(self):
+        super().__init__()
+        self.early = MeanMetric()
+
+    def configure_model(self):
+        self.late = MeanMetric()
+
+    def validation_step(self, batch):
+        self.early.update(batch)
+        self.late.update(batch)
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "16-true"])
+def test_running_sums_go_on_growing_under_true_half_precision(precision):
+    data = torch.tensor([4096.0] + [1.0] * 7)
+    trainer_with(precision=precision).validate(model := Averages(), DataLoader(data), verbose=False)
+    assert model.early.compute() == model.late.compute() == data.mean()
+    assert model.weight.dtype != torch.float32
+
+
 class Waits(Trains):
     def validation_step(self, batch):
         if rank() == 0:

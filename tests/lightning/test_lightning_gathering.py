@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import importlib
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -82,7 +83,7 @@ def test_unequal_rows_are_joined_and_anything_else_is_refused():
         ):
             assert words in refusal(metricsync.MismatchError, module.all_gather, data)
         assert b"metricsync" not in pickle.dumps(module)
-        assert (duplicate := copy.deepcopy(module)).all_gather.args[0] is duplicate
+        assert "all_gather" not in vars(copy.deepcopy(module))
 
     during_a_run(check)
 
@@ -142,7 +143,10 @@ class Echoes(pl.LightningModule):
 def test_a_trainer_on_one_device_predicts_without_the_other_ranks():
     if rank():
         trainer = pl.Trainer(accelerator="cpu", devices=1, logger=False, enable_progress_bar=False)
-        assert metricsync.lightning.predict(trainer, Echoes(), DataLoader(range(3), 2)).tolist() == [0, 1, 2]
+        with mock.patch.object(torch.distributed, "new_group", side_effect=AssertionError):
+            for dst in (None, 0, 1):
+                outputs = metricsync.lightning.predict(trainer, Echoes(), DataLoader(range(3), 2), dst=dst)
+                assert outputs.tolist() == [0, 1, 2]
 
 
 def test_what_predict_cannot_do_is_refused_with_the_remedy():
