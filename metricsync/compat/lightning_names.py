@@ -17,7 +17,7 @@ from metricsync.compat.python_names import Patches, copy_with, replaced
 
 Trainer: TypeAlias = Any  # of either package
 
-_PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
+PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 
 # Methods of the logger connector.
 BATCH_END = "on_batch_end"  # reads a step's values, after the last of its hooks
@@ -120,7 +120,7 @@ def user_callbacks(trainer: Trainer) -> list[object]:
         for callback in trainer.callbacks
         if not isinstance(callback, bar)
         and not any(base.__module__.startswith("metricsync.") for base in type(callback).__mro__)
-        and type(callback).__module__.partition(".")[0] not in _PACKAGES
+        and type(callback).__module__.partition(".")[0] not in PACKAGES
     ]
 
 
@@ -415,7 +415,7 @@ def metrics_about_to_be_reset(trainer: Trainer) -> list[Metric]:
 
 def _is_lightnings(value: object, name: str) -> bool:
     cls = type(value)
-    return cls.__name__ == name and cls.__module__.partition(".")[0] in _PACKAGES
+    return cls.__name__ == name and cls.__module__.partition(".")[0] in PACKAGES
 
 
 def is_lightning_sampler(sampler: object) -> bool:

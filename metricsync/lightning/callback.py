@@ -21,14 +21,14 @@ from metricsync.compat.lightning_names import Trainer
 from metricsync.compat.python_names import Patches
 from metricsync.compat.torchmetrics_names import after_construction
 from metricsync.compat.torchmetrics_names.states import own_defaults
-from metricsync.lightning.checkpoints import SavedStates, restore_persistent_states
-from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, give_group
+from metricsync.lightning.checkpoints import SavedStates, keep_pickles_plain, restore_persistent_states
+from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, give_group, holders_of
 from metricsync.lightning.epoch_values import settle
 from metricsync.lightning.evaluation import EvaluationSync
 from metricsync.lightning.gathering import route_all_gather
 from metricsync.lightning.step_values import StepValues
 from metricsync.matching import share
-from metricsync.search import metrics_in
+from metricsync.search import find_metrics, metrics_in
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _INSTALLED = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
@@ -106,6 +106,9 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         if self.timeout is not None:  # it is meant for the user's own computes too, on any group
             self._patches.callback(settings.configure, timeout=settings.current.timeout)
             settings.configure(timeout=self.timeout)
+        self._patches.callback(after_construction(keep_pickles_plain))
+        for found in find_metrics(holders_of(trainer)):
+            keep_pickles_plain(found.module)
         self._patches.callback(install().uninstall)  # for metrics that are made and used between two searches
         if (group := data_parallel_group(trainer)) is not None:
             self._patches.callback(after_construction(functools.partial(give_group, group)))

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from metricsync.adapter import without_bindings
+from metricsync.adapter import bound_of, without_bindings
 from metricsync.checkpoint import StagedLoad, save_states
 from metricsync.comm import channel_for, resolve_group
 from metricsync.compat import lightning_names as names
@@ -162,6 +164,46 @@ class SavedStates:
         for metric, name, value in others:  # as on stock, a state that is not persistent stays as it was
             setattr(metric, name, value)
         return only
+
+
+def keep_pickles_plain(module: nn.Module) -> None:
+    """Call this before the callback binds a metric or collection, so that it still pickles as stock's.
+
+    A module that is saved whole then loads where metricsync is not installed. What the user has bound is
+    left alone.
+    """
+    package = type(module).__module__.partition(".")[0]
+    if isinstance(module, Metric):
+        is_plain = not bound_of(module) and module.dist_sync_fn is None
+    else:
+        is_plain = isinstance(module, MetricCollection) and "compute" not in vars(module)
+    if is_plain and package not in ("metricsync", *names.PACKAGES):
+        vars(module)["__getstate__"] = functools.partial(_StateOfBound, module)
+
+
+class _StateOfBound(dict[str, object]):
+    """What `__getstate__` returns. A deep copy keeps the binding, and a pickle leaves it out."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(type(module).__getstate__(module))
+        self._own_method = self.pop("__getstate__")
+        self._has_options = bool((bound := bound_of(module)) and bound.local is not None)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> dict[str, object]:
+        return copy.deepcopy({**self, "__getstate__": self._own_method}, memo)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        if self._has_options:  # the user has since given it to `wrap`
+            return dict, (dict(self),)
+        plain = {name: value for name, value in self.items() if not _is_ours(value)}
+        if "dist_sync_fn" in self:
+            plain.setdefault("dist_sync_fn", None)
+        return dict, (plain,)
+
+
+def _is_ours(attribute: object) -> bool:
+    owners = type(attribute), attribute.func if isinstance(attribute, functools.partial) else None
+    return any(str(getattr(owner, "__module__", "")).startswith("metricsync.") for owner in owners)
 
 
 def restore_persistent_states(trainer: Trainer) -> None:

@@ -24,7 +24,7 @@ from lightning_models import (
     check_logged,
     make_trainer,
 )
-from torchmetrics import SumMetric
+from torchmetrics import MetricCollection, SumMetric
 from torchmetrics.functional.classification import binary_roc
 
 import metricsync
@@ -142,22 +142,35 @@ def test_a_callbacks_own_metrics_are_wrapped():
 
 class Copies(pl.Callback):
     def on_validation_end(self, trainer, module):
-        for callback in trainer.callbacks:
-            assert type(pickle.loads(pickle.dumps(callback))) is type(callback)
-        assert b"metricsync" not in pickle.dumps(module.stopping) and vars(self).keys() <= {"log", "log_dict"}
+        assert vars(self).keys() <= {"log", "log_dict"}
         module.copies = [copy.deepcopy(module)]
 
 
+class Picklable(Evaluating, pl.LightningModule):
+    def setup(self, stage):
+        super().setup(stage)
+        self.together = MetricCollection([SumMetric()])
+
+
 @on_ranks()
-def test_modules_and_callbacks_can_be_copied_during_a_run():
-    model, stock_gather = build(pl, Evaluating), pl.LightningModule.all_gather
-    model.stopping, model.ours = pl.callbacks.EarlyStopping("none", strict=False), callback()
+def test_modules_and_callbacks_can_be_copied_and_pickled_during_a_run():
+    model, stock_gather = Picklable(), pl.LightningModule.all_gather
+    model.stopping, ours = pl.callbacks.EarlyStopping("none", strict=False), callback()
+    pickles = []
+    saver = pl.callbacks.LambdaCallback(
+        on_train_end=lambda *_: pickles.extend(map(pickle.dumps, (model.stopping, ours)))
+    )
     options = {"max_epochs": 1, "num_sanity_val_steps": 0, "enable_progress_bar": False}
-    make_trainer(pl, [Copies(), model.stopping, model.ours], **options).fit(model)
+    make_trainer(pl, [Copies(), model.stopping, saver, ours], **options).fit(model)
     assert pl.LightningModule.all_gather is stock_gather
-    (duplicate,) = model.copies
-    first, second = make_trainer(pl, [duplicate.ours], **options).validate(duplicate, verbose=False)
-    assert first["max/dataloader_idx_0"] == SCORES.max()
+    assert b"metricsync" not in pickles[0] + pickle.dumps(model)  # Lightning gives a callback its module
+    loaded = pickle.loads(pickle.dumps(model))
+    loaded.scores.update(1)
+    assert loaded.scores.compute() == 2 and loaded.scores.dist_sync_fn is None
+    assert model.copies[0].scores.dist_sync_fn is metricsync.dist_sync_fn
+    for module in (model.copies[0], loaded):
+        logged = make_trainer(pl, [pickle.loads(pickles[1])], **options).validate(module, verbose=False)
+        assert logged[0]["max/dataloader_idx_0"] == SCORES.max()
 
 
 class Times(pl.Callback):
