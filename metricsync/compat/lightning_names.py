@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
@@ -110,6 +112,26 @@ def logger_connector(trainer: Trainer) -> object:
     for name in ("_Metadata", "_ResultMetric", "_Sync"):
         _result_class(trainer, name)
     return trainer._logger_connector
+
+
+def data_parallel_group(trainer: Trainer) -> ProcessGroup | None:
+    """The ranks across which the data differs, or None if that is all of them."""
+    mesh = getattr(trainer.strategy, "device_mesh", None)  # that of ModelParallelStrategy
+    if mesh is None or "data_parallel" not in (mesh.mesh_dim_names or ()):
+        return None
+    group: ProcessGroup = mesh.get_group("data_parallel")
+    return group if group.size() < trainer.world_size else None
+
+
+def holders_of(trainer: Trainer) -> dict[str, Any]:
+    """Everything that may hold metrics, under names that are equal on all ranks and from run to run."""
+    holders, counts = {"": trainer.lightning_module}, Counter[str]()
+    for holder in (trainer.datamodule, *trainer.callbacks):
+        if holder is not None:
+            name = type(holder).__name__
+            holders[f"{name}[{counts[name]}]" if counts[name] else name] = holder
+            counts[name] += 1
+    return holders
 
 
 def user_callbacks(trainer: Trainer) -> list[object]:

@@ -6,7 +6,7 @@
 from typing import TYPE_CHECKING
 
 from metricsync.lightning import callback
-from metricsync.lightning.prediction import predict
+from metricsync.lightning.gathering import predict
 
 if TYPE_CHECKING:
     from metricsync.lightning.callback import MetricSyncCallback

@@ -1,4 +1,4 @@
-"""The callback. It only decides when things happen; the modules beside it do them."""
+"""The callback. It binds a Trainer's metrics, and decides when the modules beside it do their work."""
 
 from __future__ import annotations
 
@@ -12,24 +12,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.utils.weak import WeakIdKeyDictionary
+from torchmetrics import Metric
 
 from metricsync import settings
-from metricsync.adapter import install, is_uncounted, wrap
+from metricsync.adapter import bound_of, install, is_uncounted, metrics_computed_with, wrap
+from metricsync.adapter.bound import live_bound_metrics
 from metricsync.comm import channel_for, resolve_group
 from metricsync.compat import lightning_names as names
-from metricsync.compat.lightning_names import Trainer
+from metricsync.compat.lightning_names import Trainer, data_parallel_group, holders_of
 from metricsync.compat.python_names import Patches
 from metricsync.compat.torchmetrics_names import after_construction
 from metricsync.compat.torchmetrics_names.states import own_defaults
 from metricsync.lightning.checkpoints import SavedStates, keep_pickles_plain, restore_persistent_states
-from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, give_group, holders_of
-from metricsync.lightning.epoch_values import settle
 from metricsync.lightning.evaluation import EvaluationSync
 from metricsync.lightning.gathering import route_all_gather
-from metricsync.lightning.step_values import StepValues
+from metricsync.lightning.logged_values import StepValues, settle
 from metricsync.matching import share
 from metricsync.search import find_metrics, metrics_in
 
+_handled: Any = WeakIdKeyDictionary()  # a set, of metrics and collections
+_groups_given: Any = WeakIdKeyDictionary()  # by metric, to tell them from groups that the user gave
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _INSTALLED = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
 if not _INSTALLED:
@@ -111,11 +115,11 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
             keep_pickles_plain(found.module)
         self._patches.callback(install().uninstall)  # for metrics that are made and used between two searches
         if (group := data_parallel_group(trainer)) is not None:
-            self._patches.callback(after_construction(functools.partial(give_group, group)))
+            self._patches.callback(after_construction(functools.partial(_give_group, group)))
         if trainer.precision in ("16-true", "bf16-true"):
             self._patches.around(trainer.precision_plugin, "convert_module", _cast_all_but_running_totals)
         wrap(pl_module)
-        bind_new_metrics(trainer)
+        _bind_new_metrics(trainer)
         if stage == "fit":
             self._states = SavedStates(self.save_states, self.timeout)
             names.watch_hooks(trainer, self._patches, "on_train_epoch_end", after=self._states.note_hook)
@@ -135,7 +139,7 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         self._end_run()
 
     def on_fit_start(self, trainer: Trainer, pl_module: nn.Module) -> None:
-        bind_new_metrics(trainer)  # the module's own `setup` runs after ours
+        _bind_new_metrics(trainer)  # the module's own `setup` runs after ours
 
     on_validation_start = on_test_start = on_predict_start = on_predict_epoch_end = on_fit_start
 
@@ -143,7 +147,7 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         self, trainer: Trainer, pl_module: nn.Module, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if batch_idx == 0:  # every hook of the epoch's start has run
-            bind_new_metrics(trainer)
+            _bind_new_metrics(trainer)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
@@ -151,7 +155,7 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         self, trainer: Trainer, pl_module: nn.Module, batch: object, batch_idx: int
     ) -> None:
         if batch_idx == 0 or self._states.is_loading:
-            bind_new_metrics(trainer)
+            _bind_new_metrics(trainer)
             self._states.finish_loading(trainer)
             self._states.note_resets(trainer, next_epoch_has_begun=True)
 
@@ -171,7 +175,7 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
     def _settle_logged_values(self, trainer: Trainer, stage: str) -> None:
         """Arrange for it to happen before any rank reads them."""
         connector, patches = names.logger_connector(trainer), self._patches
-        self._evaluation = EvaluationSync(trainer, stage, self.drop_padding)
+        self._evaluation = EvaluationSync(trainer, stage, self.drop_padding, _bind_new_metrics)
         self._evaluation.attach(patches)
         if stage == "fit":
             steps = StepValues(trainer, trainer.fit_loop.epoch_loop, "train")
@@ -230,5 +234,30 @@ def _cast_all_but_running_totals(convert: Callable[[nn.Module], nn.Module], modu
 def _end_training_epoch(trainer: Trainer, steps: StepValues) -> None:
     if trainer.training:
         steps.finish()
-        bind_new_metrics(trainer)
+        _bind_new_metrics(trainer)
         settle(trainer, "at the end of a training epoch")
+
+
+def _give_group(group: ProcessGroup | None, metric: nn.Module) -> None:
+    """Make a bound metric sync on the group, unless it has one of its own."""
+    if not (isinstance(metric, Metric) and bound_of(metric)):
+        return
+    if metric.process_group is None or metric.process_group is _groups_given.get(metric):
+        metric.process_group = _groups_given[metric] = group
+
+
+def _bind_new_metrics(trainer: Trainer) -> None:
+    """Bind the metrics that are no submodules, and name each after the place where it is kept.
+
+    So ranks may create them in any order, and on any line.
+    """
+    found = [one for one in find_metrics(holders_of(trainer)) if not (one.is_inner or one.module in _handled)]
+    submodules = set(map(id, trainer.lightning_module.modules())) if found else set()
+    for path, module, _ in found:
+        _handled[module] = True
+        members = metrics_computed_with(module)
+        if not any(one.identity.origin.name or id(one.metric) in submodules for one in members):
+            wrap(module, name=f"{type(trainer.lightning_module).__name__}:{path}")
+    if (group := data_parallel_group(trainer)) is not None or _groups_given:
+        for bound in live_bound_metrics():  # those out of the search's sight too
+            _give_group(group, bound.metric)

@@ -16,10 +16,9 @@ from metricsync.adapter import bound_of, without_bindings
 from metricsync.checkpoint import StagedLoad, save_states
 from metricsync.comm import channel_for, resolve_group
 from metricsync.compat import lightning_names as names
-from metricsync.compat.lightning_names import Trainer
+from metricsync.compat.lightning_names import Trainer, holders_of
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import StateError, SyncError, name_some
-from metricsync.lightning.discovery import holders_of
 from metricsync.matching import share
 from metricsync.search import Found, find_metrics, metrics_in
 
@@ -105,8 +104,8 @@ class SavedStates:
                 if channel := channel_for(group):
                     stack.enter_context(channel.exchanging(lambda: label, timeout))
             # A rank on which a metric had no data has not seen that it is reset.
-            told = share(channel_for(None), label, lambda: self._reset_between_epochs)
-            reset_between_epochs = set[str]().union(*told.values())
+            gathered = share(channel_for(None), label, lambda: self._reset_between_epochs)
+            reset_between_epochs = set[str]().union(*gathered.values())
             # Lightning saves before it resets the logged metrics of a finished epoch, and not on resuming.
             logged = names.metrics_about_to_be_reset(trainer)
             as_if_reset = {id(inner) for metric in logged for inner in metrics_in(metric)}

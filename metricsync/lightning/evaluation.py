@@ -23,15 +23,13 @@ from torchmetrics import Metric
 from metricsync.adapter import bound_of, uncounted
 from metricsync.comm import channel_for, communication_count
 from metricsync.compat import lightning_names as names
-from metricsync.compat.lightning_names import Trainer
+from metricsync.compat.lightning_names import Trainer, data_parallel_group, holders_of
 from metricsync.compat.python_names import Patches
 from metricsync.compat.torchmetrics_names.states import updates_undone
 from metricsync.data import Epoch, Step, count_padding, is_stream, length_of, random_states_kept
 from metricsync.errors import MismatchError, StateError, by_rank
-from metricsync.lightning.discovery import bind_new_metrics, data_parallel_group, holders_of
-from metricsync.lightning.epoch_values import refuse_synced_values, settle
+from metricsync.lightning.logged_values import StepValues, refuse_synced_values, settle
 from metricsync.lightning.rollback import PaddedBatch, Snapshot, local_metrics
-from metricsync.lightning.step_values import StepValues
 from metricsync.matching import share
 from metricsync.search import find_metrics
 from metricsync.wire import record
@@ -48,8 +46,10 @@ class LoaderLength(NamedTuple):
 class EvaluationSync:
     """Patches the methods of one evaluation loop, for one run of the Trainer on several ranks."""
 
-    def __init__(self, trainer: Trainer, stage: str, drop_padding: bool) -> None:
-        self._trainer, self._drop_padding = trainer, drop_padding
+    def __init__(
+        self, trainer: Trainer, stage: str, drop_padding: bool, bind_metrics: Callable[[Trainer], None]
+    ) -> None:
+        self._trainer, self._drop_padding, self._bind_metrics = trainer, drop_padding, bind_metrics
         self._loop, self._group = names.EvaluationLoop(trainer, stage), data_parallel_group(trainer)
         self._step_values = StepValues(trainer, self._loop.raw, self._loop.name)
         self._store_outputs: Callable[[], None] = getattr(self._loop.raw, names.STORE_OUTPUTS)
@@ -91,11 +91,11 @@ class EvaluationSync:
         if self._loop.limits is before:
             return
         # Lightning has just met every rank in a barrier, so every rank is here.
-        told = share(channel_for(self._group), "Lightning's evaluation loaders", self._describe_loaders)
-        if len(set(map(len, told.values()))) > 1:
-            facts = by_rank((rank, f"{len(own)} loaders") for rank, own in told.items())
+        gathered = share(channel_for(self._group), "Lightning's evaluation loaders", self._describe_loaders)
+        if len(set(map(len, gathered.values()))) > 1:
+            facts = by_rank((rank, f"{len(own)} loaders") for rank, own in gathered.items())
             raise MismatchError(f"The ranks' evaluation loaders differ:\n{facts}\nGive each rank as many.")
-        by_loader = list(zip(*told.values()))
+        by_loader = list(zip(*gathered.values()))
         self._longest = [max(one.batches for one in lengths) for lengths in by_loader]
         if self._uses_lockstep():
             # Lightning must not skip an empty shard, or a stream that only claims to be empty.
@@ -106,7 +106,7 @@ class EvaluationSync:
             self._absent = []
         else:
             self._check_padding()
-            self._absent = [rank for rank, own in told.items() if not any(one.batches for one in own)]
+            self._absent = [rank for rank, own in gathered.items() if not any(one.batches for one in own)]
         self._step_values.absent = self._absent
 
     def _describe_loaders(self) -> list[LoaderLength]:
@@ -146,16 +146,18 @@ class EvaluationSync:
             method()
             return
         loaders = [
-            _StandIn(loader, self._read(number, loader)) for number, loader in enumerate(self._loop.loaders)
+            _LoaderProxy(loader, self._read(number, loader, self._limit(self._longest[number])))
+            for number, loader in enumerate(self._loop.loaders)
         ]
         # Each loader ends by itself. The limits are then left for the progress bar and the user to read.
         with self._loop.reading(loaders) as patches:
             patches.replace(self._loop.raw, names.LIMITS, [math.inf] * len(loaders))
+            patches.replace(self._trainer, "num_sanity_val_steps", math.inf)
             method()
 
-    def _read(self, number: int, loader: object) -> Iterator[object]:
+    def _read(self, number: int, loader: object, limit: int | None) -> Iterator[object]:
         try:
-            epoch = Epoch(loader, self._group, self._limit(self._longest[number]), whole_batches=True)
+            epoch = Epoch(loader, self._group, limit, whole_batches=True)
             self._index, self._has_communicated, self._snapshot = 0, False, None
             for taken, step in enumerate(epoch, start=1):
                 # A short step is never skipped: a module may need the other ranks in its last batch alone.
@@ -253,14 +255,14 @@ class EvaluationSync:
             self._finished, results = loader + 1, names.Results(self._trainer)
             self._step_values.finish()
             results.dataloader = loader if self._loop.count_passes() > 1 else None
-            bind_new_metrics(self._trainer)
+            self._bind_metrics(self._trainer)
             if not self._trainer.sanity_checking:  # then Lightning computes nothing here
                 self.settle("at the end of an evaluation dataloader")
             if loader == 0 or loader in self._visited or results.has_values():
                 self._store_outputs()
 
 
-class _StandIn:
+class _LoaderProxy:
     """What Lightning reads in the place of a loader."""
 
     def __init__(self, loader: object, batches: Iterator[object]) -> None:

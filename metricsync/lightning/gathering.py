@@ -1,18 +1,22 @@
-"""`self.all_gather` through metricsync, so that the ranks may have unequal numbers of rows."""
+"""Gathers rows from the ranks, however many each has: for `self.all_gather`, and for `predict`."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
-from metricsync.comm import Group, channel_for, own_rank
+from metricsync.comm import Group, channel_for, own_rank, resolve_group
 from metricsync.compat import lightning_names as names
-from metricsync.compat.lightning_names import Trainer
-from metricsync.compat.python_names import Patches
+from metricsync.compat.lightning_names import Trainer, data_parallel_group
+from metricsync.compat.python_names import Patches, replaced
 from metricsync.compat.torch_names import pytree
+from metricsync.data import predict as predict_batches
 from metricsync.errors import MismatchError, by_rank, name_some
 from metricsync.gather import all_gather
 from metricsync.tensors import describe_tensor
@@ -54,16 +58,18 @@ def _gather_collection(
 def _gather(tensors: dict[str, Tensor], group: Group, sync_grads: bool) -> dict[str, Tensor]:
     channel = channel_for(group)
     ranks = channel.info.ranks if channel else [own_rank()]
-    told: dict[int, dict[str, Tensor]] = dict(zip(ranks, all_gather(tensors, group, sync_grads=sync_grads)))
-    every = sorted({name for own in told.values() for name in own})
-    if any(len(own) < len(every) for own in told.values()):
-        lacking = {rank: [name for name in every if name not in own] for rank, own in told.items()}
+    by_owner: dict[int, dict[str, Tensor]] = dict(
+        zip(ranks, all_gather(tensors, group, sync_grads=sync_grads))
+    )
+    every = sorted({name for own in by_owner.values() for name in own})
+    if any(len(own) < len(every) for own in by_owner.values()):
+        lacking = {rank: [name for name in every if name not in own] for rank, own in by_owner.items()}
         facts = by_rank((rank, f"lacks {name_some(absent)}") for rank, absent in lacking.items() if absent)
         raise MismatchError(
             f"self.all_gather got other tensors on some ranks:\n{facts}\nGive it the same keys and list "
             "lengths on every rank, or use metricsync.all_gather."
         )
-    return {name: _join(name, {rank: own[name] for rank, own in told.items()}) for name in every}
+    return {name: _join(name, {rank: own[name] for rank, own in by_owner.items()}) for name in every}
 
 
 def _join(name: str, parts: Mapping[int, Tensor]) -> Tensor:
@@ -80,3 +86,104 @@ def _join(name: str, parts: Mapping[int, Tensor]) -> Tensor:
             "cast the tensors, or use metricsync.all_gather."
         )
     return torch.cat([tensor.to(shaped[0].dtype) for tensor in tensors])[None]
+
+
+def predict(
+    trainer: Trainer,
+    module: nn.Module,
+    loader: object,
+    *,
+    dst: int | None = None,
+    pad_value: float | None = None,
+    **options: Any,
+) -> Any:
+    """Run `trainer.predict`, and return what `metricsync.predict` would. Every rank must call this.
+
+    Args:
+        loader: One loader, or a data module whose `predict_dataloader` gives one.
+        dst: The one global rank that gets the result. The others get None.
+        pad_value: What fills up rows of unequal width.
+        options: They go to `trainer.predict`, such as `ckpt_path`.
+    """
+    run = _Prediction(trainer, dst, pad_value)
+    run.check_trainer(options)
+    with Patches() as patches:
+        run.attach(patches)
+        trainer.predict(module, loader, **options | {"return_predictions": True})
+    return run.outputs
+
+
+class _Prediction:
+    """Lightning's loop is given no batches. Once it has started, `metricsync.predict` drives its steps."""
+
+    def __init__(self, trainer: Trainer, dst: int | None, pad_value: float | None) -> None:
+        self._trainer, self._dst, self._pad_value = trainer, dst, pad_value
+        self._loop = names.PredictionLoop(trainer)
+        self.outputs: object = None
+
+    def check_trainer(self, options: dict[str, Any]) -> None:
+        if self._loop.runs_in_other_processes():
+            raise ValueError(
+                "This strategy spawns or forks its ranks, and cannot return their predictions. Use "
+                "strategy='ddp', or call trainer.predict with a BasePredictionWriter."
+            )
+        if options.get("return_predictions") is False:
+            raise ValueError("return_predictions=False leaves nothing to return. Call trainer.predict.")
+        limit = self._trainer.limit_predict_batches
+        if not (isinstance(limit, float) and limit == 1):
+            raise ValueError(
+                f"limit_predict_batches={limit} would leave samples out. Remove it, or fast_dev_run, and "
+                "give predict a Subset of the data."
+            )
+
+    def attach(self, patches: Patches) -> None:
+        patches.around(self._loop.data_connector, names.ADD_SAMPLER, _add_evaluation_sampler)
+        patches.around(self._loop.raw, names.SET_UP_LOADERS, self._set_up_loaders)
+        patches.around(self._loop.raw, names.OPEN_LOADERS, self._open_no_loader)
+        patches.after(self._loop.raw, names.START_PASS, self._run_steps)
+
+    def _set_up_loaders(self, method: Callable[[], None]) -> None:
+        with replaced(self._trainer.lightning_module, **{names.ALLOW_EMPTY_LOADERS: True}):
+            method()
+        if len(self._loop.loaders) != 1:
+            raise ValueError(f"predict got {len(self._loop.loaders)} loaders. Call it once for each.")
+        if self._loop.takes_iterator():
+            raise ValueError("predict_step takes dataloader_iter, which hides its samples. Take a batch.")
+        if self._loop.has_writer():
+            raise ValueError(
+                "A BasePredictionWriter would write fillers. Remove it, and write what predict returns."
+            )
+        # Or Lightning would skip the loop on a rank whose loader is empty.
+        self._loop.raw.max_batches = [self._loop.raw.max_batches[0] or 1]
+
+    def _open_no_loader(self, method: Callable[[], None]) -> None:
+        with self._loop.reading([()]):
+            method()
+
+    def _run_steps(self) -> None:
+        indices, group, dst = itertools.count(), data_parallel_group(self._trainer), self._dst
+        is_elsewhere = False
+        if self._trainer.world_size == 1 and resolve_group(None) is not None:  # one device of a larger job
+            # Every rank may have to join `new_group`. This one has no backend, and is never asked to send.
+            group = dist.ProcessGroup(0, 1)  # type: ignore[arg-type, call-arg]
+            dst = own_rank() if dst == 0 else dst
+        elif group is not None and dst is not None and 0 <= dst < self._trainer.world_size:
+            # Each data-parallel group predicts everything, and only the group of `dst` keeps it.
+            ranks = dist.get_process_group_ranks(group)
+            is_elsewhere = dst not in ranks
+            dst = ranks[0] if is_elsewhere else dst
+        outputs = predict_batches(
+            lambda batch: self._loop.step(batch, next(indices)),
+            self._loop.loaders[0],
+            group=group,
+            dst=dst,
+            pad_value=self._pad_value,
+        )
+        self.outputs = None if is_elsewhere else outputs
+
+
+def _add_evaluation_sampler(
+    method: Callable[..., object], loader: object, shuffle: bool, mode: object
+) -> object:
+    """Lightning's sampler for prediction fails on a rank that gets no sample."""
+    return method(loader, shuffle, None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import contextlib
+import copy
 import functools
 import operator
 import queue
@@ -184,6 +185,10 @@ def _restore_tensor(now: Tensor, saved: Tensor) -> None:
         now.copy_(saved)
 
 
+def _copy_state(value: object) -> object:
+    return value.clone() if isinstance(value, Tensor) else copy.copy(value)
+
+
 def _syncs(module: nn.Module) -> bool:
     return isinstance(module, Metric) and bool(module.sync_on_compute or module.dist_sync_on_step)
 
@@ -239,6 +244,8 @@ class PaddedBatch:
             old = self._counted.get(path, new)
             if isinstance(new, Metric) and isinstance(old, type(new)) and old is not new:
                 states = {name: getattr(old, name) for name in tm_state.own_defaults(old)}
+                # The old members of a compute group share their states, and the new ones have yet to group.
+                states = {name: _copy_state(value) for name, value in states.items()}
                 tm_state.replace_state(new, states, {}, tm_state.count_updates(old))
 
     def _reset(self, key: int, reset: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:

@@ -148,8 +148,9 @@ class Copies(pl.Callback):
 
 class Picklable(Evaluating, pl.LightningModule):
     def setup(self, stage):
-        super().setup(stage)
-        self.together = MetricCollection([SumMetric()])
+        if not hasattr(self, "together"):
+            super().setup(stage)
+            self.together = MetricCollection([SumMetric()])
 
 
 @on_ranks()
@@ -169,6 +170,7 @@ def test_modules_and_callbacks_can_be_copied_and_pickled_during_a_run():
     assert loaded.scores.compute() == 2 and loaded.scores.dist_sync_fn is None
     assert model.copies[0].scores.dist_sync_fn is metricsync.dist_sync_fn
     for module in (model.copies[0], loaded):
+        module._metric_attributes = None  # on stock too, a copy has the ids of the original's metrics
         logged = make_trainer(pl, [pickle.loads(pickles[1])], **options).validate(module, verbose=False)
         assert logged[0]["max/dataloader_idx_0"] == SCORES.max()
 

@@ -207,7 +207,7 @@ def test_a_loaders_error_reaches_every_rank_within_the_batch_limit():
 
     trainer = trainer_with(limit_val_batches=4)
     loader = DataLoader(torch.arange(20.0), collate_fn=collate)
-    message = refusal(OSError if rank() else metricsync.SyncError, trainer.validate, Counts(), loader)
+    message = refusal(metricsync.StateError, trainer.validate, Counts(), loader)
     assert "a damaged file" in message
 
 

@@ -1,5 +1,8 @@
-"""Values logged in a step with `sync_dist=True`: held back, and settled by key in one exchange.
+"""Syncs the values given to `self.log` by key. Afterwards every rank has every key, and reads it on its own.
 
+An epoch's values are synced by `settle`, which every rank calls at the same moments.
+
+A step's values, if logged with `sync_dist=True`, are held back and synced in one exchange.
 A step passes a few points, numbered in order: the step method's return, the start of each callback's hook
 for the batch's end, and the step's end. A rank stops at a point if it holds values, so a run that logs none
 never meets. Once any rank has stopped at a point, every rank stops there in later steps, with values or not.
@@ -12,7 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -20,15 +23,124 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, get_process_group_ranks
 from torchmetrics import Metric
 
-from metricsync.adapter import is_uncounted
-from metricsync.comm import channel_for
+from metricsync.adapter import fetch_by_key, is_uncounted, metrics_computed_with, prefetch
+from metricsync.comm import Channel, channel_for
 from metricsync.compat import lightning_names as names
-from metricsync.compat.lightning_names import LogOptions, Results, Trainer
+from metricsync.compat.lightning_names import LogOptions, Results, Trainer, data_parallel_group
 from metricsync.compat.python_names import Patches, replaced
-from metricsync.lightning.discovery import data_parallel_group
-from metricsync.lightning.epoch_values import absence_error, merge, require_same_kind
+from metricsync.errors import MismatchError, StateError, by_rank, name_ranks
 from metricsync.matching import share
+from metricsync.state import reduction_for
+from metricsync.tensors import CPU
 from metricsync.wire import record
+
+record(LogOptions)
+
+
+@record
+class LoggedValues(NamedTuple):
+    """What one rank has logged for a step or an epoch. A Metric's states have an exchange of their own."""
+
+    options: dict[str, LogOptions]  # in a step, only those of the keys that no rank has sent before
+    numbers: dict[str, tuple[float, float]]  # of each tensor: its value, and its weight in a mean
+
+
+def _merge(by_owner: Mapping[int, LoggedValues], options: Mapping[str, LogOptions]) -> dict[str, float]:
+    """One value for each key, from the ranks that have it. A mean is weighted, as on one process."""
+    merged = {}
+    for key in sorted({key for own in by_owner.values() for key in own.numbers} & options.keys()):
+        rule = options[key].reduce_fx
+        pairs = [own.numbers[key] for own in by_owner.values() if key in own.numbers]
+        # The mean of no samples may be NaN, and must not spoil the others.
+        pairs = [(value, weight) for value, weight in pairs if weight or rule != "mean"]
+        values = torch.tensor([value for value, _ in pairs], dtype=torch.float64, device=CPU).unbind()
+        weights = [weight for _, weight in pairs]
+        merged[key] = float(reduction_for(rule).combine(values, weights)) if pairs else math.nan  # type: ignore[arg-type]
+    return merged
+
+
+def _agree_on_options(by_owner: Mapping[int, LoggedValues]) -> dict[str, LogOptions]:
+    """Each key's options. Refuses a key under which the ranks have logged different kinds of things."""
+    agreed = {}
+    for key in sorted({key for own in by_owner.values() for key in own.options}):
+        options = {rank: own.options[key] for rank, own in by_owner.items() if key in own.options}
+        agreed[key] = next(iter(options.values()))
+        kinds = {
+            rank: f"a {own.reduce_fx} of tensors" if own.is_tensor else f"the metric {own.metric_attribute!r}"
+            for rank, own in options.items()
+        }
+        if len(set(kinds.values())) > 1:
+            raise MismatchError(
+                f"The ranks logged different things as {agreed[key].name!r}:\n"
+                f"{by_rank(kinds.items())}\nPass self.log the same arguments on every rank."
+            )
+    return agreed
+
+
+def settle(trainer: Trainer, moment: str) -> None:
+    """Every rank must call this at the same moments, even with nothing to settle."""
+    channel, results = channel_for(data_parallel_group(trainer)), Results(trainer)
+    label = f"Lightning's logged values {moment}"
+    if results.dataloader is not None:
+        label += f" (dataloader {results.dataloader})"
+    groups = results.synced_for_the_epoch()
+    keys = [key for key, group in groups.items() if group is None]
+    changed = share(channel, label, lambda: list(filter(results.is_pending, keys)))
+    if pending := {key for own in changed.values() for key in own}:
+        _settle_keys(channel, label, results, [key for key in keys if key in pending])
+    for key in sorted(key for key, group in groups.items() if group is not None and results.is_pending(key)):
+        _settle_keys(channel_for(groups[key]), f"{label}: {key}", results, [key])
+
+
+def refuse_synced_values(trainer: Trainer, absent: list[int]) -> None:
+    """In place of `settle`, when Lightning has skipped the loop on some ranks, so that they will not come."""
+    results, common_groups = Results(trainer), (None, data_parallel_group(trainer))
+    for key, group in results.synced_for_the_epoch().items():
+        options = results.options(key)
+        needs_all = group is None and options.sync_dist
+        if not options.is_tensor:
+            members = metrics_computed_with(results.metric(key, options))
+            needs_all = any(one.would_sync() and one.metric.process_group in common_groups for one in members)
+        if needs_all:
+            raise _skipped_ranks_error(absent, options)
+
+
+def _skipped_ranks_error(absent: list[int], options: LogOptions) -> StateError:
+    return StateError(
+        f"{options.name!r} is synced across all ranks, but Lightning skips the evaluation on "
+        f"{name_ranks(absent)}, whose loaders are empty. Give every rank a batch, or log a value that is not "
+        "synced. With drop_padding=True, and one loader read at a time, such a rank takes fillers."
+    )
+
+
+def _settle_keys(channel: Channel | None, label: str, results: Results, keys: list[str]) -> None:
+    def describe() -> LoggedValues:
+        options = {key: results.options(key) for key in keys}
+        return LoggedValues(
+            options, {key: results.epoch_value(key) for key in keys if options[key].is_tensor}
+        )
+
+    by_owner = share(channel, label, describe)
+    options = _agree_on_options(by_owner)
+    some_rank_lacks_a_key = any(len(own.options) < len(options) for own in by_owner.values())
+    with channel.confirming(lambda: label) if channel and some_rank_lacks_a_key else contextlib.nullcontext():
+        metrics = {key: _metric(results, key, own) for key, own in options.items() if not own.is_tensor}
+    members = {one: name for key in metrics for one, name in metrics_computed_with(metrics[key], key).items()}
+    merged = _merge(by_owner, options)
+    with prefetch(members, fetch_with=fetch_by_key):
+        for key in options:
+            results.set_epoch_value(key, options[key], metrics[key] if key in metrics else merged[key])
+
+
+def _metric(results: Results, key: str, options: LogOptions) -> Metric:
+    try:
+        return results.metric(key, options)
+    except AttributeError:
+        raise StateError(
+            f"has no metric {options.metric_attribute!r}, which another rank logged as {options.name!r}. "
+            "Create it on every rank, in __init__ or setup."
+        ) from None
+
 
 _STEP_END = math.inf  # the last point of a step
 _AFTER_THE_LAST_STEP = math.inf
@@ -40,9 +152,7 @@ class StepArrival(NamedTuple):
 
     step: float
     point: float  # halfway between two points for a rank that has come to read
-    values: dict[str, float]  # all that it has logged in this step
-    weights: dict[str, float]
-    new_keys: dict[str, LogOptions]  # those that no rank has told of before
+    logged: LoggedValues  # all that it has logged in this step
 
 
 class StepValues:
@@ -110,7 +220,7 @@ class StepValues:
     def _values_for(self, key: str) -> _GroupValues:
         group = self._results.group(key)
         if group is None and self.absent:
-            raise absence_error(self.absent, self._results.options(key))
+            raise _skipped_ranks_error(self.absent, self._results.options(key))
         if group not in self._by_group:
             self._by_group[group] = _GroupValues(self._results, self._name, group, group)
         return self._by_group[group]
@@ -164,11 +274,13 @@ class _GroupValues:
     def settle(self, step: float, point: float) -> None:
         self.is_pending = False
         while True:
-            told = share(channel_for(self._group), self._label, lambda: self._arrival(step, point))
-            positions = {(arrival.step, arrival.point) for arrival in told.values()}
-            self._learn_keys(told)
+            gathered = share(channel_for(self._group), self._label, lambda: self._arrival(step, point))
+            positions = {(arrival.step, arrival.point) for arrival in gathered.values()}
+            self._options |= _agree_on_options({rank: own.logged for rank, own in gathered.items()})
             self._learn_stops(positions)
-            self._set_values([arrival for arrival in told.values() if arrival.step == min(positions)[0]])
+            earliest = {rank: own.logged for rank, own in gathered.items() if own.step == min(positions)[0]}
+            for key, value in _merge(earliest, self._options).items():
+                self._results.set_step_value(key, self._options[key], value, self._sync_dist_group)
             if min(positions) == (step, point):
                 return
 
@@ -176,26 +288,12 @@ class _GroupValues:
         tensors = [tensor.detach() for tensor, _ in self.logged.values()]
         # One copy from the accelerator for all the keys.
         numbers = torch.stack([one.to(tensors[0].device) for one in tensors]).tolist() if tensors else []
-        weights = {key: float(size) for key, (_, size) in self.logged.items()}  # it may be a tensor
+        weights = [float(size) for _, size in self.logged.values()]  # a size may be a tensor
         new_keys = {key: self._results.options(key) for key in self.logged if key not in self._options}
-        return StepArrival(step, point, dict(zip(self.logged, numbers)), weights, new_keys)
-
-    def _learn_keys(self, told: dict[int, StepArrival]) -> None:
-        for key in sorted({key for arrival in told.values() for key in arrival.new_keys}):
-            options = {rank: one.new_keys[key] for rank, one in told.items() if key in one.new_keys}
-            require_same_kind(options)
-            self._options[key] = next(iter(options.values()))
+        return StepArrival(step, point, LoggedValues(new_keys, dict(zip(self.logged, zip(numbers, weights)))))
 
     def _learn_stops(self, positions: set[tuple[float, float]]) -> None:
         points = {point for step, point in positions if step != _AFTER_THE_LAST_STEP}
         self.stops |= {point if point == _STEP_END else math.ceil(point) for point in points}
         if len(points) > 1 or not points <= self.stops:
             self.stops.add(_STEP_END)  # the one point that a rank with fewer callbacks is sure to reach
-
-    def _set_values(self, arrivals: list[StepArrival]) -> None:
-        for key in sorted({key for arrival in arrivals for key in arrival.values}):
-            holders, options = [one for one in arrivals if key in one.values], self._options[key]
-            value = merge(
-                options, [one.values[key] for one in holders], [one.weights[key] for one in holders]
-            )
-            self._results.set_step_value(key, options, value, self._sync_dist_group)
