@@ -21,6 +21,7 @@ from sharded_helpers import box_precision, check, fed, in_shards, seeded, stock_
 import metricsync
 from metricsync.compat.torchmetrics_names.detection import coco_backend_name
 from metricsync.sharded import why_not_shardable
+from metricsync.sharded.computing import compute_whole
 from metricsync.sharded.detection import algorithm, images, matching, shapes
 
 BACKENDS = [name for name in ("pycocotools", "faster_coco_eval") if importlib.util.find_spec(name)]
@@ -260,3 +261,26 @@ def test_a_bound_metric_needs_no_backend_for_a_batch_a_compute_or_one_destinatio
             same(metric(*shards[rank()][0]), expected_here)
             same(metric.compute(), expected)
             same(metricsync.compute(metric, dst=1), expected if rank() == 1 else None)
+
+
+@pytest.mark.parametrize("jitter", [0, 1e-12, 30])
+def test_a_crowded_image_takes_one_turn_for_each_detection(jitter):
+    """The boxes are all equal, differ by less than the rounding of a sort's keys, or overlap by degrees."""
+    rng = seeded(0)
+    boxes = torch.tensor([5.0, 5, 70, 70]) + jitter * torch.rand(2, 70, 4, generator=rng).double()
+    truth = {"boxes": boxes[0], "labels": torch.zeros(70).long(), "iscrowd": torch.arange(70) == 9}
+    truth["area"] = 300.0 * torch.randint(50, (70,), generator=rng)
+    found = {"boxes": boxes[1], "labels": truth["labels"], "scores": torch.rand(70, generator=rng)}
+    with box_precision() as build:
+        metric = build(**FEW_THRESHOLDS)
+        metric.update([found], [truth])
+        same(compute_whole(metric), stock_compute(metric), rtol=0, atol=1e-6)
+    assert len(list(matching._turns(np.full(70, 70), np.zeros(70, np.int64)))) == 70
+
+
+@pytest.mark.parametrize("step", [0, 2**-52, 0.01])
+def test_pairs_are_ordered_by_their_exact_ious_and_ties_go_to_the_last(step):
+    rng = np.random.default_rng(0)
+    detections, ious = np.sort(rng.integers(40, size=900)), 0.5 + step * rng.integers(20, size=900)
+    expected = sorted(range(900), key=lambda pair: (detections[pair], -ious[pair], -pair))
+    assert matching._best_first(detections, ious).tolist() == expected

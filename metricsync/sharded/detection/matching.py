@@ -7,8 +7,7 @@ threshold, so each of those combinations is a bit of an integer, and one operati
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +16,8 @@ from numpy.typing import NDArray
 
 from metricsync.sharded import arrays
 from metricsync.sharded.detection.images import Images
-from metricsync.sharded.detection.shapes import Boxes, Floats, Integers, Masks, blocks, ranges
+from metricsync.sharded.detection.shapes import Boxes, Flags, Floats, Integers, Masks, blocks, ranges
 
-Flags = NDArray[np.bool_]
 Bits = NDArray[np.int64]  # 16 IoU thresholds for each of the four area ranges
 
 AREA_RANGES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
@@ -38,9 +36,9 @@ class Matches(NamedTuple):
 
 
 class _Pairs(NamedTuple):
-    """Detections and the objects that they could match, each detection's in the order that it prefers."""
+    """The objects that each detection could match: one detection after another, and the best first."""
 
-    detections: Integers
+    counts: Integers  # of each detection's pairs
     objects: Integers
     ious: Floats
 
@@ -112,8 +110,10 @@ def _for_every_threshold(by_area_range: Flags) -> Bits:
 
 def _passed(ious: Floats, thresholds: Floats) -> Bits:
     """The bits of the thresholds that each IoU reaches, in every area range."""
-    word = (1 << np.arange(len(thresholds))) @ (ious >= thresholds[:, None])
-    return np.asarray(word.astype(np.uint16).repeat(len(AREA_RANGES)).view(np.int64))
+    order = thresholds.argsort()
+    words = np.append(0, (1 << order).cumsum()).astype(np.uint16)  # by the number of thresholds reached
+    bits: Bits = words.repeat(len(AREA_RANGES)).view(np.int64)
+    return bits.take(thresholds[order].searchsorted(ious, "right"))
 
 
 def _places_in_runs(keys: Integers) -> Integers:
@@ -134,41 +134,77 @@ def _find_pairs(
 
     found = [_Pairs(rows[:0], rows[:0], np.empty(0))]
     for block in blocks(counts, _PAIRS_AT_ONCE):
-        detections = np.arange(block.start, block.stop).repeat(counts[block])
-        objects = by_group[ranges(starts[block], counts[block])]
-        first, second, is_crowd = rows[detections], objects + first_object, images.is_crowd[objects]
-        # A crowd may be of any size, so only the detection's own area counts as the union.
-        own, other = shapes.areas[first], shapes.areas[second]
-        common = shapes.intersections(first, second, least_iou * np.maximum(own, other * ~is_crowd))
-        union = np.where(is_crowd, own, own + other - common)
-        ious = np.divide(common, union, out=np.zeros(len(common)), where=common > 0)
+        objects = by_group.take(ranges(starts[block], counts[block]))
+        is_crowd = images.is_crowd.take(objects)
+        ious = shapes.ious(rows[block], counts[block], objects + first_object, is_crowd, least_iou)
         (kept,) = (ious >= least_iou).nonzero()
-        kept = kept[::-1]  # of objects with equal IoUs, COCO takes the last
-        kept = kept[order_by(detections[kept], ious[kept])]
-        found.append(_Pairs(detections[kept], objects[kept], ious[kept]))
+        sizes = np.diff(kept.searchsorted(counts[block].cumsum()), prepend=0)
+        kept = kept.take(_best_first(np.arange(len(sizes)).repeat(sizes), ious.take(kept)))
+        found.append(_Pairs(sizes, objects.take(kept), ious.take(kept)))
     return _Pairs(*map(np.concatenate, zip(*found)))
+
+
+def _best_first(detections: Integers, ious: Floats) -> Integers:
+    """The order that sorts each detection's pairs by descending IoU. `detections` is sorted already.
+
+    Of objects with equal IoUs, COCO takes the last, so that one comes first.
+    """
+    if not len(ious):
+        return detections
+    # numpy sorts integers ten times as fast as it finds a stable order of floats. So each pair becomes one
+    # integer: its detection, then its IoU rounded to the bits that are left, then its own index.
+    index_bits = len(ious).bit_length()
+    iou_bits = 63 - index_bits - int(detections[-1]).bit_length()
+    keys = (ious * (2.0 ** (iou_bits - 1) / max(ious.max(), 1))).astype(np.int64)
+    keys -= detections << iou_bits
+    keys <<= index_bits
+    keys += np.arange(len(keys))
+    keys.sort()
+    order: Integers = keys[::-1] & (2**index_bits - 1)
+    ordered = ious.take(order)
+    if ((ordered[1:] > ordered[:-1]) & (detections[1:] == detections[:-1])).any():  # two were rounded alike
+        return np.lexsort((ious, -detections))[::-1]
+    return order
 
 
 def _choose(pairs: _Pairs, passed: Bits, groups: Integers, object_counts: Bits, is_crowd: Flags) -> Bits:
     """Two rows of bits: where each detection matches an object that counts, and where it matches any.
 
-    A detection goes through its pairs twice, first for the bits in which the object counts, and then for the
-    rest. A turn takes the next such offer of every group, so no detection or object is in it twice.
+    In each turn, the next detection of every group chooses, so no two of them want the same object. A
+    detection's free objects are listed twice, first with the bits in which the object counts, and then with
+    all their bits. Each bit goes to the first entry of that list that has it.
     """
-    first_turns = 2 * _places_in_runs(groups[pairs.detections]) - _places_in_runs(pairs.detections)
-    turns = np.concatenate([first_turns, first_turns + np.bincount(pairs.detections)[pairs.detections]])
-    counts = object_counts[pairs.objects]
-    order = turns.argsort()
-    offers = np.concatenate([passed & counts, passed & ~counts])[order]
-    detections, objects = np.tile(pairs.detections, 2)[order], np.tile(pairs.objects, 2)[order]
-    can_be_used_up = np.where(is_crowd[objects], 0, -1)
-
     is_right, is_matched = result = np.zeros((2, len(groups)), np.int64)
-    is_taken = np.zeros(len(is_crowd), np.int64)
-    for start, stop in pairwise([0, *np.bincount(turns).cumsum().tolist()]):
-        detection, target = detections[start:stop], objects[start:stop]
-        won = offers[start:stop] & ~(is_matched[detection] | is_taken[target])
-        is_matched[detection] |= won
-        is_right[detection] |= won & object_counts[target]
-        is_taken[target] |= won & can_be_used_up[start:stop]
+    is_free = np.full(len(is_crowd), -1, np.int64)
+    can_be_used_up = np.where(is_crowd, 0, -1)
+    starts = pairs.counts.cumsum() - pairs.counts
+    lasts = starts + pairs.counts - 1
+    for detections, width in _turns(pairs.counts, groups):
+        # A short list is padded with its last pair, which cannot win a bit a second time.
+        table = np.minimum(starts[detections, None] + np.arange(width), lasts[detections, None])
+        objects = pairs.objects.take(table)
+        offers = passed.take(table) & is_free.take(objects)
+        counted = offers & object_counts.take(objects)
+        nothing = np.zeros((len(detections), 1), np.int64)
+        so_far = np.bitwise_or.accumulate(np.concatenate([nothing, counted, offers], axis=1), axis=1)
+        is_right[detections], is_matched[detections] = so_far[:, width], so_far[:, -1]
+        changes = so_far[:, 1:] ^ so_far[:, :-1]
+        won = (changes[:, :width] | changes[:, width:]).ravel()
+        (winners,) = (won != 0).nonzero()
+        taken = objects.take(winners)
+        is_free[taken] ^= won.take(winners) & can_be_used_up.take(taken)
     return result
+
+
+def _turns(counts: Integers, groups: Integers) -> Iterator[tuple[Integers, int]]:
+    """The detections that choose together, and the most pairs that one of them has.
+
+    Those with far more pairs than the others get a turn of their own, so that little padding is needed.
+    """
+    (detections,) = counts.nonzero()
+    size_classes = np.log2(counts[detections]).astype(np.int64) // 3
+    turns = _places_in_runs(groups[detections]) * (size_classes.max(initial=0) + 1) + size_classes
+    order = turns.argsort()
+    detections, (starts,) = detections[order], np.diff(turns[order], prepend=-1).nonzero()
+    widths = np.maximum.reduceat(counts[detections], starts)
+    return zip(np.split(detections, starts[1:]), widths.tolist())

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+Flags = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
@@ -36,13 +37,23 @@ class Boxes:
         self.areas: Floats = width * height
         self._axes = (left, left + width), (top, top + height)
 
-    def intersections(self, first: Integers, second: Integers, least: Floats) -> Floats:
-        """The area that each pair has in common. Where that is under `least`, the result may be 0."""
-        width, height = (
-            (np.minimum(high[first], high[second]) - np.maximum(low[first], low[second])).clip(0)
-            for low, high in self._axes
-        )
-        return np.asarray(width * height)
+    def ious(
+        self, detections: Integers, counts: Integers, objects: Integers, is_crowd: Flags, least: float
+    ) -> Floats:
+        """Each detection's IoU with its `count` objects, end to end. One under `least` may come out as 0."""
+        common = np.ones(len(objects))
+        for low, high in self._axes:
+            overlap = np.minimum(high[detections].repeat(counts), high.take(objects))
+            overlap -= np.maximum(low[detections].repeat(counts), low.take(objects))
+            common *= overlap.clip(0, out=overlap)
+        return _over_union(common, self.areas[detections].repeat(counts), self.areas.take(objects), is_crowd)
+
+
+def _over_union(common: Floats, own: Floats, other: Floats, is_crowd: Flags) -> Floats:
+    """A crowd may be of any size, so only the detection's own area counts as the union with one."""
+    union = np.where(is_crowd, own, own + other - common)
+    ious: Floats = np.divide(common, union, out=common, where=common > 0)
+    return ious
 
 
 class Masks:
@@ -66,6 +77,15 @@ class Masks:
         self._last_edges = 2 * (last_runs - ends_with_gap) + 2
         self._origins = self._edges[self._first_edges - 1]
         self.areas: Floats = self._set_before[self._last_edges] - self._set_before[self._first_edges]
+
+    def ious(
+        self, detections: Integers, counts: Integers, objects: Integers, is_crowd: Flags, least: float
+    ) -> Floats:
+        """As for boxes."""
+        detections = detections.repeat(counts)
+        own, other = self.areas[detections], self.areas[objects]
+        common = self.intersections(detections, objects, least * np.maximum(own, other * ~is_crowd))
+        return _over_union(common, own, other, is_crowd)
 
     def intersections(self, first: Integers, second: Integers, least: Floats) -> Floats:
         """The pixels that each pair has in common. Where they are fewer than `least`, the result may be 0.

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metricsync.compat.torchmetrics_names.detection import coco_backend_name
-from metricsync.sharded.detection.matching import AREA_RANGES, Flags, Matches, bits_of, unpack
-from metricsync.sharded.detection.shapes import Floats, Integers, ranges
+from metricsync.sharded.detection.matching import AREA_RANGES, Matches, bits_of, unpack
+from metricsync.sharded.detection.shapes import Flags, Floats, Integers, ranges
 from metricsync.sharded.peers import Peers, Rounds
 
 
