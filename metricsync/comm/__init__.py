@@ -14,7 +14,7 @@ from metricsync.comm.channel import (
     fail_next_sync,
     member_index,
 )
-from metricsync.comm.collective import all_to_all, is_all_to_all_worthwhile, run_collective
+from metricsync.comm.collective import ChunkedAllToAll, is_all_to_all_worthwhile, run_collective
 from metricsync.comm.delivery import Delivery
 from metricsync.comm.group import (
     Group,

@@ -1,10 +1,10 @@
-"""Runs one collective to its end, or raises soon after a rank has died in it."""
+"""Runs collectives, whole or in chunks. Each runs to its end, or raises soon after a rank has died in it."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 
 import torch
@@ -15,6 +15,7 @@ from metricsync.comm.channel import Channel
 from metricsync.comm.topic import Label
 from metricsync.compat.torch_names import raise_if_aborted, wait_for_stream
 from metricsync.errors import TransportError, name_ranks
+from metricsync.tensors import allocate
 
 TICK = timedelta(seconds=0.5)
 _TICKS_OF_GRACE = 4  # a rank that has gone may have done its part first
@@ -45,6 +46,64 @@ def all_to_all(
 ) -> None:
     """`all_to_all_single`, with the sizes that this rank receives from each rank and sends to each."""
     _run(channel, label, inbox.device, lambda: channel.info.start_all_to_all(inbox, outbox, receives, sends))
+
+
+class ChunkedAllToAll:
+    """Moves a stream of bytes from each rank to each other, at most `step` bytes of each stream at a time.
+
+    Building it allocates all the staging memory, so that a rank can fail before any collective starts.
+
+    Args:
+        sends, receives: The lengths of this rank's streams, to each rank and from each.
+        longest: No stream between any two ranks is longer. It sets the number of collectives, so it must be
+            the same on every rank, as must `step` and `as_all_gather`.
+        as_all_gather: Use all-gathers, padded to the longest stream. All streams from one rank must then be
+            equal or empty.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        label: Label,
+        device: torch.device,
+        sends: Sequence[int],
+        receives: Sequence[int],
+        *,
+        longest: int,
+        step: int,
+        as_all_gather: bool = False,
+    ) -> None:
+        self._channel, self._label, self._sends, self._receives = channel, label, sends, receives
+        self._longest, self._step, self._as_all_gather = longest, step, as_all_gather
+        if as_all_gather:
+            sent, received = min(longest, step), min(longest, step) * len(receives)
+        else:
+            sent, received = sum(self._lengths(sends, 0)), sum(self._lengths(receives, 0))
+        with torch.inference_mode(False):  # gloo's threads may not write to inference tensors
+            self._outbox = allocate((sent,), torch.uint8, device)
+            self._inbox = allocate((received,), torch.uint8, device)
+
+    def run(self, fill: Callable[[Sequence[Tensor], int], None]) -> Iterator[tuple[int, Sequence[Tensor]]]:
+        """Yield each step's offset in the streams, and the bytes from each rank, which last until the next.
+
+        Before each step, `fill` gets a buffer for each rank, or one for all of them, and the offset.
+        """
+        for offset in range(0, self._longest, self._step):
+            sends, receives = self._lengths(self._sends, offset), self._lengths(self._receives, offset)
+            if self._as_all_gather:
+                width = min(self._longest - offset, self._step)
+                outbox, inbox = self._outbox[:width], self._inbox[: width * len(receives)]
+                fill([outbox[: max(sends)]], offset)
+                all_gather(self._channel, self._label, inbox, outbox)
+                yield offset, [row[:length] for row, length in zip(inbox.view(-1, width), receives)]
+            else:
+                outbox, inbox = self._outbox[: sum(sends)], self._inbox[: sum(receives)]
+                fill(outbox.split_with_sizes(sends), offset)
+                all_to_all(self._channel, self._label, inbox, outbox, receives, sends)
+                yield offset, inbox.split_with_sizes(receives)
+
+    def _lengths(self, streams: Sequence[int], offset: int) -> list[int]:
+        return [min(max(length - offset, 0), self._step) for length in streams]
 
 
 def run_collective(

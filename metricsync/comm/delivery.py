@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from metricsync.comm.channel import Channel
-from metricsync.comm.collective import all_gather, all_to_all, is_all_to_all_worthwhile
+from metricsync.comm.collective import ChunkedAllToAll, is_all_to_all_worthwhile
 from metricsync.comm.topic import Label
 from metricsync.tensors import CPU, SMALL_BYTES, allocate, as_bytes, from_bytes, move_small_ones, to_bytes
 from metricsync.wire import ALIGNMENT, Manifest, Message, overlaps, parse_manifest
@@ -191,60 +191,39 @@ class _Transfer:
     """
 
     def __init__(self, delivery: Delivery, sizes: Sequence[int], dst: int | None) -> None:
-        channel, device, step = delivery.channel, delivery.device, delivery.step
+        channel, device = delivery.channel, delivery.device
         delivery.message.prepare_to_fill(device)
-        self._channel, self._label = channel, delivery.label
-        self._sizes, self._step, self._dst = sizes, step, dst
-        self._rank, world = channel.info.rank, len(sizes)
-        first = [min(size, step) for size in sizes]
+        self._label, self._sizes, self._step = delivery.label, sizes, delivery.step
+        me, world = channel.info.rank, len(sizes)
         padding_is_cheap = dst is None and max(sizes) * world <= 2 * sum(sizes)
         ring_is_faster = padding_is_cheap and (device.type != "cpu" or world > _MOST_DIRECT_RANKS)
-        self._padded = ring_is_faster or not is_all_to_all_worthwhile(device, sum(sizes))
-        if self._padded:
-            sent, received = max(first), max(first) * world
-        else:
-            sends, receives = self._splits(first)
-            sent, received = sum(sends), sum(receives)
-        with torch.inference_mode(False):  # gloo's threads may not write to inference tensors
-            self._outbox = allocate((sent,), torch.uint8, device)
-            self._inbox = allocate((received,), torch.uint8, device)
+        self._chunks = ChunkedAllToAll(
+            channel,
+            delivery.label,
+            device,
+            sends=[sizes[me] if rank != me and dst in (None, rank) else 0 for rank in range(world)],
+            receives=[size if rank != me and dst in (None, me) else 0 for rank, size in enumerate(sizes)],
+            longest=max(sizes),
+            step=delivery.step,
+            as_all_gather=ring_is_faster or not is_all_to_all_worthwhile(device, sum(sizes)),
+        )
 
     def run(self, fill: Fill) -> Iterator[tuple[int, int, Tensor]]:
         """Yield each peer's rank, an offset and the bytes there. They last until the next step."""
+
+        def fill_alike(buffers: Sequence[Tensor], offset: int) -> None:
+            if used := [buffer for buffer in buffers if buffer.numel()]:
+                fill(used[0], offset)
+                for buffer in used[1:]:
+                    buffer.copy_(used[0])
+
         reported = time.monotonic()
-        for offset in range(0, max(self._sizes), self._step):
-            lengths = [min(max(size - offset, 0), self._step) for size in self._sizes]
-            pieces = (self._all_gather if self._padded else self._all_to_all)(fill, offset, lengths)
-            for rank, piece in enumerate(pieces if self._dst in (None, self._rank) else ()):
-                if rank != self._rank and len(piece):
-                    yield rank, offset, piece
+        for offset, pieces in self._chunks.run(fill_alike):
+            yield from ((rank, offset, piece) for rank, piece in enumerate(pieces) if piece.numel())
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 reported = time.monotonic()
                 moved = sum(min(size, offset + self._step) for size in self._sizes)
                 logger.warning("%s: moved %d of %d MiB.", self._label(), moved >> 20, sum(self._sizes) >> 20)
-
-    def _splits(self, lengths: list[int]) -> tuple[list[int], list[int]]:
-        me, dst = self._rank, self._dst
-        sends = [lengths[me] if rank != me and dst in (None, rank) else 0 for rank in range(len(lengths))]
-        receives = [length if rank != me and dst in (None, me) else 0 for rank, length in enumerate(lengths)]
-        return sends, receives
-
-    def _all_to_all(self, fill: Fill, offset: int, lengths: list[int]) -> Sequence[Tensor]:
-        sends, receives = self._splits(lengths)
-        outbox, inbox = self._outbox[: sum(sends)], self._inbox[: sum(receives)]
-        if len(outbox):
-            copies = outbox.view(-1, lengths[self._rank])
-            fill(copies[0], offset)
-            copies[1:] = copies[0]
-        all_to_all(self._channel, self._label, inbox, outbox, receives, sends)
-        return inbox.split_with_sizes(receives)
-
-    def _all_gather(self, fill: Fill, offset: int, lengths: list[int]) -> Sequence[Tensor]:
-        width = max(lengths)
-        outbox, inbox = self._outbox[:width], self._inbox[: width * len(lengths)]
-        fill(outbox[: lengths[self._rank]], offset)
-        all_gather(self._channel, self._label, inbox, outbox)
-        return [row[:length] for row, length in zip(inbox.view(-1, width), lengths)]
 
 
 def _write(target: Tensor, dtype: torch.dtype, span: slice, data: Tensor) -> None:

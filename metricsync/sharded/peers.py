@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from metricsync import settings
-from metricsync.comm import Channel, Label, all_to_all, is_all_to_all_worthwhile
+from metricsync.comm import Channel, ChunkedAllToAll, Label, is_all_to_all_worthwhile
 from metricsync.errors import SyncError
 from metricsync.matching import share
 from metricsync.sharded import arrays
@@ -216,31 +216,21 @@ class Peers:
                             sends[rank].append(piece)
                             receives[rank].append(slot)
             chunk = min(chunk, _MOST_HOST_CHUNK_BYTES) if device.type == "cpu" else chunk
-            step = max(1, min(chunk // self.world, longest))
-            with torch.inference_mode(False):  # gloo's threads may not write to inference tensors
-                outbox, inbox = allocate((2, step * self.world), torch.uint8, device)
+            step = max(1, chunk // self.world)
+            sent, received = ([sum(map(len, pieces)) for pieces in side] for side in (sends, receives))
+            chunks = ChunkedAllToAll(channel, self._label, device, sent, received, longest=longest, step=step)
 
-        streams = [_in_windows(pieces, step) for pieces in sends + receives]
-        for _ in range(0, longest, step):
-            windows = [next(stream, []) for stream in streams]
-            self._all_to_all(channel, windows[: self.world], windows[self.world :], outbox, inbox)
+        outgoing, incoming_slots = (
+            [_in_windows(pieces, step) for pieces in side] for side in (sends, receives)
+        )
 
-    def _all_to_all(
-        self,
-        channel: Channel,
-        sends: list[list[Tensor]],
-        receives: list[list[Tensor]],
-        outbox: Tensor,
-        inbox: Tensor,
-    ) -> None:
-        """One collective, which sends the pieces `sends[r]` to rank r and fills `receives[r]` from it."""
-        send_sizes, receive_sizes = ([sum(map(len, pieces)) for pieces in side] for side in (sends, receives))
-        outbox, inbox = outbox[: sum(send_sizes)], inbox[: sum(receive_sizes)]
-        for piece, slot in _laid_out(sends, outbox):
-            slot.copy_(piece)
-        all_to_all(channel, self._label, inbox, outbox, receive_sizes, send_sizes)
-        for piece, slot in _laid_out(receives, inbox):
-            piece.copy_(slot)
+        def fill(buffers: Sequence[Tensor], _offset: int) -> None:
+            for piece, slot in _next_windows(outgoing, buffers):
+                slot.copy_(piece)
+
+        for _, buffers in chunks.run(fill):
+            for piece, slot in _next_windows(incoming_slots, buffers):
+                piece.copy_(slot)
 
 
 def _in_windows(pieces: list[Tensor], size: int) -> Iterator[list[Tensor]]:
@@ -256,7 +246,10 @@ def _in_windows(pieces: list[Tensor], size: int) -> Iterator[list[Tensor]]:
     yield window
 
 
-def _laid_out(by_rank: list[list[Tensor]], buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each piece, with its place in the buffer."""
-    pieces = list(itertools.chain.from_iterable(by_rank))
-    return zip(pieces, buffer.split_with_sizes(list(map(len, pieces))))
+def _next_windows(
+    streams: list[Iterator[list[Tensor]]], buffers: Sequence[Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The pieces in each rank's next window, each with the part of that rank's buffer that it matches."""
+    for stream, buffer in zip(streams, buffers):
+        pieces = next(stream, [])
+        yield from zip(pieces, buffer.split_with_sizes(list(map(len, pieces))))

@@ -13,8 +13,8 @@ from helpers import exactly, on_ranks, rank, refusal
 
 import metricsync
 from metricsync import SyncError, SyncTimeoutError
-from metricsync.comm import all_to_all, background_channel_for, channel_for, post, sum_in_slices
-from metricsync.comm.collective import all_gather
+from metricsync.comm import background_channel_for, channel_for, post, sum_in_slices
+from metricsync.comm.collective import all_gather, all_to_all
 from metricsync.matching import share
 from metricsync.tensors import CPU
 from metricsync.wire import pack
