@@ -1,19 +1,22 @@
-"""The one walk that finds the metrics in a thing: as submodules, in plain attributes and in containers."""
+"""Finds the metrics in a thing, as submodules, in plain attributes and in containers, and copies them."""
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
+import inspect
 import itertools
 import math
 import numbers
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import MemberDescriptorType
-from typing import NamedTuple, TypeVar, cast
+from types import MemberDescriptorType, MethodType
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
@@ -25,16 +28,21 @@ from metricsync.compat.torch_names import children
 # Paths leave them out, so that a path is the same with the wrapper and without it.
 _WRAPPED_UNDER = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_hparams_initial"}  # Lightning's copy, for loggers
+LOGGED_HPARAMS = "_hparams_initial"  # Lightning's copy of a module's hyperparameters, for loggers
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {LOGGED_HPARAMS}
 _METRIC_ATTRIBUTES = MODULE_ATTRIBUTES | tm.BOOKKEEPING | tm.SHADOWED | tm.SETTINGS
 # Their objects lead to the whole program, or to data, and not to the holder's own metrics.
 _FRAMEWORKS = {"accelerate", "builtins", "lightning", "lightning_fabric", "logging", "metricsync", "numpy",
                "pytorch_lightning", "torch", "transformers"}  # fmt: skip
+# A copy of a module shares its original's hooks and flags.
+_NOT_COPIED = frozenset(vars(nn.Module())) - {tm.CHILDREN, tm.BUFFERS, "_parameters"}
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, torch.device, torch.dtype, inspect.Signature})
 CONTAINERS = (dict, list, tuple, deque)
 _DEEPEST = 4  # plain containers within one another
 _ITEMS_TRIED = 100  # a container with no metric among so many items holds data
 NO_KEY = object()
 _T = TypeVar("_T")
+_Module = TypeVar("_Module", bound=nn.Module)
 _WORD = re.compile(r"(?!None$|True$|False$)[^\W\d][^.]*")
 
 
@@ -129,6 +137,43 @@ def leading_to_metrics(places: list[Place]) -> set[int]:
         if isinstance(place.module, (Metric, MetricCollection)) or id(place.module) in holders:
             holders.update((id(place.module), id((place.parent or place).module)))
     return holders
+
+
+# Takes a value that leads to no metric, and the original of the nearest module that holds it.
+CopyLeaf = Callable[[Any, nn.Module | None], object]
+
+
+def copy_metrics(
+    root: _T,
+    copy_leaf: CopyLeaf = lambda value, owner: value,
+    holders: Iterable[int] = (),
+    shared: frozenset[str] = frozenset(),
+) -> tuple[_T, list[tuple[nn.Module, nn.Module]]]:
+    """Copy the metrics in `root`, and the modules, containers and objects that lead to them.
+
+    The copies have their classes' own methods, so they are not bound. Inside a copied module every container
+    is copied too, and whatever the originals share with each other, so do the copies.
+
+    Args:
+        copy_leaf: Gives what the copy holds in place of anything else, such as a tensor or a network. A list
+            of tensors counts as one value, and comes as a new list.
+        holders: `leading_to_metrics` of a walk that the caller has made already.
+        shared: The names of attributes to leave as they are.
+
+    Returns:
+        The copy of `root`, and each copied module as a pair of original and copy, children before parents.
+    """
+    copier = _Copier(copy_leaf, set(holders), _NOT_COPIED | shared)
+    return copier.copy(root, None), copier.modules
+
+
+def unbound_copy(module: _Module) -> _Module:
+    """An instance with the module's attributes, by reference, and with its class's own methods."""
+    duplicate, attributes = object.__new__(type(module)), vars(module).copy()
+    for name in tm.SHADOWED.intersection(attributes):
+        del attributes[name]
+    object.__setattr__(duplicate, "__dict__", attributes)
+    return duplicate
 
 
 def key_text(key: object) -> str | None:
@@ -262,3 +307,72 @@ class _Walk:
             yield from sorted(pairs, key=lambda pair: pair[0].name or "")
             if isinstance(holder, CONTAINERS) and not has_found_any():
                 return
+
+
+class _Copier:
+    def __init__(self, copy_leaf: CopyLeaf, holders: set[int], shared: frozenset[str]) -> None:
+        self.modules: list[tuple[nn.Module, nn.Module]] = []
+        self._copy_leaf, self._holders, self._shared = copy_leaf, holders, shared
+        self._copies: dict[int, Any] = {}  # by the original's id
+
+    def copy(self, value: object, owner: nn.Module | None) -> Any:
+        if (kind := type(value)) in _IMMUTABLE:
+            return value
+        if (key := id(value)) not in self._copies:
+            self._copies[key] = value  # what a cycle of containers finds
+            if kind is Tensor:
+                self._copies[key] = self._copy_leaf(value, owner)
+            elif issubclass(kind, CONTAINERS):
+                self._copies[key] = self._copy_container(value, owner)
+            else:
+                self._copies[key] = self._copy_object(value, owner)
+        return self._copies[key]
+
+    def _copy_object(self, value: Any, owner: nn.Module | None) -> object:
+        if isinstance(value, nn.Module):
+            if id(value) not in self._holders:  # no walk has come this way, as into the template of a ByKey
+                self._holders |= leading_to_metrics(walk({"": value}))
+            return self._copy_module(value, owner)
+        if type(value) is MethodType and id(value.__self__) in self._holders:
+            return MethodType(value.__func__, self.copy(value.__self__, owner))
+        if not (may_hold_metrics(value) and metrics_in(value)):
+            return self._copy_leaf(value, owner)
+        duplicate = self._copies[id(value)] = copy.copy(value)
+        for name, item in items_of(value):
+            object.__setattr__(duplicate, str(name), self.copy(item, owner))
+        return duplicate
+
+    def _copy_module(self, module: nn.Module, owner: nn.Module | None) -> object:
+        if id(module) not in self._holders:
+            return self._copy_leaf(module, owner)
+        if (known := self._copies.get(id(module), module)) is not module:
+            return known
+        duplicate = self._copies[id(module)] = unbound_copy(module)
+        attributes = vars(duplicate)
+        for name in attributes.keys() - self._shared:
+            if type(item := attributes[name]) not in _IMMUTABLE and name != tm.CHILDREN:
+                attributes[name] = self.copy(item, module)
+        inner = attributes[tm.CHILDREN] = children(module).copy()
+        for name, child in inner.items():
+            if child is not None:
+                inner[name] = self._copy_module(child, module)
+        self.modules.append((module, duplicate))
+        return duplicate
+
+    def _copy_container(self, container: Any, owner: nn.Module | None) -> object:
+        if owner is not None and type(container) is list and set(map(type, container)) == {Tensor}:
+            return self._copy_leaf(container.copy(), owner)
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        changed = {}
+        for key, item in items:
+            if type(item) not in _IMMUTABLE and (new := self.copy(item, owner)) is not item:
+                changed[key] = new
+        if not changed and (owner is None or isinstance(container, tuple)):
+            return container
+        if isinstance(container, tuple):
+            build = getattr(container, "_make", type(container))  # a named tuple has `_make`
+            return build(changed.get(index, item) for index, item in enumerate(container))
+        duplicate = container.copy() if type(container) in (dict, list) else copy.copy(container)
+        for key, item in changed.items():
+            duplicate[key] = item
+        return duplicate

@@ -7,7 +7,6 @@ and binds the copies to the background channel, so that an ordinary `compute` on
 from __future__ import annotations
 
 import contextlib
-import copy
 import dis
 import functools
 import inspect
@@ -32,7 +31,6 @@ from metricsync.adapter.bound import (
     Nesting,
     bound_of,
     places_computed_with,
-    unbound_copy,
 )
 from metricsync.adapter.computing import compute_collection
 from metricsync.adapter.own_sync import is_ours
@@ -42,20 +40,11 @@ from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, is_virtual, record_event, write_counts
 from metricsync.errors import StateError
 from metricsync.matching import Availability, Captured, Loans, SyncHistory
-from metricsync.search import (
-    MODULE_ATTRIBUTES,
-    Place,
-    items_of,
-    leading_to_metrics,
-    may_hold_metrics,
-    metrics_in,
-    walk,
-)
+from metricsync.search import LOGGED_HPARAMS, Place, copy_metrics, leading_to_metrics, unbound_copy, walk
 from metricsync.state import draws_in_compute
 from metricsync.tensors import CPU, HostCopy
 
-_UNCHANGING = frozenset({type(None), bool, int, float, str, torch.device, torch.dtype})
-_NOT_FROZEN = MODULE_ATTRIBUTES | tm.BOOKKEEPING | tm.SETTINGS
+_NOT_COPIED = tm.BOOKKEEPING | tm.SETTINGS | {LOGGED_HPARAMS}
 _POLL_SECONDS = 0.001
 _REMEMBERED_VALUES = 256  # more than the calls that can be pending
 
@@ -185,33 +174,91 @@ class _WithheldNetwork(nn.Module):
         return super().__getattr__(name) if name.startswith("_") else self.refuse()
 
 
+class _Leaves:
+    """Copies what metrics hold besides other metrics: tensors, arrays and networks."""
+
+    def __init__(self) -> None:
+        self.host_copies: dict[torch.device, HostCopy] = {}
+        self.item_copies: dict[BoundMetric, ItemCopies] = {}
+        self.networks: dict[int, list[_WithheldNetwork]] = {}  # by the id of the module that holds them
+        self._tensors: dict[int, Tensor] = {}  # by the original's id, as two metrics may keep the same batch
+
+    def copy(self, value: Any, owner: nn.Module | None) -> object:
+        if isinstance(value, Tensor):
+            return self._copy_to_host(value)
+        if isinstance(value, list):
+            return self._copy_items(value, None if owner is None else bound_of(owner))
+        if isinstance(value, nn.Module):
+            return self._withhold(value, owner)
+        return value.copy() if isinstance(value, (set, bytearray, np.ndarray)) else value
+
+    def copy_tensor(self, tensor: Tensor) -> Tensor:
+        """For the tensors that `copy_metrics` does not pass one by one, and so cannot tell are the same."""
+        if (duplicate := self._tensors.get(id(tensor))) is None:
+            duplicate = self._tensors[id(tensor)] = self._copy_to_host(tensor)
+        return duplicate
+
+    def _copy_to_host(self, tensor: Tensor) -> Tensor:
+        """A CPU tensor. One for an accelerator's is filled only when the transfer is finished."""
+        if tensor.is_cpu or tensor.is_meta:
+            return tensor.clone()
+        if tensor.layout is not torch.strided or tensor.is_quantized or is_virtual(tensor):
+            return tensor.cpu()  # it has no plain bytes to join
+        if (device := tensor.device) not in self.host_copies:
+            self.host_copies[device] = HostCopy(device)
+        return self.host_copies[device].add(tensor)
+
+    def _copy_items(self, items: list[Tensor], bound: BoundMetric | None) -> list[Tensor]:
+        """An item may be a buffer that the loop reuses, so it is copied too: though only once.
+
+        A tensor that was made in inference mode does not count the writes to it. Its copy is kept only if the
+        metric's `update` is a built-in one, as those never write to an item.
+        """
+        if bound and not any(map(Tensor.is_inference, items)):
+            writes = write_counts(items)
+        elif bound and type(bound.metric).update.__module__.startswith(("torchmetrics.", "metricsync.")):
+            writes = [0 if item.is_inference() else write_counts([item])[0] for item in items]
+        else:
+            return list(map(self.copy_tensor, items))
+        keys, earlier = list(zip(map(id, items), writes)), bound.item_copies
+        pairs = [earlier.get(key) or (item, self.copy_tensor(item)) for key, item in zip(keys, items)]
+        self.item_copies.setdefault(bound, {}).update(zip(keys, pairs))
+        return [duplicate for _, duplicate in pairs]
+
+    def _withhold(self, module: nn.Module, owner: nn.Module | None) -> nn.Module:
+        """A module without tensors, such as an activation, is shared. So are a tracker's earlier steps."""
+        if isinstance(module, (Metric, MetricCollection)):
+            return module
+        if next(itertools.chain(module.parameters(), module.buffers()), None) is None:
+            return module
+        self.networks.setdefault(id(owner), []).append(withheld := _WithheldNetwork(type(owner).__name__))
+        return withheld
+
+
 class Frozen:
     """Making this waits for no accelerator: each one's tensors go to the host in one queued transfer."""
 
     def __init__(self, metrics: Mapping[Any, nn.Module]) -> None:
-        self.metrics: list[Metric] = []
+        self.metrics: list[Metric] = []  # the copies
+        self.generator_state: Tensor | None = None  # of torch's generator, if a `compute` draws from it
         self._bindings: list[_FrozenBinding] = []
         self._channels: dict[Group, Channel | None] = {}
         self._collections: list[MetricCollection] = []
-        self._host_copies: dict[torch.device, HostCopy] = {}
-        self._new_items: list[tuple[BoundMetric, ItemCopies]] = []
-        self._owner: nn.Module | None = None  # the module whose attributes are being copied
-        self._withheld: list[tuple[nn.Module | None, nn.Module]] = []  # each after its owner
-        self.generator_state: Tensor | None = None
-        self._copies: dict[int, Any] = {}  # by id, so that what compute groups share stays shared
-        self._earlier_items: ItemCopies = {}
-        self._items: ItemCopies = {}
-        self._holders: set[int] = set()  # the modules to copy. The others are networks or layers.
+        holders, leaves, declarations = set(map(id, metrics.values())), _Leaves(), dict[int, Any]()
         for module in metrics.values():
-            self._holders |= leading_to_metrics(_bind_for_the_background(module))
+            holders |= leading_to_metrics(_bind_for_the_background(module))
         with torch.inference_mode(False), torch.no_grad():
-            self.named = {key: self._freeze_module(module) for key, module in metrics.items()}
-            _unfinished.extend(map(_Transfer, self._host_copies.values()))
+            self.named, modules = copy_metrics(metrics, leaves.copy, holders, _NOT_COPIED)
+            for original, duplicate in modules:
+                if isinstance(original, Metric) and isinstance(duplicate, Metric):
+                    self._prepare(original, duplicate, leaves, declarations)
+                elif isinstance(duplicate, MetricCollection) and "compute" in vars(original):
+                    self._collections.append(duplicate)
+            _unfinished.extend(map(_Transfer, leaves.host_copies.values()))
         self._transfers = list(_unfinished)
-        for bound, items in self._new_items:  # only now, when they are sure to be filled
-            bound.item_copies = items
+        for binding in self._bindings:  # only now, when the copies are sure to be filled
+            binding.original.item_copies = leaves.item_copies.get(binding.original, {})
         self.channels = list(filter(None, self._channels.values()))
-        self._copies.clear()
         self._channels.clear()
 
     @contextlib.contextmanager
@@ -241,126 +288,22 @@ class Frozen:
         for metric in self.metrics:
             vars(metric).update(dict.fromkeys(tm.state_names(metric)))
 
-    def _freeze(self, value: Any) -> Any:
-        if type(value) in _UNCHANGING:
-            return value
-        if (key := id(value)) not in self._copies:
-            self._copies[key] = value  # what a cycle finds
-            self._copies[key] = self._copy(value)
-        return self._copies[key]
-
-    def _copy(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return self._copy_tensor(value)
-        if isinstance(value, nn.Module):
-            if id(value) not in self._holders:  # such as the metric of one key of a ByKey
-                self._holders |= leading_to_metrics(places_computed_with(value))
-            return self._freeze_module(value) if id(value) in self._holders else self._withhold(value)
-        if type(value) is list:
-            return self._freeze_list(value)
-        if isinstance(value, tuple):
-            items = list(map(self._freeze, value))
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        if isinstance(value, (dict, list, deque)):
-            duplicate = copy.copy(value)
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                duplicate[key] = self._freeze(item)
-            return duplicate
-        if isinstance(value, (set, bytearray, np.ndarray)):
-            return value.copy()
-        if not (may_hold_metrics(value) and metrics_in(value)):
-            return value
-        duplicate = copy.copy(value)
-        for name, item in items_of(value):
-            object.__setattr__(duplicate, str(name), self._freeze(item))
-        return duplicate
-
-    def _copy_tensor(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cpu or tensor.is_meta:
-            return tensor.clone()
-        if tensor.layout is not torch.strided or tensor.is_quantized or is_virtual(tensor):
-            return tensor.cpu()  # it has no plain bytes to join
-        if (device := tensor.device) not in self._host_copies:
-            self._host_copies[device] = HostCopy(device)
-        return self._host_copies[device].add(tensor)
-
-    def _withhold(self, module: nn.Module) -> nn.Module:
-        """A module without tensors, such as an activation, is shared. So are a tracker's earlier steps."""
-        has_tensors = next(itertools.chain(module.parameters(), module.buffers()), None) is not None
-        if not has_tensors or isinstance(module, (Metric, MetricCollection)):
-            return module
-        self._withheld.append((self._owner, withheld := _WithheldNetwork(type(self._owner).__name__)))
-        return withheld
-
-    def _refuse_if_compute_names_a_network(self, metric: Metric, duplicate: Metric) -> None:
-        """Any use that does not show in the code is refused later, through the future."""
-        if networks := [network for owner, network in self._withheld if owner is metric]:
-            attributes = vars(duplicate) | children(duplicate)
-            used = {name: attributes.get(name) for name in _attributes_used_by_compute(type(metric))}
-            for place in walk(used):
-                if isinstance(place.module, _WithheldNetwork) and place.module in networks:
-                    place.module.refuse()
-
-    def _freeze_list(self, items: list[Any]) -> list[Any]:
-        """An item may be a buffer that the loop reuses, so it is copied too: though only once.
-
-        A tensor that was made in inference mode does not count the writes to it. Its copy is kept only if the
-        metric's `update` is a built-in one, as those never write to an item.
-        """
-        if set(map(type, items)) != {Tensor}:
-            return list(map(self._freeze, items))
-        if not any(map(Tensor.is_inference, items)):
-            writes = write_counts(items)
-        elif _has_built_in_update(type(self._owner)):
-            writes = [0 if item.is_inference() else write_counts([item])[0] for item in items]
-        else:
-            return list(map(self._freeze, items))
-        keys = list(zip(map(id, items), writes))
-        pairs = [self._earlier_items.get(key) or (item, self._freeze(item)) for key, item in zip(keys, items)]
-        self._items.update(zip(keys, pairs))
-        return [duplicate for _, duplicate in pairs]
-
-    def _freeze_module(self, module: nn.Module) -> nn.Module:
-        if (known := self._copies.get(id(module), module)) is not module:
-            return known  # type: ignore[no-any-return]
-        duplicate: nn.Module = unbound_copy(module)
-        self._copies[id(module)] = duplicate
-        attributes, bound, outer_items = vars(duplicate), bound_of(module), (self._earlier_items, self._items)
-        outer_owner, self._owner = self._owner, module
-        if isinstance(duplicate, Metric):
-            sharded.try_out(duplicate)  # on the worker, that would swallow the loop's output
+    def _prepare(
+        self, live: Metric, duplicate: Metric, leaves: _Leaves, declarations: dict[int, Any]
+    ) -> None:
+        if networks := leaves.networks.get(id(live)):
+            _refuse_if_compute_names(networks, duplicate)
+        sharded.try_out(unbound_copy(live))  # on the worker, that would swallow the loop's output
+        tm.prepare_copy(duplicate, CPU, declarations)
+        bound = bound_of(live)
+        # The defaults are read to tell whether a rank is idle, and when a parent resets its child.
+        if live.device != CPU and not (bound and bound.updates and bound.nesting is Nesting.FREE):
+            for name, default in tm.defaults(live).items():
+                if isinstance(default, Tensor):
+                    tm.defaults(duplicate)[name] = leaves.copy_tensor(default)
+        self.metrics.append(duplicate)
         if bound:
-            self._earlier_items, self._items = bound.item_copies, {}
-        for name in attributes.keys() - _NOT_FROZEN:
-            if type(attributes[name]) not in _UNCHANGING:
-                attributes[name] = self._freeze(attributes[name])
-        for name in (tm.BUFFERS, "_parameters"):
-            if tensors := attributes[name]:
-                attributes[name] = self._freeze(tensors)
-        inner = attributes[tm.CHILDREN] = children(module).copy()
-        for name, child in inner.items():
-            if child is not None:
-                inner[name] = (
-                    self._freeze_module(child) if id(child) in self._holders else self._withhold(child)
-                )
-        if bound:
-            self._new_items.append((bound, self._items))
-            self._earlier_items, self._items = outer_items
-        self._owner = outer_owner
-        if isinstance(module, Metric) and isinstance(duplicate, Metric):
-            self._refuse_if_compute_names_a_network(module, duplicate)
-            tm.prepare_copy(duplicate, CPU, self._copies)
-            # The defaults are read to tell whether a rank is idle, and when a parent resets its child.
-            if module.device != CPU and not (bound and bound.updates and bound.nesting is Nesting.FREE):
-                tm.defaults(duplicate).update(
-                    {name: self._freeze(default) for name, default in tm.defaults(module).items()}
-                )
-            self.metrics.append(duplicate)
-            if bound:
-                self._bindings.append(self._freeze_binding(bound, duplicate))
-        elif isinstance(duplicate, MetricCollection) and "compute" in vars(module):
-            self._collections.append(duplicate)
-        return duplicate
+            self._bindings.append(self._freeze_binding(bound, duplicate))
 
     def _freeze_binding(self, bound: BoundMetric, duplicate: Metric) -> _FrozenBinding:
         live, channel = bound.metric, None
@@ -377,9 +320,13 @@ class Frozen:
         return _FrozenBinding(bound, duplicate, channel, vars(bound).copy(), totals, attributes, state)
 
 
-def _has_built_in_update(cls: type) -> bool:
-    module = getattr(getattr(cls, "update", None), "__module__", "")
-    return module.startswith(("torchmetrics.", "metricsync."))
+def _refuse_if_compute_names(networks: list[_WithheldNetwork], metric: Metric) -> None:
+    """Any use that does not show in the code is refused later, through the future."""
+    attributes = vars(metric) | children(metric)
+    used = {name: attributes.get(name) for name in _attributes_used_by_compute(type(metric))}
+    for place in walk(used):
+        if isinstance(place.module, _WithheldNetwork) and place.module in networks:
+            place.module.refuse()
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,11 +12,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import MethodType
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -29,7 +27,7 @@ from metricsync import sharded
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children
 from metricsync.compat.torchmetrics_names import states as tm_state
-from metricsync.search import is_built_in, items_of, leading_to_metrics, metrics_in, walk
+from metricsync.search import copy_metrics, is_built_in, items_of, metrics_in, walk
 from metricsync.state import quirks_of
 from metricsync.state.keyed import Key, KeyedMetric
 
@@ -52,7 +50,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def make_template(metric: Metric | MetricCollection) -> Any:
     """A copy without data that never syncs. It shares networks and other plain objects with the original."""
-    template = _copy_metrics(metric)
+    template, _ = copy_metrics(metric)
     for place in walk({"": template}):
         if isinstance(place.module, MetricCollection):
             # They are guessed from the first batch, and a few rows often give unlike metrics equal states.
@@ -80,7 +78,7 @@ class SliceRunner:
     """A private copy of the template, into which one slice after another is loaded."""
 
     def __init__(self, template: Any) -> None:
-        self._root = _copy_metrics(template)
+        self._root, _ = copy_metrics(template)
         self.members = metrics_in(self._root)
         for member in self.members:
             self._patch(member)
@@ -415,35 +413,3 @@ def _own_objects(member: Metric) -> list[str]:
     kinds = (dict, list, set, Tensor, np.ndarray)
     items = [] if is_built_in(member) else items_of(member)
     return [str(name) for name, value in items if isinstance(value, kinds) and not metrics_in(value)]
-
-
-def _copy_metrics(root: nn.Module) -> Any:
-    """Unbound copies of the metrics, and of the modules and containers that lead to them."""
-    holders = leading_to_metrics(walk({"": root}))
-    copies: dict[int, Any] = {}
-
-    def copy_of(value: Any) -> Any:
-        kind = type(value)
-        if id(value) in copies:
-            return copies[id(value)]
-        if id(value) in holders:
-            duplicate = copies[id(value)] = object.__new__(kind)
-            vars(duplicate).update({name: copy_of(item) for name, item in _unshadowed(value)})
-            return duplicate
-        if kind in (dict, OrderedDict):
-            return copies.setdefault(id(value), kind([(key, copy_of(item)) for key, item in value.items()]))
-        if kind in (list, tuple):
-            return kind(map(copy_of, value))
-        return MethodType(value.__func__, copy_of(value.__self__)) if kind is MethodType else value
-
-    duplicate = copy_of(root)
-    if shared := [member for member in metrics_in(duplicate) if id(member) in holders]:
-        raise TypeError(
-            f"ByKey cannot copy the {type(shared[0]).__name__} inside {type(root).__name__}. Keep it as an "
-            "attribute, or in a list or a dict."
-        )
-    return duplicate
-
-
-def _unshadowed(module: nn.Module) -> Iterator[tuple[str, object]]:
-    return ((name, value) for name, value in vars(module).items() if name not in tm.SHADOWED)
