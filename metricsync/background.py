@@ -28,7 +28,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from metricsync.adapter import Frozen, as_dict, compute_dict
+from metricsync.adapter import MetricsSnapshot, as_dict, compute_dict
 from metricsync.callsite import stack
 from metricsync.comm import (
     BACKGROUND_THREAD,
@@ -89,25 +89,29 @@ def async_compute(
     member_index(channel, dst)
     worker = _running_worker()
     worker.wait_for_room()
-    frozen = Frozen(named)
+    snapshot = MetricsSnapshot(named)
     if _trainer_switches_dtype():
-        _require_no_default_dtype(frozen, "this Trainer's precision changes that in every step")
+        _require_no_default_dtype(snapshot, "this Trainer's precision changes that in every step")
     try:  # the worker starts last, or it would take the interpreter lock from the reset
         for module in named.values() if reset else ():
             module.reset()
     finally:
-        call = functools.partial(_compute, frozen, channel, dst, own_rank(), torch.get_default_dtype())
-        future = worker.submit(call, [channel, *frozen.channels] if channel else [])
+        call = functools.partial(_compute, snapshot, channel, dst, own_rank(), torch.get_default_dtype())
+        future = worker.submit(call, [channel, *snapshot.channels] if channel else [])
     return future
 
 
-def _compute(frozen: Frozen, channel: Channel | None, dst: int | None, rank: int, dtype: torch.dtype) -> Any:
-    isolation = _Isolation(frozen) if any(map(_needs_isolation, frozen.metrics)) else contextlib.nullcontext()
-    with torch.no_grad(), frozen.thawed() as named, isolation:
+def _compute(
+    snapshot: MetricsSnapshot, channel: Channel | None, dst: int | None, rank: int, dtype: torch.dtype
+) -> Any:
+    isolation = (
+        _Isolation(snapshot) if any(map(_needs_isolation, snapshot.metrics)) else contextlib.nullcontext()
+    )
+    with torch.no_grad(), snapshot.ready_to_compute() as named, isolation:
         dtype_at_start = torch.get_default_dtype()
         values = compute_dict(named, channel, dst, rank)
     if not dtype is dtype_at_start is torch.get_default_dtype():  # as under Fabric, which we cannot foresee
-        _require_no_default_dtype(frozen, "the program changed that while the call was pending")
+        _require_no_default_dtype(snapshot, "the program changed that while the call was pending")
     return values
 
 
@@ -123,9 +127,9 @@ def _trainer_switches_dtype() -> bool:
     return False
 
 
-def _require_no_default_dtype(frozen: Frozen, cause: str) -> None:
+def _require_no_default_dtype(snapshot: MetricsSnapshot, cause: str) -> None:
     """The default dtype belongs to the process, so the worker cannot keep the one that the call saw."""
-    classes = dict.fromkeys(map(type, frozen.metrics))
+    classes = dict.fromkeys(map(type, snapshot.metrics))
     if names := [
         cls.__name__ for cls in classes if not cls.compute.__module__.startswith(_DTYPE_SAFE_MODULES)
     ]:
@@ -144,12 +148,12 @@ def _needs_isolation(metric: nn.Module) -> bool:
 class _Isolation(TorchFunctionMode):
     """Keeps the code on this thread away from the training's process groups and random numbers."""
 
-    def __init__(self, frozen: Frozen) -> None:
+    def __init__(self, snapshot: MetricsSnapshot) -> None:
         super().__init__()
-        self._classes = [type(metric).__name__ for metric in filter(_needs_isolation, frozen.metrics)]
+        self._classes = [type(metric).__name__ for metric in filter(_needs_isolation, snapshot.metrics)]
         self._generator = torch.Generator().manual_seed(0)
-        if frozen.generator_state is not None:
-            self._generator.set_state(frozen.generator_state)
+        if snapshot.generator_state is not None:
+            self._generator.set_state(snapshot.generator_state)
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

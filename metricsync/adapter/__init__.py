@@ -8,7 +8,7 @@ from metricsync.adapter.binding import restore
 from metricsync.adapter.bound import BoundMetric, bound_of, metrics_computed_with
 from metricsync.adapter.computing import compute_collection
 from metricsync.adapter.fillers import is_uncounted, uncounted
-from metricsync.adapter.frozen import Frozen
+from metricsync.adapter.snapshot import MetricsSnapshot
 from metricsync.adapter.stock_copy import without_bindings
 from metricsync.adapter.sync_function import dist_sync_fn
 from metricsync.adapter.wrapping import install, wrap

@@ -22,7 +22,7 @@ from torchmetrics import Metric, MetricCollection
 
 import metricsync
 from metricsync import background, settings
-from metricsync.adapter import batches, frozen
+from metricsync.adapter import batches, snapshot
 from metricsync.comm import channel, rollcall
 from metricsync.comm.verdict import parse_verdict
 from metricsync.matching import live_metrics, negotiation
@@ -284,7 +284,7 @@ def run(seeds):
             mock.patch.object(background, "own_rank", lambda: world.running.rank),
             mock.patch.object(background, "_running_worker", lambda: world.running.worker),
             mock.patch.object(background, "background_channel_for", lambda _: world.running.worker.channel),
-            mock.patch.object(frozen, "background_channel_for", lambda _: world.running.worker.channel),
+            mock.patch.object(snapshot, "background_channel_for", lambda _: world.running.worker.channel),
             # These two belong to a thread, and the simulated threads share one.
             mock.patch.object(background, "_Isolation", contextlib.nullcontext),
             torch.no_grad(),

@@ -1,7 +1,8 @@
-"""Copies of metrics as they are at one moment, for another thread to compute while the originals go on.
+"""A snapshot of metrics at one moment, for another thread to compute while the originals go on.
 
-`Frozen(metrics)` runs on the training's thread, and does as little as it can. `thawed` runs on the other one,
-and binds the copies to the background channel, so that an ordinary `compute` on them does the rest.
+`MetricsSnapshot(metrics)` runs on the training's thread, and does as little as it can. `ready_to_compute`
+runs on the worker. It waits for the states to reach the host, and binds the copies to the background channel,
+so that an ordinary `compute` on them does the rest.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ class BackgroundMemory:
 _memories: weakref.WeakKeyDictionary[BoundMetric, BackgroundMemory] = weakref.WeakKeyDictionary()
 
 
-class _FrozenBinding(NamedTuple):
+class _BindingAtCall(NamedTuple):
     """What the worker needs to bind a copy, as it was at the call."""
 
     original: BoundMetric
@@ -73,16 +74,16 @@ class _FrozenBinding(NamedTuple):
     generator_state: Tensor | None  # of torch's generator, if `compute` draws from it
 
 
-class FrozenMetric(BoundMetric):
+class SnapshotBinding(BoundMetric):
     """The binding of a copy. It has its original's identity, and is in no registry."""
 
-    def __init__(self, frozen: _FrozenBinding) -> None:
-        self.metric, self.original, self._channel = frozen.metric, frozen.original, frozen.channel
-        vars(self).update(frozen.fields, _prefetched=None, collection=None, cached_on=None, local=())
+    def __init__(self, at_call: _BindingAtCall) -> None:
+        self.metric, self.original, self._channel = at_call.metric, at_call.original, at_call.channel
+        vars(self).update(at_call.fields, _prefetched=None, collection=None, cached_on=None, local=())
         self.memory = _memories.setdefault(self.original, BackgroundMemory())
         self.history = self.memory.history
-        self._totals, self._attributes = frozen.totals, frozen.attributes
-        self._generator_state = frozen.generator_state
+        self._totals, self._attributes = at_call.totals, at_call.attributes
+        self._generator_state = at_call.generator_state
         vars(self.metric).update(
             distributed_available_fn=functools.partial(bool, self._channel), process_group=None
         )
@@ -235,13 +236,13 @@ class _Leaves:
         return withheld
 
 
-class Frozen:
+class MetricsSnapshot:
     """Making this waits for no accelerator: each one's tensors go to the host in one queued transfer."""
 
     def __init__(self, metrics: Mapping[Any, nn.Module]) -> None:
         self.metrics: list[Metric] = []  # the copies
         self.generator_state: Tensor | None = None  # of torch's generator, if a `compute` draws from it
-        self._bindings: list[_FrozenBinding] = []
+        self._bindings: list[_BindingAtCall] = []
         self._channels: dict[Group, Channel | None] = {}
         self._collections: list[MetricCollection] = []
         holders, leaves, declarations = set(map(id, metrics.values())), _Leaves(), dict[int, Any]()
@@ -262,7 +263,7 @@ class Frozen:
         self._channels.clear()
 
     @contextlib.contextmanager
-    def thawed(self) -> Iterator[dict[Any, Any]]:
+    def ready_to_compute(self) -> Iterator[dict[Any, Any]]:
         """The copies by their keys, on the CPU and ready to compute."""
         first = min(self.channels, key=lambda channel: channel.info.ranks, default=None)
         # A rank that failed here in silence would be one call ahead of the others from then on.
@@ -270,7 +271,7 @@ class Frozen:
         with first.before_opening(topic) if first else contextlib.nullcontext():
             for transfer in self._transfers:
                 transfer.finish()
-        bindings = list(map(FrozenMetric, self._bindings))
+        bindings = list(map(SnapshotBinding, self._bindings))
         for binding in bindings:
             bind(binding)
         for metric in self.metrics:
@@ -303,9 +304,9 @@ class Frozen:
                     tm.defaults(duplicate)[name] = leaves.copy_tensor(default)
         self.metrics.append(duplicate)
         if bound:
-            self._bindings.append(self._freeze_binding(bound, duplicate))
+            self._bindings.append(self._record_binding(bound, duplicate))
 
-    def _freeze_binding(self, bound: BoundMetric, duplicate: Metric) -> _FrozenBinding:
+    def _record_binding(self, bound: BoundMetric, duplicate: Metric) -> _BindingAtCall:
         live, channel = bound.metric, None
         if bound.syncs_in_compute and tm.compute_would_sync(live) and live.distributed_available_fn():
             if (group := live.process_group) not in self._channels:
@@ -317,7 +318,7 @@ class Frozen:
         if draws := draws_in_compute(live):
             self.generator_state = torch.get_rng_state()
         state = self.generator_state if draws else None
-        return _FrozenBinding(bound, duplicate, channel, vars(bound).copy(), totals, attributes, state)
+        return _BindingAtCall(bound, duplicate, channel, vars(bound).copy(), totals, attributes, state)
 
 
 def _refuse_if_compute_names(networks: list[_WithheldNetwork], metric: Metric) -> None:
