@@ -127,10 +127,10 @@ def _sparse_form(flat: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | None:
     bits, positions, ones = [], [], 0
     for start in range(0, len(array), _WINDOW):
         window = array[start : start + _WINDOW]
-        (found,) = (window > 1).nonzero()
-        if (allowed := allowed - len(found)) < 0:
+        (above_one,) = (window > 1).nonzero()
+        if (allowed := allowed - len(above_one)) < 0:
             return None
-        positions.append(found + start)
+        positions.append(above_one + start)
         ones += int(np.count_nonzero(is_one := window == 1))
         bits.append(np.packbits(is_one))
     bitmap = np.concatenate(bits)

@@ -107,7 +107,7 @@ class KeyedMetric(MovesItsOwnStates):
                     f"{label} got a {type(incoming_state).__name__} with the states [{other}], and its own "
                     f"are [{layout.text}]. Build both metrics alike."
                 )
-            incoming_state, updates = incoming_state.metric_state, incoming_state.update_count
+            updates, incoming_state = incoming_state.update_count, incoming_state.metric_state
         if not (isinstance(incoming_state, Mapping) and incoming_state.keys() >= layout.reductions.keys()):
             raise ValueError(
                 f"{label} got a {type(incoming_state).__name__} without the states "
