@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -87,7 +88,7 @@ def _may_update_in_compute(module: nn.Module) -> bool:
 def prefetch(
     metrics: Mapping[BoundMetric, str],
     dst: int | None = None,
-    fetch_with: Callable[[Channel, Request], Results] = fetch,
+    fetch_with: Callable[[Channel, Request[BoundMetric]], Results] = fetch,
 ) -> Iterator[None]:
     """Exchange the metrics now, once for each process group, so that the block computes them on its own.
 
@@ -98,19 +99,19 @@ def prefetch(
     for channel, members in by_channel(m for m in metrics if m.can_prefetch() and m.held_result() is None):
         if dst is None or dst in channel.info.ranks:  # another group has nothing to give `dst`
             captures = {bound: bound.capture(dict_key=metrics[bound]) for bound in members}
-            request = Request(captures, dst=member_index(channel, dst))  # type: ignore[arg-type]
+            request = Request(captures, dst=member_index(channel, dst))
             results |= fetch_with(channel, request)
     with holding({m: one.reusable() if isinstance(one, Merged) else one for m, one in results.items()}):
         yield
 
 
-def fetch_by_key(channel: Channel, request: Request) -> Results:
+def fetch_by_key(channel: Channel, request: Request[BoundMetric]) -> Results:
     """The ranks have agreed on the keys, so those serve as the metrics' names, and all exchange afresh."""
     named = {
         bound: captured._replace(identity=Identity(Origin(captured.dict_key), (), captured.identity.cls))
         for bound, captured in request.metrics.items()
     }
-    results = fetch(channel, request._replace(metrics=named), exchange)
+    results = fetch(channel, dataclasses.replace(request, metrics=named), exchange)
     for bound in results:
         channel.state(Loans).discard(bound)
     return results

@@ -137,7 +137,7 @@ def _fetch_unless_cached(metrics: list[BoundMetric]) -> Results:
         loans = channel.state(Loans)
         cached = frozenset(bound for bound in members if bound not in loans and _reads_cache(bound, call))
         if asked := {bound: bound.capture(call) for bound in members if bound not in cached}:
-            results |= fetch(channel, Request(asked, cached=cached))  # type: ignore[arg-type]
+            results |= fetch(channel, Request(asked, cached=cached))
         for bound in members:
             if call and bound in results:
                 bound.history.sync_places.add(call)
@@ -190,7 +190,9 @@ def _prepare(bound: BoundMetric, channel: Channel) -> None:
     channel.info.note_device(bound.metric.device)  # which its states do not show, under compute_on_cpu
 
 
-def fetch(channel: Channel, request: Request, get: Callable[..., Any] = fetch_results) -> Results:
+def fetch(
+    channel: Channel, request: Request[BoundMetric], get: Callable[..., Any] = fetch_results
+) -> Results:
     """Get the results of a request for a `compute`, and drop the cached values that they outdate."""
     with our_own_traffic():
         results: Results = run_eagerly(get, channel, request)

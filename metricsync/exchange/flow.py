@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Sequence
 
@@ -37,7 +38,7 @@ from metricsync.matching import (
 )
 
 
-def fetch_results(channel: Channel, request: Request) -> dict[TrackedMetric, Result]:
+def fetch_results(channel: Channel, request: Request[TrackedMetric]) -> dict[TrackedMetric, Result]:
     """Each requested metric's result, from an earlier loan or from as many exchanges as it takes."""
     loans = channel.state(Loans)
     own: dict[TrackedMetric, Result] = {}
@@ -47,7 +48,7 @@ def fetch_results(channel: Channel, request: Request) -> dict[TrackedMetric, Res
             waiting = {metric: captured for metric, captured in request.metrics.items() if metric not in lent}
             if not waiting:
                 break
-            results = exchange(channel, request._replace(metrics=waiting))
+            results = exchange(channel, dataclasses.replace(request, metrics=waiting))
             # A part of the request is held like a loan, so that it survives if the rest fails and is retried.
             if results.keys() >= request.metrics.keys():
                 own = {metric: results.pop(metric) for metric in request.metrics}
@@ -63,7 +64,7 @@ def fetch_results(channel: Channel, request: Request) -> dict[TrackedMetric, Res
             raise
 
 
-def exchange(channel: Channel, request: Request) -> dict[TrackedMetric, Result]:
+def exchange(channel: Channel, request: Request[TrackedMetric]) -> dict[TrackedMetric, Result]:
     """One exchange among all the ranks. If they ask for different metrics, it may serve any of those."""
     commits = channel.roll_call.commits
     try:
@@ -80,7 +81,7 @@ def exchange(channel: Channel, request: Request) -> dict[TrackedMetric, Result]:
         raise
 
 
-def _take_steps(channel: Channel, request: Request) -> dict[TrackedMetric, Result]:
+def _take_steps(channel: Channel, request: Request[TrackedMetric]) -> dict[TrackedMetric, Result]:
     start, topic = time.perf_counter(), request.topic()
     metrics, captures = list(request.metrics), list(request.metrics.values())
     rereads = channel.state(Rereads)
@@ -136,7 +137,7 @@ def _take_steps(channel: Channel, request: Request) -> dict[TrackedMetric, Resul
     return dict(zip(metrics, results))
 
 
-def _meet(channel: Channel, request: Request, topic: Topic, staged: Staged) -> Delivery | None:
+def _meet(channel: Channel, request: Request[TrackedMetric], topic: Topic, staged: Staged) -> Delivery | None:
     """Open the exchange, and open it again for as long as other ranks turn out to be only rereading."""
     while True:
         delivery = post(channel, topic, staged.message, request.dst)
@@ -146,7 +147,7 @@ def _meet(channel: Channel, request: Request, topic: Topic, staged: Staged) -> D
 
 def _stage_again(
     channel: Channel,
-    request: Request,
+    request: Request[TrackedMetric],
     captures: Sequence[Captured],
     dst: int | None,
     in_shards: set[int] | None = None,

@@ -72,18 +72,18 @@ class Rereads:
             if self._reread_by_others:
                 self._reread_by_others.pop(metric, None)
 
-    def is_reread(self, request: Request) -> bool:
+    def is_reread(self, request: Request[TrackedMetric]) -> bool:
         """Whether the request has a cached value for every metric, which makes it an optional call."""
         if request.purpose is not Purpose.TOTAL or not request.metrics:
             return False
         return all(one.has_cached_value and metric in self._latest for metric, one in request.metrics.items())
 
-    def needs_no_call(self, channel: Channel, request: Request) -> bool:
+    def needs_no_call(self, channel: Channel, request: Request[TrackedMetric]) -> bool:
         """Whether an earlier call has shown already that the other ranks will not come for this reread."""
         counts = {self._reread_by_others.pop(metric, None) for metric in request.metrics}
         return channel.is_left_behind() or (None not in counts and counts == {_users_collectives(channel)})
 
-    def settle(self, channel: Channel, request: Request) -> bool:
+    def settle(self, channel: Channel, request: Request[TrackedMetric]) -> bool:
         """Every rank calls this after an opening round in which some, but not all, reread the same metrics.
 
         Raises `OthersHaveGonePast` if this rank keeps its cached values. Returns True if only other ranks do,
@@ -122,7 +122,7 @@ class Rereads:
 
     def _reply(
         self,
-        request: Request,
+        request: Request[TrackedMetric],
         ids: set[ExchangeId],
         metrics: dict[ExchangeId, TrackedMetric],
         is_reread: bool,

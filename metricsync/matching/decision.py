@@ -1,4 +1,7 @@
-"""What to do when ranks ask for different things. Pure, so every rank reaches the same decision or error."""
+"""What to do when ranks ask for different things, or come from different epochs.
+
+These functions are pure, so from the same requests and answers every rank reaches the same decision or error.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from metricsync.errors import OrderError, by_rank, name_some
+from metricsync.errors import OrderError, by_rank, name_ranks, name_some
 from metricsync.matching.identity import (
     ContainerKey,
     Identity,
@@ -17,16 +20,8 @@ from metricsync.matching.identity import (
     keys_differ,
     without_positions,
 )
+from metricsync.matching.request import History, Purpose
 from metricsync.wire import record
-
-
-@record
-class Purpose(enum.Enum):
-    """Why a rank came to an exchange."""
-
-    TOTAL = "total"  # compute() or sync(): the value of all the updates so far
-    STEP = "step"  # forward() with dist_sync_on_step
-    GATHER = "gather"  # a gather function, or Lightning's logged values
 
 
 @record
@@ -326,3 +321,46 @@ def _describe(request: RankRequest) -> str:
     return (request.label or "no metric at all") + (
         f", under the keys {name_some(dict_keys)}" if dict_keys else ""
     )
+
+
+def find_epoch_conflict(histories: Sequence[tuple[int, History]]) -> str | None:
+    """Why ranks with these histories may be in different epochs or calls, if they may."""
+    for stack in sorted({history.call_stack for _, history in histories} - {""}):
+        reads = [
+            (rank, sum(count for frames, count in history.cached_reads if stack.startswith(frames)))
+            for rank, history in histories
+        ]
+        most = max(count for _, count in reads)
+        if behind := [rank for rank, count in reads if count < most]:
+            return (
+                f"{name_ranks(rank for rank, count in reads if count == most)} answered from the cache the "
+                f"compute() call that {name_ranks(behind)} came to sync, and has gone on to a later call. "
+                "The cached value may have been stale. Pass compute_with_cache=False, or make both calls "
+                "on every rank."
+            )
+    old = [rank for rank, history in histories if history.holds_old_data]
+    new = [rank for rank, history in histories if history.was_reset]
+    if old and new:
+        return (
+            f"since its last sync it was reset on {name_ranks(new)} but not on {name_ranks(old)}, "
+            "so a merge would mix two epochs. Call reset() on every rank."
+        )
+    # A rank that swallowed the error and went on may be an epoch ahead of one that never saw it.
+    resets = _resets_since_common_exchange(histories)
+    if any(history.failed for _, history in histories) and len(set(resets.values())) > 1:
+        facts = by_rank((rank, f"reset {count} times") for rank, count in resets.items())
+        return (
+            f"an earlier sync failed, and the ranks may be in different epochs:\n{facts}\nAfter an error, "
+            "retry on every rank. To go on, call reset() on the ranks that are behind."
+        )
+    return None
+
+
+def _resets_since_common_exchange(histories: Sequence[tuple[int, History]]) -> dict[int, int]:
+    """An exchange needs every rank, so an interrupted rank has missed one at most."""
+    counts = {history.exchanges_modulo_3 for _, history in histories}
+    return {
+        rank: history.resets
+        + history.resets_before_exchange * ((history.exchanges_modulo_3 - 1) % 3 in counts)
+        for rank, history in histories
+    }

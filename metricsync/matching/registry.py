@@ -1,4 +1,4 @@
-"""The live metrics of this process, and the identity that each is given when it is created."""
+"""The live metrics of this process: the identity of each, and what has happened to it since its last sync."""
 
 from __future__ import annotations
 
@@ -6,21 +6,102 @@ import abc
 import dataclasses
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from torchmetrics import Metric
 
+from metricsync.callsite import CallStack, find_call_stack
 from metricsync.comm import Channel
-from metricsync.matching.history import SyncHistory
-from metricsync.matching.identity import Identity, Origin
-
-if TYPE_CHECKING:
-    from metricsync.matching.decision import Availability
-    from metricsync.matching.request import Captured
+from metricsync.matching.decision import Availability
+from metricsync.matching.identity import Identity, Origin, find_containers
+from metricsync.matching.request import Captured, History
 
 _REMEMBERED_NAMES = 32
+
+
+class SyncHistory:
+    """Keeps one metric's `History` on one rank. `updates` is always the metric's update count."""
+
+    def __init__(self) -> None:
+        self.updates_at_exchange: int | None = None
+        self.resets = 0
+        self.total_resets = self.total_loads = 0  # which no exchange sets back
+        self.any_rank_had_data = False  # at the latest exchange, unless the metric has been reset since
+        self.sync_places: set[CallStack] = set()  # the calls of `compute` in which it has synced
+        self._cached_reads: dict[str, int] = {}
+        self._exchanges = self._resets_before_exchange = 0
+        self._had_data = False
+        self._resets_before_latest = 0
+        self._failed_since_reset = False
+        self._failed_at: tuple[int, int] | None = None  # resets and updates
+
+    def summary(self, call: CallStack | None = None) -> History:
+        exchanged = self.updates_at_exchange is not None
+        return History(
+            holds_old_data=self._had_data and not self.resets,
+            was_reset=exchanged and self.resets > 0,
+            failed=self._failed_at is not None,
+            resets=self.resets,
+            exchanges_modulo_3=self._exchanges % 3,
+            resets_before_exchange=self._resets_before_exchange,
+            call_stack=call.frames if call else "",
+            cached_reads=self._reads_beside(call or find_call_stack()) if self._cached_reads else (),
+        )
+
+    def _reads_beside(self, call: CallStack) -> tuple[tuple[str, int], ...]:
+        """Leaves out the outer frames that a read shares with the call, since launchers differ by rank."""
+        reads = []
+        for frames, count in self._cached_reads.items():
+            inner, outer = frames.split(), call.frames.split()
+            while inner and outer and inner[-1] == outer[-1]:
+                del inner[-1], outer[-1]
+            reads.append((" ".join(inner), count))
+        return tuple(reads)
+
+    def has_new_data(self, updates: int) -> bool:
+        return updates > 0 and (self.resets > 0 or updates != self.updates_at_exchange)
+
+    def has_just_failed(self, updates: int) -> bool:
+        return self._failed_at == (self.resets, updates)
+
+    def note_exchange(self, updates: int, idle: bool, any_rank_had_data: bool) -> None:
+        self.updates_at_exchange, self._had_data, self.any_rank_had_data = (
+            updates,
+            not idle,
+            any_rank_had_data,
+        )
+        self._exchanges, self._resets_before_exchange = self._exchanges + 1, self.resets
+        self.resets, self._failed_at = 0, None
+        self.forget_cached_reads()
+
+    def note_cached_read(self, call: CallStack) -> None:
+        self._cached_reads[call.frames] = self._cached_reads.get(call.frames, 0) + 1
+
+    def forget_cached_reads(self) -> None:
+        self._cached_reads.clear()
+
+    def note_load(self) -> None:
+        """A loaded state may be from any epoch, as in a rollback, so there is nothing left to compare."""
+        self.updates_at_exchange, self._had_data, self.resets = None, False, 0
+        self.total_loads += 1
+
+    def note_failure(self, updates: int, on_every_rank: bool) -> None:
+        self._failed_since_reset = True
+        if not on_every_rank:
+            self._failed_at = self.resets, updates
+
+    def note_reset(self, updates: int) -> None:
+        """`resets` counts epochs, so a reset straight after another does not add to it."""
+        self._resets_before_latest, self.any_rank_had_data = self.resets, False
+        if self._failed_since_reset or not self.resets or updates:
+            self.resets += 1
+        self._failed_since_reset = False
+        self.total_resets += 1
+
+    def forget_latest_reset(self) -> None:
+        self.total_resets -= 1
+        self.resets = self._resets_before_latest
 
 
 class TrackedMetric(abc.ABC):
@@ -123,3 +204,9 @@ class Registry:
 
 
 live_metrics = Registry()
+
+
+def find_keys(wanted: Iterable[TrackedMetric]) -> None:
+    """Search the heap for the keys of these metrics, and of all their look-alikes."""
+    if likenesses := {metric.identity.likeness for metric in wanted}:
+        find_containers([metric for metric in live_metrics if metric.identity.likeness in likenesses])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,12 +14,37 @@ from torchmetrics import Metric
 from metricsync.callsite import is_in_trainer_without_callback
 from metricsync.comm import Topic, make_topic
 from metricsync.errors import name_some
-from metricsync.matching.decision import Purpose
-from metricsync.matching.history import History
 from metricsync.matching.identity import Identity
-from metricsync.matching.registry import TrackedMetric
 from metricsync.state import Layout, holds_no_data
 from metricsync.tensors import CPU
+from metricsync.wire import record
+
+_Metric_co = TypeVar("_Metric_co", covariant=True)  # whatever the caller knows its metrics by
+
+
+@record
+class Purpose(enum.Enum):
+    """Why a rank came to an exchange."""
+
+    TOTAL = "total"  # compute() or sync(): the value of all the updates so far
+    STEP = "step"  # forward() with dist_sync_on_step
+    GATHER = "gather"  # a gather function, or Lightning's logged values
+
+
+@record
+class History(NamedTuple):
+    """What a rank tells the others about the time since the metric's last exchange."""
+
+    holds_old_data: bool = False  # it had data then, and has not been reset
+    was_reset: bool = False
+    failed: bool = False  # an exchange raised on this rank, and perhaps not on the others
+    resets: int = 0
+    # These two place a rank that has missed an exchange. Running counts would make every manifest a new one.
+    exchanges_modulo_3: int = 0
+    resets_before_exchange: int = 0  # what `resets` was when the latest exchange set it to zero
+    call_stack: str = ""  # the frames of the `compute` that asks now, if its value would be cached
+    # How often `compute` answered from the cache, by the frames in which that call differs from this one.
+    cached_reads: tuple[tuple[str, int], ...] = ()
 
 
 class Shardable(NamedTuple):
@@ -56,13 +83,14 @@ class Captured(NamedTuple):
         return first.device if isinstance(first, Tensor) else self.device
 
 
-class Request(NamedTuple):
+@dataclass(frozen=True)
+class Request(Generic[_Metric_co]):
     """The metrics that this rank asks for in one call."""
 
-    metrics: Mapping[TrackedMetric, Captured]
+    metrics: Mapping[_Metric_co, Captured]
     purpose: Purpose = Purpose.TOTAL
     dst: int | None = None  # the one member of the group that needs the result
-    cached: frozenset[TrackedMetric] = frozenset()  # part of the same call, but needed only if a rank asks
+    cached: frozenset[_Metric_co] = frozenset()  # part of the same call, but needed only if a rank asks
 
     def label(self) -> str:
         names = name_some([captured.identity.label for captured in self.metrics.values()])

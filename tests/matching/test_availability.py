@@ -8,8 +8,8 @@ from torchmetrics import SumMetric
 import metricsync
 from metricsync.adapter import bound, bound_of
 from metricsync.matching import Identity, Loans, Origin, negotiation
-from metricsync.matching.availability import availability_to_lend, find_copy
 from metricsync.matching.decision import Availability
+from metricsync.matching.negotiation import availability_to_lend, find_copy
 
 
 class Channel:

@@ -12,7 +12,7 @@ from torchmetrics import MaxMetric, SumMetric
 
 import metricsync
 from metricsync import OrderError
-from metricsync.matching import keys
+from metricsync.matching import identity
 
 SIZES = {"ants": 1, "bees": 10, "cats": 100, "dogs": 1000}
 RIGHT = [2 * size for size in SIZES.values()]
@@ -81,7 +81,7 @@ def test_pointers_that_one_rank_has_swapped_since_the_last_compute():
 def test_a_dict_that_is_always_read_in_different_orders_is_not_searched_for_every_time():
     totals = {name: ours(SumMetric) for name in SIZES}
     for step in range(1, 4):
-        with mock.patch.object(keys, "_search_heap", wraps=keys._search_heap) as search:
+        with mock.patch.object(identity, "_search_heap", wraps=identity._search_heap) as search:
             fed([totals[name] for name in SIZES])
             assert all(totals[name].compute() == 2 * step * SIZES[name] for name in my_order(SIZES))
         assert search.call_count == (2 if step == 1 else 0)

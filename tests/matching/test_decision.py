@@ -3,13 +3,12 @@
 import pytest
 
 from metricsync import OrderError
-from metricsync.matching import Origin, decision
+from metricsync.matching import Origin, Purpose, decision
 from metricsync.matching.decision import (
     Answer,
     Availability,
     Decision,
     MetricRef,
-    Purpose,
     RankRequest,
     check_purposes,
     contested,

@@ -1,6 +1,6 @@
 import pytest
 
-from metricsync.matching.history import History, SyncHistory, find_epoch_conflict
+from metricsync.matching import History, SyncHistory, find_epoch_conflict
 
 
 def after(*events):

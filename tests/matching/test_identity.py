@@ -15,7 +15,7 @@ from torchmetrics import Metric, MetricCollection, SumMetric
 from torchmetrics.wrappers import MetricTracker
 
 import metricsync
-from metricsync.matching import keys, registry
+from metricsync.matching import identity, registry
 from metricsync.search import key_text
 
 VALUES = {"small": 1, "big": 100}
@@ -92,7 +92,7 @@ def test_a_dict_built_in_each_ranks_order(name):
 def test_equal_keys_need_one_round_and_one_search():
     template = ours(SumMetric)
     totals = {np.int64(key) if rank() else key: template.clone() for key in in_my_order([1, 100])}
-    with mock.patch.object(keys, "_search_heap", wraps=keys._search_heap) as search:
+    with mock.patch.object(identity, "_search_heap", wraps=identity._search_heap) as search:
         for step in range(1, 4):
             with mock.patch("metricsync.exchange.flow.negotiate") as negotiate:
                 for key in sorted(totals):

@@ -5,7 +5,7 @@ from torchmetrics import CatMetric, SumMetric
 import metricsync
 from metricsync import OrderError
 from metricsync.adapter import bound_of
-from metricsync.matching.loans import Loans
+from metricsync.matching import Loans
 
 
 def lent(metric):

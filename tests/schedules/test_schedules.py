@@ -9,8 +9,7 @@ from metricsync.adapter import bound, computing
 from metricsync.comm import generation, round, verdict
 from metricsync.comm.channel import Channel
 from metricsync.comm.store import JobStore
-from metricsync.matching.history import SyncHistory
-from metricsync.matching.loans import Snapshot
+from metricsync.matching import Snapshot, SyncHistory
 
 
 def test_seeded_schedules_keep_the_invariants():
