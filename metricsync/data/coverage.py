@@ -189,9 +189,7 @@ def _refuse_undeclared_sharing(summaries: Mapping[int, ShardSummary], datasets: 
     """
     groups: dict[object, list[int]] = {}
     for rank, summary in summaries.items():
-        groups.setdefault((datasets[rank], summary.order), []).append(rank)
-    if any(summary.place for summary in summaries.values()):
-        return None
+        groups.setdefault((datasets[rank], summary.place, summary.order), []).append(rank)
     if len(groups) in (1, len(summaries)) or len(set(map(len, groups.values()))) > 1:
         return None
     if all(summary.length < 2 for summary in summaries.values()):

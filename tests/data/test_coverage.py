@@ -114,6 +114,7 @@ def test_ranks_share_a_shard_only_if_something_says_so():
     assert kept([[0, 2], [1, 0]] * 2, 3, 2, [(0, 2), (1, 2)] * 2) == [[0, 2], [1]] * 2
     for batch_size in (1, 4):
         assert "to ranks 0, 2, and does not say" in kept(two_batches, 6, batch_size)
+    assert "does not say" in kept(two_batches, 6, 1, [(0, 1)] * 4)  # the word of a sampler further inside
 
 
 @given(st.integers(1, 9), st.integers(2, 8), st.integers(1, 4), st.integers(1, 4))
