@@ -1,6 +1,8 @@
 """Works out from the ranks' keys which of them only pad a shard, or why no exact count is possible.
 
-Nothing here communicates or knows a sampler's class.
+Nothing here communicates or knows a sampler's class. A key that occurs more often than the others is surplus,
+and a surplus is removed only if it looks like a sampler's padding. Other repeats are either made on purpose,
+and count, or a mistake, and are refused.
 
     What the keys show                                         Meaning
     Each key equally often, or keys that no two ranks share    Nothing to remove
@@ -8,10 +10,13 @@ Nothing here communicates or knows a sampler's class.
     Groups of ranks with the same keys, as the samplers say    Tensor parallelism: one shard for each group
     Samples that differ under the same key                     A data set for each rank: no key is shared
     Every rank has every key; other overlaps; missing shards   Refused
+
+In the examples, `[0, 2] [1, 0]` means that rank 0 reads the keys 0 and 2, and rank 1 the keys 1 and 0.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -56,6 +61,11 @@ class ShardSummary(NamedTuple):
         content = int(((mixed ^ mixed >> np.uint64(29)) * mixed).sum())
         return cls(sampler, dataset, len(keys), digest(keys.codes.data), content)
 
+    @property
+    def is_one_of_several_shards(self) -> bool:
+        """Whether the sampler was built for several ranks, and gives only a part of its data set."""
+        return self.place is not None and self.place.ranks > 1 and self.length < (self.place.size or 0)
+
 
 @record
 class ShardKeys(NamedTuple):
@@ -80,7 +90,7 @@ class Surplus(NamedTuple):
 
 @record
 class Coverage(NamedTuple):
-    """The verdict, which is the same on every rank."""
+    """The result of the comparison, which is the same on every rank."""
 
     padding: dict[int, Integers]  # by rank, the positions of the keys that do not count
     datasets: dict[int, int]  # by rank, the number of its data set
@@ -93,18 +103,20 @@ class Coverage(NamedTuple):
 
 
 def judge_prepared(summaries: Mapping[int, ShardSummary], dispatched: bool) -> Coverage | None:
-    """The verdict on samplers that Accelerate shares out. None if their keys must show what they are.
+    """The result for samplers that Accelerate partitions, or None if their keys must be counted.
 
-    A dispatcher reads rank 0's sampler alone, so the others' order does not matter.
+    Accelerate assumes that every rank has the same keys, for the whole of one data set. A dispatcher reads
+    rank 0's sampler alone, so the order on the other ranks does not matter.
     """
     first, datasets = next(iter(summaries.values())), _number_datasets(summaries)
-    keys = {one.content if dispatched else one.order for one in summaries.values()}
-    is_a_shard = first.place and first.place.ranks > 1 and first.length < (first.place.size or 0)
     if any(datasets.values()):
         return Coverage({}, datasets, refusal=sharded_twice("data set"))
-    if len(keys) == 1 and not is_a_shard:
-        firsts: dict[int | None, int] = {}
-        copies = [rank for rank, one in summaries.items() if firsts.setdefault(one.turn, rank) != rank]
+    digests = {summary.content if dispatched else summary.order for summary in summaries.values()}
+    if len(digests) == 1 and not first.is_one_of_several_shards:
+        first_ranks: dict[int | None, int] = {}
+        copies = [
+            rank for rank, summary in summaries.items() if first_ranks.setdefault(summary.turn, rank) != rank
+        ]
         return Coverage({}, datasets, copies, unsharded=True)
     return Coverage({}, datasets, refusal=sharded_twice(first.sampler)) if dispatched else None
 
@@ -119,12 +131,9 @@ def judge(
     count = _Count(
         [summaries[r] for r in ranks], [keys[r] for r in ranks], [datasets[r] for r in ranks], source
     )
-    refusal = _find_refusal(summaries, datasets, readers, count)
-    if refusal := refusal or (
-        len(ranks) == len(summaries) and _refuse_undeclared_sharing(summaries, datasets)
-    ):
-        alike = {(datasets[rank], one.order, one.place) for rank, one in summaries.items()}
-        unsharded = len(alike) == 1 and not any(one.place for one in summaries.values())
+    if refusal := _Refusals(summaries, datasets, readers, count).first():
+        shards = {(datasets[rank], summary.order) for rank, summary in summaries.items()}
+        unsharded = len(shards) == 1 and not any(summary.place for summary in summaries.values())
         return Coverage({}, datasets, unsharded=unsharded, refusal=refusal)
     repeats = originals = None
     if count.is_padding:
@@ -155,8 +164,10 @@ def _locate_surplus(
 def _number_datasets(summaries: Mapping[int, ShardSummary]) -> dict[int, int]:
     every = summaries.values()
     # Keys that differ, or that Accelerate is to share out, already suggest that there is one data set.
-    expect_one = len({one.content for one in every}) > 1 or any(one.turn is not None for one in every)
-    return dict(zip(summaries, number_datasets([one.dataset for one in every], expect_one)))
+    expect_one = len({summary.content for summary in every}) > 1 or any(
+        summary.turn is not None for summary in every
+    )
+    return dict(zip(summaries, number_datasets([summary.dataset for summary in every], expect_one)))
 
 
 def _first_readers(summaries: Mapping[int, ShardSummary], datasets: dict[int, int]) -> dict[int, int]:
@@ -167,43 +178,31 @@ def _first_readers(summaries: Mapping[int, ShardSummary], datasets: dict[int, in
     """
     firsts: dict[object, int] = {}
     readers = {
-        rank: firsts.setdefault((datasets[rank], one.place or one.turn, one.order), rank)
-        for rank, one in summaries.items()
+        rank: firsts.setdefault((datasets[rank], summary.place or summary.turn, summary.order), rank)
+        for rank, summary in summaries.items()
     }
     shards = Counter(datasets[rank] for rank in firsts.values())
     is_declared = all(
-        one.place.ranks == shards[datasets[rank]] if one.place else one.turn is not None
-        for rank, one in summaries.items()
+        summary.place.ranks == shards[datasets[rank]] if summary.place else summary.turn is not None
+        for rank, summary in summaries.items()
     )
     if is_declared and len(set(Counter(readers.values()).values())) == 1:
         return readers
     return {rank: rank for rank in summaries}
 
 
-def _refuse_undeclared_sharing(summaries: Mapping[int, ShardSummary], datasets: dict[int, int]) -> str | None:
-    """Refuse equal groups of ranks with equal keys, if no sampler says which shard it was built for.
-
-    Example: ranks 0 and 2 read [0, 1, 2, 3], and ranks 1 and 3 read [4, 5]. Two batches that are padded to
-    four ranks must count on two of them, but under tensor parallelism they must count on all four. With a
-    single key on each rank, it is taken for padding.
-    """
-    groups: dict[object, list[int]] = {}
-    for rank, summary in summaries.items():
-        groups.setdefault((datasets[rank], summary.place, summary.order), []).append(rank)
-    if len(groups) in (1, len(summaries)) or len(set(map(len, groups.values()))) > 1:
-        return None
-    if all(summary.length < 2 for summary in summaries.values()):
-        return None
-    return (
-        f"{next(iter(summaries.values())).sampler} gives the same samples to "
-        f"{name_ranks(next(iter(groups.values())))}, and does not say whether that is padding or tensor "
-        "parallelism. Under tensor parallelism, pass the data-parallel group as group=. Otherwise use "
-        "metricsync.ShardSampler, or give the sampler the attributes rank and num_replicas."
-    )
-
-
 class _Count:
-    """How often the distinct shards hold each sample, and where they hold it once too often."""
+    """How often the distinct shards hold each sample, and where they hold it once too often.
+
+    Attributes:
+        size: The samples in all the data sets, or None if some data set has no length.
+        total, distinct: How many keys the shards hold, with and without the repeats.
+        overlaps: Whether some sample is in two shards.
+        repeats_in_a_shard: Whether some shard holds a sample twice.
+        follows_source: Whether the user's own sampler, inside Lightning's, says how often each key belongs.
+        surplus: For each shard, the positions of the last occurrences of the samples that occur too often.
+        originals: The same for their first occurrences, if the surplus is padding.
+    """
 
     def __init__(
         self,
@@ -213,11 +212,11 @@ class _Count:
         source: Integers | None,
     ) -> None:
         self._keys = keys
-        self._batch_size = max(int(np.diff(one.ends, prepend=0).max(initial=1)) for one in keys)
-        sizes = {number: _size_of(one) for number, one in zip(datasets, summaries)}
+        self._batch_size = max(int(np.diff(shard.ends, prepend=0).max(initial=1)) for shard in keys)
+        sizes = {number: _size_of(summary) for number, summary in zip(datasets, summaries)}
         self.size = None if None in sizes.values() else sum(filter(None, sizes.values()))
-        self._built_to_shard = all(one.place for one in summaries)
-        self._size_is_declared = all(one.place and one.place.size for one in summaries)
+        self._built_to_shard = all(summary.place for summary in summaries)
+        self._size_is_declared = all(summary.place and summary.place.size for summary in summaries)
         codes = [*self._choose_codes(), NO_PADDING if source is None else source]
         *self._samples, asked = _renumber(codes, [*datasets, datasets[0]])
         counts = np.bincount(np.concatenate(self._samples), minlength=asked.max(initial=0) + 1)
@@ -235,26 +234,25 @@ class _Count:
         self.follows_source = not isinstance(wanted, int) and bool(wanted[counts > 0].all())
         if not self.follows_source:
             # A data set that is smaller than one step may be repeated whole.
-            is_tiny = self.overlaps and all(len(one.ends) < 2 for one in keys)
+            is_tiny = self.overlaps and all(len(shard.ends) < 2 for shard in keys)
             wanted = 1 if is_tiny else int(counts.min(where=counts > 0, initial=self.total))
         counts -= wanted
         self.surplus = self._occurrences(repeated, excess=counts, direction=-1)
         self.has_surplus = any(map(len, self.surplus))
         self.equal_lengths = len(set(map(len, self._samples))) == 1
-        may_pad = len(keys) > 1 and self.has_surplus
-        at_random = any(one.with_replacement for one in summaries)
-        self.is_padding = may_pad and (self.follows_source or (not at_random and self._evens_out()))
+        self._draws_with_replacement = any(summary.with_replacement for summary in summaries)
+        self.is_padding = self._surplus_is_padding()
         self.originals = self._occurrences(repeated, excess=counts, direction=1) if self.is_padding else []
 
     def _choose_codes(self) -> list[Integers]:
         """Padding may travel with another option than its original, as in `(resolution, index)`."""
-        indices = [one.indices for one in self._keys if one.indices is not None]
+        indices = [shard.indices for shard in self._keys if shard.indices is not None]
         if len(indices) == len(self._keys):
             every = np.concatenate(indices)
             distinct = len(np.unique(every))
             if len(every) - distinct < min(distinct, len(indices) * self._batch_size):
                 return indices
-        return [one.codes for one in self._keys]
+        return [shard.codes for shard in self._keys]
 
     def _occurrences(self, found: list[Integers], excess: Integers, direction: int) -> list[Integers]:
         """For each shard, the positions to give up so that each sample loses its excess.
@@ -271,27 +269,71 @@ class _Count:
         by_shard = position[np.lexsort((position, shard))]
         return np.split(by_shard, np.cumsum(np.bincount(shard, minlength=len(found)))[:-1])
 
+    def _surplus_is_padding(self) -> bool:
+        if len(self._keys) < 2 or not self.has_surplus:
+            return False
+        if self.follows_source:  # then Lightning has added whatever the user's sampler did not give
+            return True
+        return not self._draws_with_replacement and self._evens_out()
+
     def _evens_out(self) -> bool:
-        """Whether the surplus is where, and no more than, a sampler would add to even out the ranks."""
-        lengths, spare = list(map(len, self._samples)), list(map(len, self.surplus))
-        # There were keys enough for every sample, and yet some are missing. A large subset looks the same.
-        misses = self.distinct < (self.size or 0) <= self.total
-        if misses and self.overlaps and self._size_is_declared:
+        """True if the surplus looks like a sampler's padding: at the shards' ends, and under one step."""
+        if self._misses_samples() and self.overlaps and self._size_is_declared:
             return False
-        is_least = self.equal_lengths and sum(spare) < len(lengths)
-        if is_least and not misses and (self.overlaps or self._built_to_shard):
-            return True  # a batch sampler may have moved it anywhere
-        starts = [length - count for length, count in zip(lengths, spare)]
-        if any(len(own) and own[0] != start for own, start in zip(self.surplus, starts)):
+        if self._is_minimal_padding():
+            return True
+        return self._is_at_the_ends() and self._is_less_than_a_step()
+
+    def _misses_samples(self) -> bool:
+        """There are keys enough for every sample, and yet some samples are missing.
+
+        Example: `[0, 1] [2, 1]` for four samples, as when the ranks shuffle with different seeds. A padded
+        subset of nearly all the data looks the same, so this alone decides nothing.
+        """
+        return self.distinct < (self.size or 0) <= self.total
+
+    def _is_minimal_padding(self) -> bool:
+        """The surplus is just enough to make the shards equally long, and so may lie anywhere in them.
+
+        Example: `[0, 2] [0, 1]` for three samples, where a batch sampler has sorted each padded shard. A
+        repeat that stays on one rank counts as this only if the sampler was built to shard.
+        """
+        if not self.equal_lengths or self._misses_samples():
             return False
-        ends, batch_size = [one.ends for one in self._keys], self._batch_size
-        fills_batches = batch_size > 1 and all(length % batch_size == 0 for length in lengths)
-        adds_batches = len(set(map(len, ends))) == 1 and all(
-            start == 0 or start in own for start, own in zip(starts, ends)
+        return sum(map(len, self.surplus)) < len(self.surplus) and (self.overlaps or self._built_to_shard)
+
+    def _unpadded_lengths(self) -> list[int]:
+        return [len(samples) - len(surplus) for samples, surplus in zip(self._samples, self.surplus)]
+
+    def _is_at_the_ends(self) -> bool:
+        """In each shard, nothing but surplus follows the first surplus key. Example: `[0, 1, 2] [3, 0, 1]`."""
+        return all(
+            len(surplus) == 0 or surplus[0] == length
+            for surplus, length in zip(self.surplus, self._unpadded_lengths())
         )
-        if self.equal_lengths or adds_batches:
-            return min(spare) < (batch_size if fills_batches else 1)
-        return fills_batches and max(spare) < batch_size
+
+    def _is_less_than_a_step(self) -> bool:
+        """The ranks could not have been evened out with less, in one of the ways in which samplers do it.
+
+        With batches of two:
+
+            The shards are made equally long     `[0, 1, 2] [3, 4, 4]`         Some rank adds nothing.
+            Whole batches are added              `[0, 1, 4] [2, 3, 0, 1]`      Some rank adds nothing.
+            Either, and batches are filled too   `[0, 1, 2, 2] [3, 4, 4, 4]`   Some rank adds under a batch.
+            Each rank fills its own last batch   `[0, 1, 2, 2] [3, 3]`         Every rank adds under a batch.
+        """
+        added, batch_size = [len(surplus) for surplus in self.surplus], self._batch_size
+        fills_batches = batch_size > 1 and all(len(samples) % batch_size == 0 for samples in self._samples)
+        if self.equal_lengths or self._adds_whole_batches():
+            return min(added) < (batch_size if fills_batches else 1)
+        return fills_batches and max(added) < batch_size
+
+    def _adds_whole_batches(self) -> bool:
+        """Every rank has the same number of batches, and its surplus starts where a batch does."""
+        ends = [keys.ends for keys in self._keys]
+        if len(set(map(len, ends))) > 1:
+            return False
+        return all(length == 0 or length in own for length, own in zip(self._unpadded_lengths(), ends))
 
 
 def _size_of(summary: ShardSummary) -> int | None:
@@ -321,49 +363,133 @@ def _renumber(codes: list[Integers], datasets: list[int]) -> list[Integers]:
     return numbers
 
 
-def _find_refusal(
-    summaries: Mapping[int, ShardSummary], datasets: dict[int, int], readers: dict[int, int], count: _Count
-) -> str | None:
-    dealt = any(one.turn is not None for one in summaries.values())
-    by_dataset: dict[int, dict[int, ShardSummary]] = {}
-    for rank, summary in summaries.items():
-        by_dataset.setdefault(datasets[rank], {})[rank] = summary
-    for holders in by_dataset.values():
-        first = next(iter(holders.values()))
-        if len({one.source for one in holders.values()}) > 1:
-            return (
-                f"Lightning shards the keys of {first.sampler}, but they differ from rank to rank, so "
-                "samples would be lost. If that sampler shards the data itself, pass "
-                "use_distributed_sampler=False. If it shuffles, give it the same seed on every rank."
-            )
-        shards = {one.place.rank for one in holders.values() if one.place}
-        if first.place and len(shards) < first.place.ranks and not count.is_complete:
-            return _describe_missing_shards(first.sampler, first.place, holders, len(by_dataset) > 1)
-        alike = len({readers[rank] for rank in holders}) > 1 == len({one.content for one in holders.values()})
-        is_tiny = count.is_padding and len(shards) > 1  # the padding is the whole data set
-        if alike and first.length > 1 and not (count.follows_source or is_tiny):
-            return _describe_unsharded(first, list(holders))
-    total = sum(one.length for one in summaries.values())
-    # Even repeats are a mistake if they take the place of the samples that are missing, as with local ranks.
-    displaced = count.size is not None and abs(total - count.size) < len(summaries) and not count.is_complete
-    is_doubled = (
-        displaced and total >= 2 * count.distinct > 2 and not any(one.place for one in summaries.values())
-    )
-    is_shared = count.overlaps or len(set(readers.values())) < len(readers)
-    if not (is_doubled and is_shared) and (count.is_padding or not (count.has_surplus and count.overlaps)):
-        return None
-    # Uneven repeats are on purpose if the sampler says so, or if it repeats within a rank and pads none.
-    if not dealt and (
-        all(one.with_replacement for one in summaries.values())
-        or (count.repeats_in_a_shard and not count.equal_lengths)
-    ):
-        return None
-    return (
-        f"The ranks' shards overlap: {next(iter(summaries.values())).sampler} gives {total} keys, of "
-        f"which {count.distinct} are distinct, and the repeats are not padding at the shards' ends. Give the "
-        "sampler the same seed and epoch on every rank, or use metricsync.ShardSampler. To repeat samples on "
-        "purpose, keep all the repeats of a sample on one rank."
-    )
+@dataclasses.dataclass
+class _Refusals:
+    """The rules by which a loader is refused. Each returns its message, or None if it does not apply."""
+
+    summaries: Mapping[int, ShardSummary]
+    datasets: dict[int, int]  # by rank, the number of its data set
+    readers: dict[int, int]  # by rank, the first rank that reads its shard
+    count: _Count
+
+    def first(self) -> str | None:
+        by_dataset: dict[int, dict[int, ShardSummary]] = {}
+        for rank, summary in self.summaries.items():
+            by_dataset.setdefault(self.datasets[rank], {})[rank] = summary
+        for shards in by_dataset.values():
+            for rule in (self._sources_differ, self._shards_are_missing, self._nothing_shards):
+                if refusal := rule(shards):
+                    return refusal
+        return self._shards_overlap() or self._sharing_is_undeclared()
+
+    # These three look at the ranks that hold one data set.
+
+    def _sources_differ(self, shards: Mapping[int, ShardSummary]) -> str | None:
+        """Example: Lightning puts its sampler around one that already gives each rank other keys."""
+        if len({summary.source for summary in shards.values()}) == 1:
+            return None
+        return (
+            f"Lightning shards the keys of {shards[min(shards)].sampler}, but they differ from rank to rank, "
+            "so samples would be lost. If that sampler shards the data itself, pass "
+            "use_distributed_sampler=False. If it shuffles, give it the same seed on every rank."
+        )
+
+    def _shards_are_missing(self, shards: Mapping[int, ShardSummary]) -> str | None:
+        """Example: every rank builds its DistributedSampler with `rank=0`."""
+        first = next(iter(shards.values()))
+        if first.place is None or self.count.is_complete or _declared_shards(shards) >= first.place.ranks:
+            return None
+        return _describe_missing_shards(first.sampler, first.place, shards, len(shards) < len(self.summaries))
+
+    def _nothing_shards(self, shards: Mapping[int, ShardSummary]) -> str | None:
+        """Several ranks have the same keys, in any order. Example: `[0, 1, 2] [2, 0, 1]`."""
+        first = next(iter(shards.values()))
+        if len({self.readers[rank] for rank in shards}) == 1:  # one rank, or ranks that share it on purpose
+            return None
+        if len({summary.content for summary in shards.values()}) > 1:
+            return None
+        # Padding repeats the whole of a data set that has one sample, or that is smaller than a batch.
+        is_all_padding = first.length < 2 or (self.count.is_padding and _declared_shards(shards) > 1)
+        if is_all_padding or self.count.follows_source:
+            return None
+        return _describe_unsharded(first, list(shards))
+
+    # The others look at all ranks.
+
+    def _shards_overlap(self) -> str | None:
+        """Ranks share samples that are not padding. Example: `[0, 1, 2] [1, 0, 3]`, from different seeds."""
+        count = self.count
+        has_uneven_overlap = count.overlaps and count.has_surplus and not count.is_padding
+        if not (has_uneven_overlap or self._repeats_displace_samples()) or self._repeats_are_on_purpose():
+            return None
+        return (
+            f"The ranks' shards overlap: {self._sampler} gives {self._total} keys, of which {count.distinct} "
+            "are distinct, and the repeats are not padding at the shards' ends. Give the sampler the same "
+            "seed and epoch on every rank, or use metricsync.ShardSampler. To repeat samples on purpose, "
+            "keep all the repeats of a sample on one rank."
+        )
+
+    def _repeats_displace_samples(self) -> bool:
+        """There are as many keys as samples, but ranks repeat each other's in place of the missing ones.
+
+        Example: `[0, 4] [1, 5] [0, 4] [1, 5]` for eight samples, from sharding by the local rank. A sampler
+        that declares its shard is left to `_shards_are_missing`.
+        """
+        count = self.count
+        if count.size is None or count.is_complete or _declared_shards(self.summaries):
+            return False
+        has_a_key_for_each_sample = abs(self._total - count.size) < len(self.summaries)
+        is_read_twice = count.distinct > 1 and self._total >= 2 * count.distinct
+        return has_a_key_for_each_sample and is_read_twice and (count.overlaps or self._ranks_share_shards)
+
+    def _repeats_are_on_purpose(self) -> bool:
+        """The sampler draws with replacement, or it repeats within a rank and evens nothing out.
+
+        Example: `[0, 0, 1] [1, 2]`. Keys that Accelerate is to partition get no such benefit of the doubt.
+        """
+        if any(summary.turn is not None for summary in self.summaries.values()):
+            return False
+        if all(summary.with_replacement for summary in self.summaries.values()):
+            return True
+        return self.count.repeats_in_a_shard and not self.count.equal_lengths
+
+    def _sharing_is_undeclared(self) -> str | None:
+        """Equal groups of ranks have equal keys, and their samplers do not say why.
+
+        Example: `[0, 1, 2] [3] [0, 1, 2] [3]`. Two batches that are padded to four ranks must count on two of
+        them, but under tensor parallelism they must count on all four. With a single key on each rank, it is
+        taken for padding.
+        """
+        if self._ranks_share_shards or all(summary.length < 2 for summary in self.summaries.values()):
+            return None
+        groups: dict[object, list[int]] = {}
+        for rank, summary in self.summaries.items():
+            groups.setdefault((self.datasets[rank], summary.place, summary.order), []).append(rank)
+        if len(groups) in (1, len(self.summaries)) or len(set(map(len, groups.values()))) > 1:
+            return None
+        return (
+            f"{self._sampler} gives the same samples to {name_ranks(next(iter(groups.values())))}, and does "
+            "not say whether that is padding or tensor parallelism. Under tensor parallelism, pass the "
+            "data-parallel group as group=. Otherwise use metricsync.ShardSampler, or give the sampler the "
+            "attributes rank and num_replicas."
+        )
+
+    @property
+    def _sampler(self) -> str:
+        return next(iter(self.summaries.values())).sampler
+
+    @property
+    def _total(self) -> int:
+        return sum(summary.length for summary in self.summaries.values())
+
+    @property
+    def _ranks_share_shards(self) -> bool:
+        return len(set(self.readers.values())) < len(self.readers)
+
+
+def _declared_shards(summaries: Mapping[int, ShardSummary]) -> int:
+    """How many different shards the samplers say that they were built for."""
+    return len({summary.place.rank for summary in summaries.values() if summary.place})
 
 
 def sharded_twice(culprit: str) -> str:
@@ -375,9 +501,11 @@ def sharded_twice(culprit: str) -> str:
 
 
 def _describe_missing_shards(
-    sampler: str, place: ShardPlace, holders: Mapping[int, ShardSummary], datasets_differ: bool
+    sampler: str, place: ShardPlace, shards: Mapping[int, ShardSummary], datasets_differ: bool
 ) -> str:
-    facts = by_rank((rank, f"shard {one.place.rank}") for rank, one in holders.items() if one.place)
+    facts = by_rank(
+        (rank, f"shard {summary.place.rank}") for rank, summary in shards.items() if summary.place
+    )
     remedy = "Give each rank's sampler its own rank, and give lockstep a group that holds all of them."
     if datasets_differ:
         remedy = (

@@ -82,6 +82,11 @@ def test_repeats_on_purpose_stay(repeats, ranks, evenly):
         ([[0, 1, 2, 2], [3, 4, 5]], None),  # it evens nothing out
         ([[0, 1, 0, 0, 0], [2, 3, 0, 0]], None),  # one sample is drawn more often
         ([[], [0, 1], []], None),
+        ([[0, 1, 2], [3, 4, 4]], [[0, 1, 2], [3, 4]]),
+        ([[0, 1, 2, 2], [3, 4, 4, 4]], [[0, 1, 2], [3, 4]]),  # equal shards of full batches
+        ([[0, 1, 1, 1], [2, 3, 3, 3]], None),  # a whole batch more on every rank
+        ([[0, 1, 1], [2, 3, 3]], None),  # one key more on every rank, which fills no batch
+        ([[0, 1, 2, 3, 3, 3], [4, 4]], None),  # a whole batch is more than the last one needs
     ],
 )
 def test_particular_shards(shards, expected):
@@ -105,6 +110,12 @@ def test_refusals(shards, places, words):
 def test_shards_that_are_read_twice_in_place_of_the_others_are_refused():
     for again in ([[0, 4], [1, 5]], [[4, 0], [5, 1]]):
         assert "8 keys, of which 4 are distinct" in kept([[0, 4], [1, 5], *again], 8)
+
+
+def test_only_the_least_padding_may_lie_anywhere_in_a_shard():
+    declared = [(0, 2), (1, 2)]
+    assert kept([[0, 2], [0, 1]], 3, places=declared) == [[0, 2], [1]]
+    assert "shards overlap" in kept([[0, 1, 2], [0, 1, 3]], 4, places=declared)
 
 
 def test_ranks_share_a_shard_only_if_something_says_so():
