@@ -306,7 +306,7 @@ class _Count:
         return [len(samples) - len(surplus) for samples, surplus in zip(self._samples, self.surplus)]
 
     def _is_at_the_ends(self) -> bool:
-        """In each shard, nothing but surplus follows the first surplus key. Example: `[0, 1, 2] [3, 0, 1]`."""
+        """In each shard, only surplus follows the first surplus key. Example: `[0, 1, 2] [3, 0, 1]`."""
         return all(
             len(surplus) == 0 or surplus[0] == length
             for surplus, length in zip(self.surplus, self._unpadded_lengths())

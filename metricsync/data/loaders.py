@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import nn
@@ -28,26 +28,109 @@ _PLACE_NAMES = (
 _SEARCH_DEPTH = 6
 
 
-def length_of(value: Any) -> int | None:
+def length_of(value: object) -> int | None:
     try:
-        return len(value)
+        return len(cast(Sized, value))
     except Exception:  # libraries raise TypeError, ValueError, NotImplementedError and more
         return None
 
 
-def expected_length(loader: Any) -> int | None:
-    """The loader's own length, unless that counts on Accelerate to shard what is sharded already."""
-    outer, inner = without_bars(loader), inner_loader(loader)
-    if accelerate.is_dispatcher(outer) and accelerate.is_tensor_parallel(outer):
-        return length_of(inner)
-    if isinstance(inner, DataLoader):
-        sampler, dealing, skipped = accelerate.take_apart(getattr(inner, sampler_attribute(inner)))
-        if dealing and (place := place_of(sampler)) and place.ranks > 1 and (length := length_of(sampler)):
-            return length - skipped
-    return length_of(loader)
+class Loader:
+    """An iterable of batches, with the wrappers that only pass on each batch taken off.
+
+    Attributes:
+        given: The iterable itself. Reading this one moves a progress bar, and batches to their device.
+        outer: The same without tqdm's bars.
+        inner: The same without Accelerate's or Fabric's wrapper too. Often, but not always, a DataLoader.
+    """
+
+    def __init__(self, given: Iterable[object]) -> None:
+        self.given = given
+        self.outer = _without_bars(given)
+        self.is_prepared = accelerate.is_prepared(self.outer)
+        self.is_dispatcher = accelerate.is_dispatcher(self.outer)
+        self.inner: object = self.outer
+        if self.is_prepared:
+            self.inner = accelerate.inner_loader(self.outer)
+        elif lightning_names.is_fabric_loader(self.outer):
+            self.inner = lightning_names.inside_fabric_loader(self.outer)
+
+    @property
+    def has_data_loader(self) -> bool:
+        return isinstance(self.inner, DataLoader)
+
+    @property
+    def data_loader(self) -> DataLoader[Any]:
+        assert isinstance(self.inner, DataLoader)
+        return self.inner
+
+    @property
+    def dataset(self) -> object:
+        return getattr(self.inner, "dataset", None)
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether it reads an IterableDataset, whose length, if it has one, is only an estimate."""
+        return isinstance(self.dataset if self.has_data_loader else self.inner, IterableDataset)
+
+    @property
+    def sampler_attribute(self) -> str:
+        """The attribute from which the DataLoader takes its keys."""
+        return "sampler" if self.data_loader.batch_sampler is None else "batch_sampler"
+
+    @property
+    def sampler(self) -> Iterable[object]:
+        sampler: Iterable[object] = getattr(self.inner, self.sampler_attribute)
+        return sampler
+
+    def expected_length(self) -> int | None:
+        """The loader's own length, except where Accelerate's is known to be wrong."""
+        if self.is_dispatcher and accelerate.is_tensor_parallel(self.outer):
+            return length_of(self.inner)
+        if self.has_data_loader:
+            sampler, dealing, skipped = accelerate.take_apart(self.sampler)
+            place = place_of(sampler) if dealing else None
+            if place and place.ranks > 1 and (length := length_of(sampler)):  # it is not sharded again
+                return length - skipped
+        return length_of(self.given)
+
+    def drops_samples(self) -> bool:
+        """Whether `drop_last` costs this rank a key. On a stream it may, and that counts."""
+        if self.is_stream:
+            return _stream_drops_last(self.inner)
+        if not self.has_data_loader:
+            return False
+        sampler, dealing, _ = accelerate.take_apart(self.sampler)
+        batches_in_step = 1 if dealing is None or dealing.split_size else dealing.ranks
+        if self.is_dispatcher:
+            batches_in_step = accelerate.batches_in_step(self.outer)
+        return any(_drops_keys(level, batches_in_step) for level in sampler_stack(sampler))
+
+    def read_one_batch(self, item: object) -> list[object]:
+        """The batch for one item of a sampler, on the loader's device. No batch if that cannot be made."""
+        inner = self.data_loader
+        options = {
+            self.sampler_attribute: [item],
+            "num_workers": min(1, inner.num_workers),
+            "generator": None,
+        }
+        single = loader_names.loader_with(inner, persistent_workers=False, **options)
+        if self.is_prepared:
+            single = accelerate.lone_loader_around(self.outer, single)
+        elif lightning_names.is_fabric_loader(self.outer):
+            single = lightning_names.fabric_loader_around(self.outer, single)
+        try:
+            with samples.random_states_kept(inner.dataset, inner.collate_fn):
+                return list(single)
+        except Exception:  # the data set is empty, or has no such key; another rank will lend a batch
+            return []
 
 
-def without_bars(loader: Any) -> Any:
+def is_stream(loader: Iterable[object]) -> bool:
+    return Loader(loader).is_stream
+
+
+def _without_bars(loader: Iterable[object]) -> Iterable[object]:
     """What `tqdm` was given, or else the loader itself."""
     bars = sys.modules.get("tqdm.std")
     while bars and isinstance(loader, bars.tqdm):
@@ -55,31 +138,39 @@ def without_bars(loader: Any) -> Any:
     return loader
 
 
-def inner_loader(loader: Any) -> Any:
-    """The DataLoader inside the wrappers that pass on each batch: tqdm's, Accelerate's and Fabric's."""
-    loader = without_bars(loader)
-    if accelerate.is_prepared(loader):
-        return accelerate.inner_loader(loader)
-    return (
-        lightning_names.inside_fabric_loader(loader) if lightning_names.is_fabric_loader(loader) else loader
-    )
+def _stream_drops_last(stage: object) -> bool:
+    """Whether the loader drops a last short batch, or any of the data sets inside it does."""
+    while stage is not None:
+        if getattr(stage, "drop_last", False) is True or loader_names.drops_last_batch(stage):
+            return True
+        stage = getattr(stage, "dataset", None)
+    return False
 
 
-def is_stream(loader: Any) -> bool:
-    """Whether the loader reads an IterableDataset, whose length, if it has one, is only an estimate."""
-    inner = inner_loader(loader)
-    return isinstance(inner.dataset if isinstance(inner, DataLoader) else inner, IterableDataset)
+def _drops_keys(sampler: object, batches_in_step: int) -> bool:
+    """Whether this sampler has `drop_last`, and keys that may not divide into whole steps or equal shards."""
+    if not getattr(sampler, "drop_last", False):
+        return False
+    if batch_size := getattr(sampler, "batch_size", None):
+        keys, unit = length_of(getattr(sampler, "sampler", None)), batch_size * batches_in_step
+    elif place := place_of(sampler):
+        keys, unit = place.size, place.ranks
+    else:
+        return True
+    return keys is None or keys % unit != 0
 
 
-def find_loaders(wrapper: object) -> tuple[list[Any], list[DataLoader[Any]]]:
+def find_loaders(wrapper: object) -> tuple[list[Loader], list[Loader]]:
     """The loaders nearest to a wrapper's surface, and those of which it has only an iterator or sampler."""
     for level in samples.search_by_level([wrapper], _parts_outside_models, _SEARCH_DEPTH):
-        loaders = [value for value in level if isinstance(inner_loader(value), DataLoader)]
-        datasets = {id(inner_loader(loader).dataset) for loader in loaders}
-        running = [loader for value in level if (loader := _loader_behind(value)) is not None]
-        if loaders or running:
-            distinct = {id(inner_loader(loader)): loader for loader in loaders}
-            return list(distinct.values()), [one for one in running if id(one.dataset) not in datasets]
+        candidates = map(Loader, cast("list[Iterable[object]]", level))
+        waiting = {id(loader.inner): loader for loader in candidates if loader.has_data_loader}
+        running = [Loader(found) for value in level if (found := _loader_behind(value)) is not None]
+        if waiting or running:
+            datasets = {id(loader.dataset) for loader in waiting.values()}
+            return list(waiting.values()), [
+                loader for loader in running if id(loader.dataset) not in datasets
+            ]
     return [], []
 
 
@@ -93,14 +184,9 @@ def _parts_outside_models(value: object) -> Iterator[object]:
     return (part for part in samples.parts_of(value) if not issubclass(type(part), (type, nn.Module)))
 
 
-def sampler_attribute(loader: DataLoader[Any]) -> str:
-    """The attribute from which the loader takes its keys."""
-    return "sampler" if loader.batch_sampler is None else "batch_sampler"
-
-
-def sampler_stack(sampler: Any) -> list[Any]:
+def sampler_stack(sampler: object) -> list[object]:
     """A sampler, and then the samplers inside it."""
-    stack: list[Any] = []
+    stack: list[object] = []
     while sampler is not None and not any(sampler is outer for outer in stack):
         stack.append(sampler)
         inner = getattr(sampler, "batch_sampler", None)
@@ -108,7 +194,7 @@ def sampler_stack(sampler: Any) -> list[Any]:
     return stack
 
 
-def place_of(sampler: Any) -> ShardPlace | None:
+def place_of(sampler: object) -> ShardPlace | None:
     for level, (rank_name, ranks_name) in itertools.product(sampler_stack(sampler), _PLACE_NAMES):
         rank, ranks = getattr(level, rank_name, None), getattr(level, ranks_name, None)
         if isinstance(rank, int) and isinstance(ranks, int):
@@ -116,7 +202,7 @@ def place_of(sampler: Any) -> ShardPlace | None:
     return None
 
 
-def copy_sampler(sampler: Any, dataset: object) -> Any:
+def copy_sampler(sampler: Iterable[object], dataset: object) -> Iterable[object]:
     """A sampler that gives the same keys, and whose reading leaves the original where it is."""
     parts = [part for level in sampler_stack(sampler) for part in getattr(level, "__dict__", {}).values()]
     shared = [
@@ -130,47 +216,3 @@ def copy_sampler(sampler: Any, dataset: object) -> Any:
             f"The sampler has to be copied here, and {type(sampler).__name__} cannot be ({error}). Pass a "
             "plain DataLoader with no wrapper around it, or give it a list of keys as its sampler."
         ) from error
-
-
-def drops_samples(loader: Any) -> bool:
-    """Whether `drop_last` costs this rank a key. On a stream it may, and that counts."""
-    inner = inner_loader(loader)
-    if is_stream(loader):
-        while inner is not None and not (
-            getattr(inner, "drop_last", False) is True or loader_names.drops_last_batch(inner)
-        ):
-            inner = getattr(inner, "dataset", None)
-        return inner is not None
-    if not isinstance(inner, DataLoader):
-        return False
-    outer = without_bars(loader)
-    sampler, dealing, _ = accelerate.take_apart(getattr(inner, sampler_attribute(inner)))
-    batches_in_step = 1 if dealing is None or dealing.split_size else dealing.ranks
-    if accelerate.is_dispatcher(outer):
-        batches_in_step = accelerate.batches_in_step(outer)
-    for level in sampler_stack(sampler):
-        if getattr(level, "drop_last", False):
-            place, batch_size = place_of(level), getattr(level, "batch_size", None)
-            if batch_size:
-                keys, unit = length_of(getattr(level, "sampler", None)), batch_size * batches_in_step
-            else:
-                keys, unit = (place.size, place.ranks) if place else (None, 1)
-            if keys is None or keys % unit:
-                return True
-    return False
-
-
-def read_one_batch(loader: Any, item: Any) -> list[Any]:
-    """The batch for one item of a sampler, on the loader's device. No batch if the loader cannot make it."""
-    outer, inner = without_bars(loader), inner_loader(loader)
-    options = {sampler_attribute(inner): [item], "num_workers": min(1, inner.num_workers), "generator": None}
-    single = loader_names.loader_with(inner, persistent_workers=False, **options)
-    if accelerate.is_prepared(outer):
-        single = accelerate.lone_loader_around(outer, single)
-    elif lightning_names.is_fabric_loader(outer):
-        single = lightning_names.fabric_loader_around(outer, single)
-    try:
-        with samples.random_states_kept(inner.dataset, inner.collate_fn):
-            return list(single)
-    except Exception:  # the data set is empty, or has no such key; another rank will lend a batch
-        return []

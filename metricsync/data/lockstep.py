@@ -15,11 +15,12 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from metricsync.comm import Group, channel_for, fail_next_sync, own_rank
 from metricsync.compat import loader_names
-from metricsync.data import loaders, samples
+from metricsync.data import samples
+from metricsync.data.loaders import Loader
 from metricsync.data.plan import Plan, compare
 from metricsync.data.readers import Step, make_reader
 from metricsync.errors import MismatchError, StateError, name_ranks
@@ -42,14 +43,14 @@ def lockstep(loader: Iterable[_Batch], group: Group = None) -> Lockstep[_Batch]:
         group: A process group or a DeviceMesh. By default, all ranks.
     """
     require_loader("lockstep", loader)
-    lengths = share(channel_for(group), "lockstep's length", lambda: loaders.expected_length(loader))
+    lengths = share(channel_for(group), "lockstep's length", lambda: Loader(loader).expected_length())
     return Lockstep(loader, group, _longest(lengths.values()))
 
 
 def require_loader(caller: str, loader: object) -> None:
     if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
         raise TypeError(f"{caller} got a {type(loader).__name__}. Pass a DataLoader or another iterable.")
-    if isinstance(loaders.without_bars(loader), Lockstep):
+    if isinstance(Loader(cast("Iterable[object]", loader)).outer, Lockstep):
         raise TypeError(f"This loader has been through lockstep already. Give {caller} the loader itself.")
 
 
@@ -69,7 +70,7 @@ class Lockstep(Generic[_Batch]):
 
     def __iter__(self) -> Iterator[tuple[_Batch, bool]]:
         if channel_for(self._group) is None:
-            _warn_of_drop_last([own_rank()] * loaders.drops_samples(self.loader))
+            _warn_of_drop_last([own_rank()] * Loader(self.loader).drops_samples())
             yield from ((batch, True) for batch in self.loader)
             return
         epoch = Epoch(self.loader, self._group)
@@ -119,7 +120,7 @@ class Epoch:
 
     def __init__(
         self,
-        loader: Any,
+        loader: Iterable[object],
         group: Group = None,
         limit: int | None = None,
         whole_batches: bool = False,
@@ -127,13 +128,13 @@ class Epoch:
     ) -> None:
         self._group, self._channel, self._limit, self._ordered = group, channel_for(group), limit, ordered
         self._whole_batches = whole_batches
-        inner = loaders.inner_loader(loader)
-        self.dataset = getattr(inner, "dataset", None)
+        unwrapped = Loader(loader)
+        inner, self.dataset = unwrapped.inner, unwrapped.dataset
         self._digests: set[bytes] = set()
 
         # The reader is made inside the meeting, so that one rank's refusal reaches all of them.
         def open_loader() -> _Opening:
-            self._reader = make_reader(loader, group, whole_batches, ordered, limit)
+            self._reader = make_reader(unwrapped, group, whole_batches, ordered, limit)
             return _Opening(len(self._reader.plans), loader_names.saved_at_end(inner))
 
         openings = share(self._channel, "lockstep's loaders", open_loader)
@@ -142,7 +143,7 @@ class Epoch:
         self._reader.start(max(one.comparisons for one in openings.values()))
         self.repeats_an_earlier_rank = ordered and self._reader.repeats_an_earlier_rank()
         self._may_be_unsharded = self._channel is not None and self._reader.may_be_unsharded
-        self._spare: list[Any] = []
+        self._spare: list[object] = []
         firsts = share(self._channel, "lockstep's first batch", self._describe_first_step)
         self._has_steps = self._goes_on([first.progress for first in firsts.values()])
         self.length = _longest(first.length for first in firsts.values()) if self._has_steps else 0
@@ -194,7 +195,7 @@ class Epoch:
             spare = [reader.current.batch] if reader.current else reader.read_spare_batch()
             self._spare = [samples.copy_batch(batch, self.dataset) for batch in spare]
         complete = bool(reader.plans) and all(plan.coverage.complete for plan in reader.plans)
-        drops = not complete and any(map(loaders.drops_samples, reader.held))
+        drops = not complete and any(loader.drops_samples() for loader in reader.held)
         return _FirstStep(
             reader.count_steps(self._limit), bool(self._spare or reader.current), drops, progress
         )
@@ -251,14 +252,14 @@ def _defer(error: Exception) -> None:
     )
 
 
-def count_padding(loader: Any, group: Group = None, limit: int | None = None) -> int:
+def count_padding(loader: Iterable[object], group: Group = None, limit: int | None = None) -> int:
     """How many samples in all ranks' first `limit` batches are padding. Collective, and nothing advances.
 
     It is zero where that cannot be told: for a stream, or for a loader that `lockstep` would refuse.
     """
     channel, count = channel_for(group), 0
     try:
-        plans = make_reader(loader, group).plans
+        plans = make_reader(Loader(loader), group).plans
     except MismatchError:
         plans = []
     for number in range(max(share(channel, "the loaders that may pad", lambda: len(plans)).values())):

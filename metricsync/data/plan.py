@@ -13,7 +13,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import DataLoader
@@ -25,13 +25,14 @@ from metricsync.compat.python_names import replaced
 from metricsync.data import coverage, loaders, samples
 from metricsync.data.coverage import NO_PADDING, Coverage, ShardKeys, ShardPlace, ShardSummary
 from metricsync.data.keys import Keys, Piece, deal, indices_in, keep_whole, trim
+from metricsync.data.loaders import Loader
 from metricsync.errors import MismatchError
 from metricsync.gather import all_gather
 from metricsync.matching import share
 
 _Cut = Callable[[], Iterator[Piece]]
 _MOST_REPEATS = 32  # of the data set, after which a sampler without a length is taken to be endless
-_fingerprints: weakref.WeakKeyDictionary[Any, samples.Fingerprint] = weakref.WeakKeyDictionary()
+_fingerprints: weakref.WeakKeyDictionary[DataLoader[Any], samples.Fingerprint] = weakref.WeakKeyDictionary()
 
 
 def compare(
@@ -44,7 +45,7 @@ def compare(
     if channel is None or not summaries:
         return summaries, Coverage({}, dict.fromkeys(summaries, 0))
     if all(one.turn is not None for one in summaries.values()):
-        dispatched = plan is not None and plan.is_dispatched
+        dispatched = plan is not None and plan.loader.is_dispatcher
         if verdict := coverage.judge_prepared(summaries, dispatched):
             return summaries, verdict
     judge = min(summaries)  # the one rank that holds all the keys
@@ -64,26 +65,23 @@ class Plan:
     """The batches that one loader is to read in one epoch."""
 
     def __init__(
-        self, loader: Any, group: Group, whole_batches: bool = False, limit: int | None = None
+        self, loader: Loader, group: Group, whole_batches: bool = False, limit: int | None = None
     ) -> None:
-        self.loader: DataLoader[Any] = loaders.inner_loader(loader)
-        self._outer = loaders.without_bars(loader)
-        self._is_prepared = accelerate.is_prepared(loaders.without_bars(loader))
-        self.is_dispatched = accelerate.is_dispatcher(loaders.without_bars(loader))
+        self.loader, self.data_loader = loader, loader.data_loader
         self._group, self._whole_batches, self._limit = group, whole_batches, limit
-        self._attribute = loaders.sampler_attribute(self.loader)
-        sampler = getattr(self.loader, self._attribute)
-        self.sampler: Any = sampler.original if isinstance(sampler, _StandIn) else sampler
+        self._attribute = loader.sampler_attribute
+        sampler = loader.sampler
+        self.sampler: Iterable[object] = sampler.original if isinstance(sampler, _StandIn) else sampler
         self._own_sampler, self.dealing, self._skipped_steps = accelerate.take_apart(self.sampler)
         # Such a subclass reads one endless sampler, and ends each epoch by its own length.
         self.is_endless = (
-            not loader_names.iterates_as_usual(self.loader)
+            not loader_names.iterates_as_usual(self.data_loader)
             and loaders.length_of(self.sampler) is None
-            and loaders.length_of(self.loader) is not None
+            and loaders.length_of(self.data_loader) is not None
         )
         # A sampler whose position can be saved has to advance batch by batch, so a copy gives the keys.
         self._saves_position = any(
-            hasattr(part, "state_dict") for part in [self.loader, *loaders.sampler_stack(self.sampler)]
+            hasattr(part, "state_dict") for part in [self.data_loader, *loaders.sampler_stack(self.sampler)]
         )
         self._stand_in = _StandIn(self)
         self.is_installed = self.was_compared = self.was_used = False
@@ -114,19 +112,19 @@ class Plan:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """The stand-in is there only while the loader runs, so the loop's body sees the user's sampler."""
-        with replaced(self.loader, **{self._attribute: self._stand_in}):
-            loader_names.point_workers_at(self.loader, self._stand_in)
+        with replaced(self.data_loader, **{self._attribute: self._stand_in}):
+            loader_names.point_workers_at(self.data_loader, self._stand_in)
             self.is_installed = True
             try:
                 yield
             finally:
                 self.is_installed = False
-                loader_names.point_workers_at(self.loader, self.sampler)
+                loader_names.point_workers_at(self.data_loader, self.sampler)
 
     def preview(self) -> None:
         """Make the plan from a copy of the sampler, which leaves the loader as it is. Collective."""
-        if self._is_prepared:
-            accelerate.start_epoch(self._outer)
+        if self.loader.is_prepared:
+            accelerate.start_epoch(self.loader.outer)
         with samples.random_states_kept():
             self._make(lambda: self._read_copy(*self._start_copy()))
 
@@ -144,7 +142,7 @@ class Plan:
                 own = original if self._own_sampler is self.sampler else self._own_sampler
                 self.keys = self._whole = self._read(own)
 
-        def start() -> Iterator[Any]:
+        def start() -> Iterator[object]:
             self.was_used, reads_original = True, not self.is_made and duplicate is None
             if not self.is_made:
                 self._make(read)
@@ -154,38 +152,42 @@ class Plan:
 
         return _HandOut(start, original, duplicate[1] if duplicate else None)
 
-    def any_item(self) -> Any:
+    def any_item(self) -> object:
         """What the sampler might give for a batch of one sample, even if it gives this rank none."""
         if self._whole:
             return self._whole.item([0])
         return [0] if self._attribute == "batch_sampler" or hasattr(self.sampler, "batch_size") else 0
 
     def shard_keys(self) -> ShardKeys:
-        keys, size = self._whole, loaders.length_of(self.loader.dataset)
+        keys, size = self._whole, loaders.length_of(self.data_loader.dataset)
         are_compound = bool(keys) and isinstance(keys.plain([0])[0], tuple)
         return ShardKeys(keys.codes, keys.ends, indices_in(keys.all_plain(), size) if are_compound else None)
 
-    def _start_copy(self) -> tuple[Any, Iterator[Any]]:
-        duplicate = loaders.copy_sampler(self._own_sampler, self.loader.dataset)
+    def _start_copy(self) -> tuple[Iterable[object], Iterator[object]]:
+        duplicate = loaders.copy_sampler(self._own_sampler, self.data_loader.dataset)
         return duplicate, iter(duplicate)
 
-    def _read_copy(self, duplicate: Any, iterator: Iterator[Any]) -> None:
+    def _read_copy(self, duplicate: Iterable[object], iterator: Iterator[object]) -> None:
         self._own_sampler = duplicate
         self.keys = self._whole = self._read(iterator)
         if self._saves_position:  # after a resume, only a whole epoch shows which of the keys pad
             self._whole = max(self.keys, self._read(duplicate), key=len)
 
-    def _read(self, sampler: Iterable[Any]) -> Keys:
-        items = itertools.islice(sampler, len(self.loader)) if self.is_endless else self._bounded(sampler)
+    def _read(self, sampler: Iterable[object]) -> Keys:
+        items = (
+            itertools.islice(sampler, len(self.data_loader)) if self.is_endless else self._bounded(sampler)
+        )
         return Keys(items, batched=self._attribute == "batch_sampler")
 
-    def _bounded(self, sampler: Any) -> Iterator[Any]:
-        items = sampler if hasattr(sampler, "__next__") else iter(sampler)
+    def _bounded(self, sampler: Iterable[object]) -> Iterator[object]:
+        items = cast("Iterator[object]", sampler) if hasattr(sampler, "__next__") else iter(sampler)
         length = loaders.length_of(self._own_sampler) or 0
         length = length if length < 2**31 else 0  # a greater one stands for infinity
         yield from _take(items, length)
         # A length may be an estimate, so there is room for more keys.
-        room = 10_000 + (2 if length else _MOST_REPEATS) * (loaders.length_of(self.loader.dataset) or 10**6)
+        room = 10_000 + (2 if length else _MOST_REPEATS) * (
+            loaders.length_of(self.data_loader.dataset) or 10**6
+        )
         for item in _take(items, room):
             room -= max(1, loaders.length_of(item) or 0) if self._attribute == "batch_sampler" else 1
             if room <= 0:
@@ -225,7 +227,7 @@ class Plan:
         """
         reaches_repeats = self._limit is None or all(step < self._limit for step, _, _ in repeats.batches)
         avoids_one_row = repeats.leaves_one_row and not originals.leaves_one_row
-        has_fixed_size = bool(getattr(self.loader.batch_sampler, "drop_last", False))
+        has_fixed_size = bool(getattr(self.data_loader.batch_sampler, "drop_last", False))
         chosen = originals if avoids_one_row and reaches_repeats and not has_fixed_size else repeats
         padding = chosen.positions.get(own_rank(), NO_PADDING) - (len(self._whole) - len(self.keys))
         shortened = [
@@ -243,8 +245,8 @@ class Plan:
             name, given = lightning_names.keys_to_shard(stack[-1])
             self.source_codes = Keys([given], batched=True).codes
             source = samples.digest(self.source_codes.data)
-        turn = self.dealing.index if self.dealing else own_rank() if self.is_dispatched else None
-        if self._is_prepared and turn is None:
+        turn = self.dealing.index if self.dealing else own_rank() if self.loader.is_dispatcher else None
+        if self.loader.is_prepared and turn is None:
             place = place or ShardPlace(0, 1, None)  # Accelerate has found a single data-parallel rank
         return ShardSummary.of(name, self._fingerprint(), keys)._replace(
             place=place,
@@ -254,7 +256,7 @@ class Plan:
         )
 
     def _fingerprint(self) -> samples.Fingerprint:
-        keys, size = self._whole, loaders.length_of(self.loader.dataset)
+        keys, size = self._whole, loaders.length_of(self.data_loader.dataset)
         if not keys or channel_for(self._group) is None:
             return samples.Fingerprint(size)
         if size and keys.are_integers and keys.codes.max() < size:
@@ -264,14 +266,14 @@ class Plan:
             distinct = np.unique(keys.codes, return_index=True)
             codes, positions = (part[: samples.PROBES].tolist() for part in distinct)
             items = [keys.item([position]) for position in positions]
-        known = _fingerprints.get(self.loader)
+        known = _fingerprints.get(self.data_loader)
         if known is None or (known.size, known.keys) != (size, tuple(codes)):
-            fields = samples.fingerprint_samples(self.loader, items)
-            known = _fingerprints[self.loader] = samples.Fingerprint(size, tuple(codes), fields)
+            fields = samples.fingerprint_samples(self.data_loader, items)
+            known = _fingerprints[self.data_loader] = samples.Fingerprint(size, tuple(codes), fields)
         return known
 
 
-def _planned_items(keys: Keys, pieces: Iterator[Piece], original: Iterator[Any]) -> Iterator[Any]:
+def _planned_items(keys: Keys, pieces: Iterator[Piece], original: Iterator[object]) -> Iterator[object]:
     """What the loader gets. The sampler's own iterator keeps pace, so that its position can be saved."""
     taken = 0
     for piece in pieces:
@@ -281,14 +283,14 @@ def _planned_items(keys: Keys, pieces: Iterator[Piece], original: Iterator[Any])
     _advance(original, len(keys.ends) + 1)  # some samplers count an epoch at its end
 
 
-def _take(iterator: Any, count: int) -> Iterator[Any]:
+def _take(iterator: Iterator[object], count: int) -> Iterator[object]:
     """Unlike `islice`, this does not call `iter`, which restarts a sampler that is its own iterator."""
     with contextlib.suppress(StopIteration):
         for _ in range(count):
             yield next(iterator)
 
 
-def _advance(iterator: Iterator[Any], count: int) -> None:
+def _advance(iterator: Iterator[object], count: int) -> None:
     for _ in _take(iterator, count):
         pass
 
@@ -308,7 +310,7 @@ class _StandIn:
     def __len__(self) -> int:
         return len(self.original)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         plan = self._plan()
         return plan.hand_out() if plan and plan.is_installed else iter(self.original)
 
@@ -316,9 +318,14 @@ class _StandIn:
 class _HandOut:
     """Gives the planned batches. Its saved state is that of the sampler's own iterator."""
 
-    def __init__(self, start: Callable[[], Iterator[Any]], original: Any, duplicate: Any) -> None:
-        self._start: Callable[[], Iterator[Any]] | None = start
-        self._items: Iterator[Any] = iter(())
+    def __init__(
+        self,
+        start: Callable[[], Iterator[object]],
+        original: Iterator[object],
+        duplicate: Iterator[object] | None,
+    ) -> None:
+        self._start: Callable[[], Iterator[object]] | None = start
+        self._items: Iterator[object] = iter(())
         if hasattr(original, "state_dict"):
             self.state_dict = original.state_dict
             self.load_state_dict = functools.partial(_load_into, [original, duplicate])

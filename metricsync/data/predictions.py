@@ -147,7 +147,7 @@ class _Outputs:
         coverage = epoch.plan.coverage if epoch.plan else None
         self._dataset_number = coverage.datasets.get(own_rank(), 0) if coverage else 0
         self._is_copy = epoch.repeats_an_earlier_rank
-        dataset = epoch.plan.loader.dataset if epoch.plan else None
+        dataset = epoch.plan.data_loader.dataset if epoch.plan else None
         self._size = loaders.length_of(dataset)
         # A data set that is a mapping has an order of its own, which need not be that of its keys.
         self._places: dict[Any, int] = (

@@ -6,7 +6,7 @@ import abc
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -18,14 +18,17 @@ from metricsync.compat.python_names import replaced
 from metricsync.data import loaders, samples
 from metricsync.data.coverage import sharded_twice
 from metricsync.data.keys import Piece
+from metricsync.data.loaders import Loader
 from metricsync.data.plan import Plan, compare
 from metricsync.errors import MismatchError
 from metricsync.matching import share
 
 _END = object()
 # These workers read a stream without its padding, so a plain loop over the loader must not get them.
-_unpadded_workers: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
-_stream_fingerprints: weakref.WeakKeyDictionary[Any, samples.Fingerprint] = weakref.WeakKeyDictionary()
+_unpadded_workers: weakref.WeakKeyDictionary[DataLoader[Any], object] = weakref.WeakKeyDictionary()
+_stream_fingerprints: weakref.WeakKeyDictionary[DataLoader[Any], samples.Fingerprint] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Step(NamedTuple):
@@ -40,26 +43,26 @@ class Step(NamedTuple):
 
 
 def make_reader(
-    loader: Any, group: Group, whole_batches: bool = False, ordered: bool = False, limit: int | None = None
+    loader: Loader, group: Group, whole_batches: bool = False, ordered: bool = False, limit: int | None = None
 ) -> Reader:
-    outer, inner = loaders.without_bars(loader), loaders.inner_loader(loader)
-    if accelerate.is_dispatcher(outer):
+    if loader.is_dispatcher:
         return _DispatchReader(loader, group, ordered)
-    if not isinstance(inner, DataLoader):
-        return _WrapperReader(loader, group, ordered, holder=loader)
-    if not loaders.is_stream(loader):
-        if loader_names.iterates_as_usual(inner):
+    if not loader.has_data_loader:
+        return _WrapperReader(loader, group, ordered, container=loader.given)
+    if not loader.is_stream:
+        if loader_names.iterates_as_usual(loader.data_loader):
             return _KeyedReader(loader, group, ordered, whole_batches, limit)
-        return _WrapperReader(loader, group, ordered, holder=loader)
-    if accelerate.is_prepared(outer) or accelerate.is_stream_shard(inner.dataset):
+        return _WrapperReader(loader, group, ordered, container=loader.given)
+    if loader.is_prepared or accelerate.is_stream_shard(loader.dataset):
         return _PreparedStreamReader(loader, group, ordered)
-    return _WrapperReader(loader, group, ordered=False, holder=inner.dataset)  # its rows come in rank order
+    # The rows of any other stream come in rank order.
+    return _WrapperReader(loader, group, ordered=False, container=loader.dataset)
 
 
 class Reader(abc.ABC):
     """Reads one step ahead of the loop, and keeps an error until the ranks next meet."""
 
-    def __init__(self, loader: Any, group: Group, ordered: bool) -> None:
+    def __init__(self, loader: Loader, group: Group, ordered: bool) -> None:
         self.loader, self._group, self._ordered = loader, group, ordered
         self.held = [loader]  # the loaders that do the reading
         self.plans: list[Plan] = []
@@ -87,15 +90,15 @@ class Reader(abc.ABC):
 
     def count_steps(self, limit: int | None) -> int | None:
         """How many steps this rank expects in the first `limit` batches, or None if it cannot tell."""
-        length = None if any(map(loaders.is_stream, self.held)) else loaders.length_of(self.loader)
+        has_stream = any(loader.is_stream for loader in self.held)
+        length = None if has_stream else loaders.length_of(self.loader.given)
         return length if length is None or limit is None else min(length, limit)
 
     def read_spare_batch(self) -> list[Any]:
         """One batch for a rank whose shard is empty, or none if its loader cannot make one."""
-        if len(self.plans) != 1 or self.plans[0].loader is not loaders.inner_loader(self.loader):
+        if len(self.plans) != 1 or self.plans[0].data_loader is not self.loader.inner:
             return []
-        with samples.random_states_kept():
-            return loaders.read_one_batch(self.loader, self.plans[0].any_item())
+        return self.loader.read_one_batch(self.plans[0].any_item())
 
     def repeats_an_earlier_rank(self) -> bool:
         """Whether an earlier rank of the group reads the same samples on purpose. Collective."""
@@ -122,29 +125,29 @@ class Reader(abc.ABC):
     def _installed(self) -> contextlib.AbstractContextManager[object]:
         """What is changed in the loader while it runs."""
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self) -> Iterator[object]:
         iterator = None
         while True:
             with self._installed():
-                iterator = iter(self.loader) if iterator is None else iterator
+                iterator = iter(self.loader.given) if iterator is None else iterator
                 batch = next(iterator, _END)
             if batch is _END:
                 return
             yield batch
 
-    def _pair(self, plan: Plan, batches: Iterator[Any], pieces: Iterator[Piece]) -> Iterator[Step]:
+    def _pair(self, plan: Plan, batches: Iterator[object], pieces: Iterator[Piece]) -> Iterator[Step]:
         for batch, piece in itertools.zip_longest(batches, pieces, fillvalue=_END):
             if batch is _END or not isinstance(piece, Piece):
                 raise MismatchError(
-                    f"{type(self.loader).__name__} gave {'fewer' if batch is _END else 'more'} batches than "
-                    "its sampler did, so they cannot be matched with their samples. Pass the DataLoader "
+                    f"{type(self.loader.given).__name__} gave {'fewer' if batch is _END else 'more'} batches "
+                    "than its sampler did, so they cannot be matched with their samples. Pass the DataLoader "
                     "itself."
                 )
             keys = plan.keys.plain(piece.positions) if self._ordered else ()
             yield Step(batch, piece.real, keys, not plan.keys.is_bare(), piece.is_short)
 
     def _require_order(self, plan: Plan) -> None:
-        if self._ordered and plan.loader.num_workers and not getattr(plan.loader, "in_order", True):
+        if self._ordered and plan.data_loader.num_workers and not getattr(plan.data_loader, "in_order", True):
             raise MismatchError(
                 "predict cannot tell which samples a batch holds with in_order=False. Remove it."
             )
@@ -157,10 +160,10 @@ class _KeyedReader(Reader):
     """
 
     def __init__(
-        self, loader: Any, group: Group, ordered: bool, whole_batches: bool, limit: int | None
+        self, loader: Loader, group: Group, ordered: bool, whole_batches: bool, limit: int | None
     ) -> None:
         super().__init__(loader, group, ordered)
-        in_order = getattr(loaders.inner_loader(loader), "in_order", True)
+        in_order = getattr(loader.inner, "in_order", True)
         self._plan, self._resumed = Plan(loader, group, whole_batches and in_order, limit), 0
         self.plans = [self._plan]
         self._require_order(self._plan)
@@ -180,7 +183,8 @@ class _KeyedReader(Reader):
 
     def _report_no_keys(self) -> None:
         raise self.error or MismatchError(
-            f"{type(self._plan.loader).__name__} did not ask its sampler for keys. Use a plain DataLoader."
+            f"{type(self._plan.data_loader).__name__} did not ask its sampler for keys. Use a plain "
+            "DataLoader."
         )
 
     def _installed(self) -> contextlib.AbstractContextManager[object]:
@@ -193,13 +197,15 @@ class _KeyedReader(Reader):
         )
 
     def _read(self) -> Iterator[Step]:
-        self._resumed = loader_names.prepare_to_resume(self._plan.loader)
+        self._resumed = loader_names.prepare_to_resume(self._plan.data_loader)
         steps = self._pair(self._plan, self._batches(), self._pieces())
         by_batch = itertools.groupby(self._pieces(), lambda piece: piece.step)
         for whole in steps:
             # Short versions are read after their batch, so that its random draws are those of a plain loop.
             if count := sum(piece.is_short for piece in next(by_batch)[1]):
-                with samples.random_states_kept(self._plan.loader.dataset, self._plan.loader.collate_fn):
+                with samples.random_states_kept(
+                    self._plan.data_loader.dataset, self._plan.data_loader.collate_fn
+                ):
                     short = list(itertools.islice(steps, count))
                 yield from short
             yield whole
@@ -211,22 +217,21 @@ class _WrapperReader(Reader):
     It may start them late, on another thread or not at all, so the plans are made before it starts.
     """
 
-    def __init__(self, loader: Any, group: Group, ordered: bool, holder: object) -> None:
+    def __init__(self, loader: Loader, group: Group, ordered: bool, container: object) -> None:
         super().__init__(loader, group, ordered)
-        waiting, running = loaders.find_loaders(holder)
-        self.held += [*waiting, *running]
-        self.plans = [Plan(one, group) for one in [*waiting, *running] if not loaders.is_stream(one)]
-        self.may_be_unsharded = loaders.is_stream(loader)
-        fixed = {id(one) for one in running}
+        waiting, running = loaders.find_loaders(container)
+        found = [*waiting, *running]
+        self.held += found
+        self.plans = [Plan(inside, group) for inside in found if not inside.is_stream]
+        self.may_be_unsharded = loader.is_stream
+        # The plans that can take effect: their loaders have not started, and will start from the beginning.
         self._changeable = [
             plan
             for plan in self.plans
-            if not (id(plan.loader) in fixed or plan.is_endless or loader_names.is_stateful(plan.loader))
+            if plan.loader in waiting and not (plan.is_endless or loader_names.is_stateful(plan.data_loader))
         ]
-        for one in self.held:
-            dataset = getattr(loaders.inner_loader(one), "dataset", None) if one is not loader else None
-            if accelerate.is_dispatcher(loaders.without_bars(one)) or accelerate.is_stream_shard(dataset):
-                raise self._out_of_reach()
+        if any(inside.is_dispatcher or accelerate.is_stream_shard(inside.dataset) for inside in found):
+            raise self._out_of_reach()
         if ordered and self.plans:
             if len(self.plans) > 1 or not self._changeable:
                 raise self._out_of_reach()
@@ -236,7 +241,7 @@ class _WrapperReader(Reader):
         return [] if any(plan.is_endless for plan in self.plans) else super().read_spare_batch()
 
     def _out_of_reach(self) -> MismatchError:
-        name = type(loaders.without_bars(self.loader)).__name__
+        name = type(self.loader.outer).__name__
         refusals = [plan.coverage.refusal for plan in self.plans if plan.coverage.refusal]
         if refusals:
             return MismatchError(refusals[0])
@@ -257,7 +262,7 @@ class _WrapperReader(Reader):
             stack.enter_context(plan.installed())
         return stack
 
-    def _checked_batches(self) -> Iterator[Any]:
+    def _checked_batches(self) -> Iterator[object]:
         # A wrapper may shard a loader's batches itself, as `islice(loader, rank, None, ranks)` does.
         whole = [plan for plan in self.plans if plan.coverage.unsharded and plan.coverage.refusal]
         self.may_be_unsharded |= bool(whole)
@@ -280,13 +285,13 @@ class _WrapperReader(Reader):
         return map(Step, self._checked_batches())
 
 
-def _fingerprint_stream(loader: DataLoader[Any], stream: Iterable[object]) -> samples.Fingerprint:
+def _fingerprint_stream(loader: DataLoader[Any], stream: object) -> samples.Fingerprint:
     if loader not in _stream_fingerprints:
         _stream_fingerprints[loader] = samples.fingerprint_stream(stream)
     return _stream_fingerprints[loader]
 
 
-def _require_whole_stream(loader: DataLoader[Any], stream: Iterable[object], group: Group) -> None:
+def _require_whole_stream(loader: DataLoader[Any], stream: object, group: Group) -> None:
     """Accelerate shares out a stream on the assumption that every rank has all of it. Collective."""
     if (channel := channel_for(group)) is not None:
         fingerprints = share(channel, "lockstep's streams", lambda: _fingerprint_stream(loader, stream))
@@ -298,24 +303,25 @@ def _require_whole_stream(loader: DataLoader[Any], stream: Iterable[object], gro
 class _PreparedStreamReader(Reader):
     """Reads a stream that Accelerate prepared with `dispatch_batches=False`."""
 
-    def __init__(self, loader: Any, group: Group, ordered: bool) -> None:
+    def __init__(self, loader: Loader, group: Group, ordered: bool) -> None:
         super().__init__(loader, group, ordered)
-        self._inner = loaders.inner_loader(loader)
+        self._inner = loader.data_loader
+        self._stream: Any = loader.dataset
         # A stream from `datasets` with enough files is shared out by file instead, with no padding.
-        self._pads = accelerate.is_stream_shard(self._inner.dataset)
+        self._pads = accelerate.is_stream_shard(self._stream)
 
     def start(self, comparisons: int) -> None:
         if self._pads:
-            _require_whole_stream(self._inner, self._inner.dataset.dataset, self._group)
-        elif loader_names.is_split_by_node(self._inner.dataset):
+            _require_whole_stream(self._inner, self._stream.dataset, self._group)
+        elif loader_names.is_split_by_node(self._stream):
             raise MismatchError(sharded_twice("split_dataset_by_node"))
         super().start(comparisons)
 
     def _shard_name(self) -> object:
         if self._pads:
-            return self._inner.dataset.process_index
+            return self._stream.process_index
         # Accelerate leaves no mark on a stream that it shards by file, or not at all, so the samples tell.
-        fields = _fingerprint_stream(self._inner, self._inner.dataset).fields
+        fields = _fingerprint_stream(self._inner, self._stream).fields
         return {path: digests for path, digests in fields.items() if len(set(digests)) > 1} or None
 
     @contextlib.contextmanager
@@ -351,16 +357,16 @@ class _UnpaddedStream(IterableDataset[Any]):
     def __len__(self) -> int:
         return len(self._shard)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return accelerate.own_samples(self._shard)
 
 
 class _DispatchReader(Reader):
     """Reads a loader whose batches Accelerate broadcasts from rank 0."""
 
-    def __init__(self, loader: Any, group: Group, ordered: bool) -> None:
+    def __init__(self, loader: Loader, group: Group, ordered: bool) -> None:
         super().__init__(loader, group, ordered)
-        self._dispatcher = loaders.without_bars(loader)
+        self._dispatcher = loader.outer
         if accelerate.is_tensor_parallel(self._dispatcher) and (
             self._dispatcher.split_batches or accelerate.data_parallel_size(self._dispatcher) > 1
         ):
@@ -370,11 +376,11 @@ class _DispatchReader(Reader):
                 "dispatch_batches=False to Accelerate."
             )
         self._dispatch = accelerate.Dispatch(self._dispatcher)
-        self.plans = [] if loaders.is_stream(loader) else [Plan(loader, group)]
+        self.plans = [] if loader.is_stream else [Plan(loader, group)]
         self._keys: list[Any] | None = None  # rank 0's, if the rows' order is asked for
 
     def start(self, comparisons: int) -> None:
-        inner = loaders.inner_loader(self.loader)
+        inner = self.loader.data_loader
         if not self.plans:
             _require_whole_stream(inner, inner.dataset, self._group)
         self._preview(comparisons)
@@ -398,11 +404,11 @@ class _DispatchReader(Reader):
     def _share_keys(self, plan: Plan) -> list[Any]:
         def list_keys() -> list[Any]:
             self._require_order(plan)
-            if loader_names.prepare_to_resume(plan.loader):
+            if loader_names.prepare_to_resume(plan.data_loader):
                 raise MismatchError(
                     "predict cannot resume a loader with dispatch_batches=True. Start it afresh."
                 )
-            pieces = plan.pieces() if self._dispatcher.state.process_index == 0 else ()
+            pieces = plan.pieces() if own_rank() == 0 else ()
             return [key for piece in pieces for key in plan.keys.plain(piece.positions)]
 
         # The dispatcher reaches all the job's ranks, so rank 0 need not be in the group.
@@ -425,7 +431,7 @@ class _DispatchReader(Reader):
                 done += rows
         if self._dispatch.error:
             raise self._dispatch.error
-        if self._keys is not None and done != len(self._keys) and not loaders.drops_samples(self.loader):
+        if self._keys is not None and done != len(self._keys) and not self.loader.drops_samples():
             raise MismatchError(
                 f"The dispatcher gave {done} rows for {len(self._keys)} samples, so predict cannot match "
                 "them. Pass dispatch_batches=False to Accelerate."
