@@ -17,13 +17,13 @@ from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.search import metrics_in
 
 
-class _Step(threading.local):
+class _ThreadState(threading.local):
     undo: Patches | None = None  # while the thread is in a filler step
     counts_local = False
     is_on_copies = False  # a `forward` is running, whose changes will be dropped
 
 
-_step = _Step()
+_step = _ThreadState()
 
 
 @contextlib.contextmanager

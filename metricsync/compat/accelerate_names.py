@@ -34,9 +34,9 @@ def is_dispatcher(loader: object) -> bool:
 
 
 def is_stream_shard(dataset: object) -> bool:
-    """Whether it deals out a stream, and pads it. transformers has the class from which Accelerate's came."""
+    """Whether it partitions a stream, and pads it. transformers has a class of the same name."""
     return any(
-        _is(dataset, "IterableDatasetShard", one) for one in (_MODULE, "transformers.trainer_pt_utils")
+        _is(dataset, "IterableDatasetShard", module) for module in (_MODULE, "transformers.trainer_pt_utils")
     )
 
 
@@ -75,7 +75,7 @@ def lone_loader_around(prepared: Any, inner: Any) -> Any:
     return copy_with(prepared, base_dataloader=inner, rng_types=None, skip_batches=0)
 
 
-class Dealing(NamedTuple):
+class Partitioning(NamedTuple):
     """How `prepare` shares out a batch sampler that every rank runs in full."""
 
     index: int  # type: ignore[assignment]
@@ -84,8 +84,8 @@ class Dealing(NamedTuple):
     drop_last: bool
 
 
-def take_apart(sampler: Any) -> tuple[Any, Dealing | None, int]:
-    """The user's own sampler, how Accelerate deals it, and how many steps `skip_first_batches` skips."""
+def take_apart(sampler: Any) -> tuple[Any, Partitioning | None, int]:
+    """The user's own sampler, how Accelerate partitions it, and how many steps `skip_first_batches` skips."""
     skipped = 0
     while _is(sampler, "SkipBatchSampler"):
         sampler, skipped = sampler.batch_sampler, skipped + sampler.skip_batches
@@ -95,13 +95,13 @@ def take_apart(sampler: Any) -> tuple[Any, Dealing | None, int]:
     split_size = sampler.batch_size // ranks if sampler.split_batches else None
     return (
         sampler.batch_sampler,
-        Dealing(sampler.process_index, ranks, split_size, sampler.drop_last),
+        Partitioning(sampler.process_index, ranks, split_size, sampler.drop_last),
         skipped,
     )
 
 
 def own_samples(stream_shard: Any) -> Iterator[Any]:
-    """This rank's samples of a stream, dealt as Accelerate deals them, but with no padding at the end."""
+    """This rank's samples of a stream, partitioned as by Accelerate, but with no padding at the end."""
     ranks = stream_shard.num_processes
     run = stream_shard.batch_size // (ranks if getattr(stream_shard, "split_batches", False) else 1)
     whole = copy_with(stream_shard, num_processes=1, process_index=0, batch_size=1)
@@ -125,7 +125,7 @@ class Dispatch:
         self._dispatcher, self._fetch_batches, self._started = dispatcher, dispatcher._fetch_batches, False
         self.error: Exception | None = None  # what ended the pass, on rank 0
 
-    def installed(self) -> AbstractContextManager[None]:
+    def installed(self) -> AbstractContextManager[object]:
         return replaced(self._dispatcher, slice_fn=lambda batch, *_, **__: batch, _fetch_batches=self._fetch)
 
     def cut(self, batch: Any) -> tuple[Any, range, int]:

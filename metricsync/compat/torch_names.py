@@ -73,7 +73,7 @@ def group_of_ranks(ranks: list[int], like: dist.ProcessGroup) -> dist.ProcessGro
     finally:
         default.bound_device_id = device
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
-    return group
+    return cast(dist.ProcessGroup, group)
 
 
 class _Lifetime(list[dist.ProcessGroup]):

@@ -32,7 +32,7 @@ NO_PADDING: Integers = np.empty(0, np.int64)
 
 
 @record
-class ShardPlace(NamedTuple):
+class DeclaredShard(NamedTuple):
     """What a sampler says that it was built for."""
 
     rank: int
@@ -49,9 +49,9 @@ class ShardSummary(NamedTuple):
     length: int
     order: bytes  # a digest of the keys in their order
     content: int  # a digest of the keys in any order
-    place: ShardPlace | None = None
+    declared: DeclaredShard | None = None
     with_replacement: bool = False
-    turn: int | None = None  # which share this rank gets, if Accelerate shares out these keys
+    partition_index: int | None = None  # which part this rank gets, if Accelerate partitions these keys
     source: bytes | None = None  # a digest of the user's keys, if Lightning's sampler shards those
 
     @classmethod
@@ -64,7 +64,9 @@ class ShardSummary(NamedTuple):
     @property
     def is_one_of_several_shards(self) -> bool:
         """Whether the sampler was built for several ranks, and gives only a part of its data set."""
-        return self.place is not None and self.place.ranks > 1 and self.length < (self.place.size or 0)
+        return (
+            self.declared is not None and self.declared.ranks > 1 and self.length < (self.declared.size or 0)
+        )
 
 
 @record
@@ -115,7 +117,9 @@ def judge_prepared(summaries: Mapping[int, ShardSummary], dispatched: bool) -> C
     if len(digests) == 1 and not first.is_one_of_several_shards:
         first_ranks: dict[int | None, int] = {}
         copies = [
-            rank for rank, summary in summaries.items() if first_ranks.setdefault(summary.turn, rank) != rank
+            rank
+            for rank, summary in summaries.items()
+            if first_ranks.setdefault(summary.partition_index, rank) != rank
         ]
         return Coverage({}, datasets, copies, unsharded=True)
     return Coverage({}, datasets, refusal=sharded_twice(first.sampler)) if dispatched else None
@@ -133,7 +137,7 @@ def judge(
     )
     if refusal := _Refusals(summaries, datasets, readers, count).first():
         shards = {(datasets[rank], summary.order) for rank, summary in summaries.items()}
-        unsharded = len(shards) == 1 and not any(summary.place for summary in summaries.values())
+        unsharded = len(shards) == 1 and not any(summary.declared for summary in summaries.values())
         return Coverage({}, datasets, unsharded=unsharded, refusal=refusal)
     repeats = originals = None
     if count.is_padding:
@@ -165,7 +169,7 @@ def _number_datasets(summaries: Mapping[int, ShardSummary]) -> dict[int, int]:
     every = summaries.values()
     # Keys that differ, or that Accelerate is to share out, already suggest that there is one data set.
     expect_one = len({summary.content for summary in every}) > 1 or any(
-        summary.turn is not None for summary in every
+        summary.partition_index is not None for summary in every
     )
     return dict(zip(summaries, number_datasets([summary.dataset for summary in every], expect_one)))
 
@@ -178,12 +182,16 @@ def _first_readers(summaries: Mapping[int, ShardSummary], datasets: dict[int, in
     """
     firsts: dict[object, int] = {}
     readers = {
-        rank: firsts.setdefault((datasets[rank], summary.place or summary.turn, summary.order), rank)
+        rank: firsts.setdefault(
+            (datasets[rank], summary.declared or summary.partition_index, summary.order), rank
+        )
         for rank, summary in summaries.items()
     }
     shards = Counter(datasets[rank] for rank in firsts.values())
     is_declared = all(
-        summary.place.ranks == shards[datasets[rank]] if summary.place else summary.turn is not None
+        summary.declared.ranks == shards[datasets[rank]]
+        if summary.declared
+        else summary.partition_index is not None
         for rank, summary in summaries.items()
     )
     if is_declared and len(set(Counter(readers.values()).values())) == 1:
@@ -215,8 +223,8 @@ class _Count:
         self._batch_size = max(int(np.diff(shard.ends, prepend=0).max(initial=1)) for shard in keys)
         sizes = {number: _size_of(summary) for number, summary in zip(datasets, summaries)}
         self.size = None if None in sizes.values() else sum(filter(None, sizes.values()))
-        self._built_to_shard = all(summary.place for summary in summaries)
-        self._size_is_declared = all(summary.place and summary.place.size for summary in summaries)
+        self._built_to_shard = all(summary.declared for summary in summaries)
+        self._size_is_declared = all(summary.declared and summary.declared.size for summary in summaries)
         codes = [*self._choose_codes(), NO_PADDING if source is None else source]
         *self._samples, asked = _renumber(codes, [*datasets, datasets[0]])
         counts = np.bincount(np.concatenate(self._samples), minlength=asked.max(initial=0) + 1)
@@ -227,7 +235,7 @@ class _Count:
         is_repeated = counts > 1
         repeated = [np.flatnonzero(is_repeated[samples]) for samples in self._samples]
         held = [np.unique(samples[positions]) for samples, positions in zip(self._samples, repeated)]
-        self.overlaps = sum(map(len, held)) > np.count_nonzero(is_repeated)
+        self.overlaps = sum(map(len, held)) > int(np.count_nonzero(is_repeated))
         self.repeats_in_a_shard = sum(map(len, held)) < sum(map(len, repeated))
 
         wanted: int | Integers = np.bincount(asked, minlength=len(counts)) if len(asked) else 0
@@ -337,12 +345,12 @@ class _Count:
 
 
 def _size_of(summary: ShardSummary) -> int | None:
-    sizes = [summary.dataset.size, summary.place.size if summary.place else None]
+    sizes = [summary.dataset.size, summary.declared.size if summary.declared else None]
     return min((size for size in sizes if size is not None), default=None)
 
 
 def _renumber(codes: list[Integers], datasets: list[int]) -> list[Integers]:
-    """Small numbers in place of the codes, so that they can be counted. No two data sets share one."""
+    """Small numbers in declared of the codes, so that they can be counted. No two data sets share one."""
     numbers, offset = list(codes), 0
     by_dataset: dict[int, list[int]] = {}
     for shard, dataset in enumerate(datasets):
@@ -397,9 +405,15 @@ class _Refusals:
     def _shards_are_missing(self, shards: Mapping[int, ShardSummary]) -> str | None:
         """Example: every rank builds its DistributedSampler with `rank=0`."""
         first = next(iter(shards.values()))
-        if first.place is None or self.count.is_complete or _declared_shards(shards) >= first.place.ranks:
+        if (
+            first.declared is None
+            or self.count.is_complete
+            or _count_declared_shards(shards) >= first.declared.ranks
+        ):
             return None
-        return _describe_missing_shards(first.sampler, first.place, shards, len(shards) < len(self.summaries))
+        return _describe_missing_shards(
+            first.sampler, first.declared, shards, len(shards) < len(self.summaries)
+        )
 
     def _nothing_shards(self, shards: Mapping[int, ShardSummary]) -> str | None:
         """Several ranks have the same keys, in any order. Example: `[0, 1, 2] [2, 0, 1]`."""
@@ -409,7 +423,7 @@ class _Refusals:
         if len({summary.content for summary in shards.values()}) > 1:
             return None
         # Padding repeats the whole of a data set that has one sample, or that is smaller than a batch.
-        is_all_padding = first.length < 2 or (self.count.is_padding and _declared_shards(shards) > 1)
+        is_all_padding = first.length < 2 or (self.count.is_padding and _count_declared_shards(shards) > 1)
         if is_all_padding or self.count.follows_source:
             return None
         return _describe_unsharded(first, list(shards))
@@ -430,13 +444,13 @@ class _Refusals:
         )
 
     def _repeats_displace_samples(self) -> bool:
-        """There are as many keys as samples, but ranks repeat each other's in place of the missing ones.
+        """There are as many keys as samples, but ranks repeat each other's in declared of the missing ones.
 
         Example: `[0, 4] [1, 5] [0, 4] [1, 5]` for eight samples, from sharding by the local rank. A sampler
         that declares its shard is left to `_shards_are_missing`.
         """
         count = self.count
-        if count.size is None or count.is_complete or _declared_shards(self.summaries):
+        if count.size is None or count.is_complete or _count_declared_shards(self.summaries):
             return False
         has_a_key_for_each_sample = abs(self._total - count.size) < len(self.summaries)
         is_read_twice = count.distinct > 1 and self._total >= 2 * count.distinct
@@ -447,7 +461,7 @@ class _Refusals:
 
         Example: `[0, 0, 1] [1, 2]`. Keys that Accelerate is to partition get no such benefit of the doubt.
         """
-        if any(summary.turn is not None for summary in self.summaries.values()):
+        if any(summary.partition_index is not None for summary in self.summaries.values()):
             return False
         if all(summary.with_replacement for summary in self.summaries.values()):
             return True
@@ -464,7 +478,7 @@ class _Refusals:
             return None
         groups: dict[object, list[int]] = {}
         for rank, summary in self.summaries.items():
-            groups.setdefault((self.datasets[rank], summary.place, summary.order), []).append(rank)
+            groups.setdefault((self.datasets[rank], summary.declared, summary.order), []).append(rank)
         if len(groups) in (1, len(self.summaries)) or len(set(map(len, groups.values()))) > 1:
             return None
         return (
@@ -487,9 +501,9 @@ class _Refusals:
         return len(set(self.readers.values())) < len(self.readers)
 
 
-def _declared_shards(summaries: Mapping[int, ShardSummary]) -> int:
+def _count_declared_shards(summaries: Mapping[int, ShardSummary]) -> int:
     """How many different shards the samplers say that they were built for."""
-    return len({summary.place.rank for summary in summaries.values() if summary.place})
+    return len({summary.declared.rank for summary in summaries.values() if summary.declared})
 
 
 def sharded_twice(culprit: str) -> str:
@@ -501,10 +515,10 @@ def sharded_twice(culprit: str) -> str:
 
 
 def _describe_missing_shards(
-    sampler: str, place: ShardPlace, shards: Mapping[int, ShardSummary], datasets_differ: bool
+    sampler: str, declared: DeclaredShard, shards: Mapping[int, ShardSummary], datasets_differ: bool
 ) -> str:
     facts = by_rank(
-        (rank, f"shard {summary.place.rank}") for rank, summary in shards.items() if summary.place
+        (rank, f"shard {summary.declared.rank}") for rank, summary in shards.items() if summary.declared
     )
     remedy = "Give each rank's sampler its own rank, and give lockstep a group that holds all of them."
     if datasets_differ:
@@ -514,13 +528,13 @@ def _describe_missing_shards(
             "each rank, and remove the sampler (under Lightning, with use_distributed_sampler=False)."
         )
     return (
-        f"Some shards are read by no rank. {sampler} cuts the data set into {place.ranks}, and the ranks "
+        f"Some shards are read by no rank. {sampler} cuts the data set into {declared.ranks}, and the ranks "
         f"that hold it read:\n{facts}\n{remedy}"
     )
 
 
 def _describe_unsharded(summary: ShardSummary, ranks: list[int]) -> str:
-    if summary.turn is not None:
+    if summary.partition_index is not None:
         return (
             f"Accelerate shares out the batches of {summary.sampler}, but its order differs from rank to "
             "rank, so samples would be repeated and lost. Give it the same seed on every rank, or do not "

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from metricsync.compat.accelerate_names import Dealing
+from metricsync.compat.accelerate_names import Partitioning
 
 Integers = NDArray[np.int64]
 
@@ -73,7 +73,7 @@ class Keys:
         if isinstance(given, (Tensor, np.ndarray)):
             return given[within]
         keys = self._keys_in(given)
-        return [keys[place] for place in within]
+        return [keys[offset] for offset in within]
 
     def is_bare(self) -> bool:
         """Whether each item is a single key, behind which the data set may have any number of rows."""
@@ -148,7 +148,7 @@ def indices_in(keys: Sequence[Any], size: int | None) -> Integers | None:
     """For keys such as `(resolution, index)`, the field that looks most like an index into the data set."""
     if size is None or not all(isinstance(key, tuple) for key in keys):
         return None
-    fields = [field for field in zip(*keys) if all(type(one) is int and 0 <= one < size for one in field)]
+    fields = [field for field in zip(*keys) if all(type(part) is int and 0 <= part < size for part in field)]
     return np.array(max(fields, key=lambda field: len(set(field))), np.int64) if fields else None
 
 
@@ -188,13 +188,13 @@ def keep_whole(
             yield Piece(step, kept if real else batch[: max(1, len(batch) - rows)], real, is_short=True)
 
 
-def deal(keys: Keys, dealing: Dealing) -> Iterator[Piece]:
+def partition_batches(keys: Keys, partitioning: Partitioning) -> Iterator[Piece]:
     """This rank's share of batches that every rank has. Accelerate's own would pad, and skip short ones."""
-    rank, ranks = dealing.index, dealing.ranks
-    if dealing.split_size is None:
-        stop = len(keys.ends) // ranks * ranks if dealing.drop_last else None
+    rank, ranks = partitioning.index, partitioning.ranks
+    if partitioning.split_size is None:
+        stop = len(keys.ends) // ranks * ranks if partitioning.drop_last else None
         own: Iterable[range] = itertools.islice(keys.batches(), rank, stop, ranks)
     else:
-        sizes = ((batch, max(dealing.split_size, -(-len(batch) // ranks))) for batch in keys.batches())
+        sizes = ((batch, max(partitioning.split_size, -(-len(batch) // ranks))) for batch in keys.batches())
         own = (batch[rank * size : rank * size + size] for batch, size in sizes)
     return (Piece(step, batch) for step, batch in enumerate(own) if batch)

@@ -16,10 +16,10 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from metricsync.compat import accelerate_names as accelerate
 from metricsync.compat import lightning_names, loader_names
 from metricsync.data import samples
-from metricsync.data.coverage import ShardPlace
+from metricsync.data.coverage import DeclaredShard
 
 # The names under which samplers keep their rank and their number of ranks.
-_PLACE_NAMES = (
+_RANK_ATTRIBUTES = (
     ("rank", "num_replicas"),
     ("rank", "world_size"),
     ("process_index", "num_processes"),
@@ -88,9 +88,9 @@ class Loader:
         if self.is_dispatcher and accelerate.is_tensor_parallel(self.outer):
             return length_of(self.inner)
         if self.has_data_loader:
-            sampler, dealing, skipped = accelerate.take_apart(self.sampler)
-            place = place_of(sampler) if dealing else None
-            if place and place.ranks > 1 and (length := length_of(sampler)):  # it is not sharded again
+            sampler, partitioning, skipped = accelerate.take_apart(self.sampler)
+            declared = declared_shard_of(sampler) if partitioning else None
+            if declared and declared.ranks > 1 and (length := length_of(sampler)):  # it is not sharded again
                 return length - skipped
         return length_of(self.given)
 
@@ -100,8 +100,8 @@ class Loader:
             return _stream_drops_last(self.inner)
         if not self.has_data_loader:
             return False
-        sampler, dealing, _ = accelerate.take_apart(self.sampler)
-        batches_in_step = 1 if dealing is None or dealing.split_size else dealing.ranks
+        sampler, partitioning, _ = accelerate.take_apart(self.sampler)
+        batches_in_step = 1 if partitioning is None or partitioning.split_size else partitioning.ranks
         if self.is_dispatcher:
             batches_in_step = accelerate.batches_in_step(self.outer)
         return any(_drops_keys(level, batches_in_step) for level in sampler_stack(sampler))
@@ -153,8 +153,8 @@ def _drops_keys(sampler: object, batches_in_step: int) -> bool:
         return False
     if batch_size := getattr(sampler, "batch_size", None):
         keys, unit = length_of(getattr(sampler, "sampler", None)), batch_size * batches_in_step
-    elif place := place_of(sampler):
-        keys, unit = place.size, place.ranks
+    elif declared := declared_shard_of(sampler):
+        keys, unit = declared.size, declared.ranks
     else:
         return True
     return keys is None or keys % unit != 0
@@ -194,11 +194,11 @@ def sampler_stack(sampler: object) -> list[object]:
     return stack
 
 
-def place_of(sampler: object) -> ShardPlace | None:
-    for level, (rank_name, ranks_name) in itertools.product(sampler_stack(sampler), _PLACE_NAMES):
+def declared_shard_of(sampler: object) -> DeclaredShard | None:
+    for level, (rank_name, ranks_name) in itertools.product(sampler_stack(sampler), _RANK_ATTRIBUTES):
         rank, ranks = getattr(level, rank_name, None), getattr(level, ranks_name, None)
         if isinstance(rank, int) and isinstance(ranks, int):
-            return ShardPlace(rank, ranks, length_of(getattr(level, "dataset", None)))
+            return DeclaredShard(rank, ranks, length_of(getattr(level, "dataset", None)))
     return None
 
 

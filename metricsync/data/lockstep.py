@@ -138,9 +138,11 @@ class Epoch:
             return _Opening(len(self._reader.plans), loader_names.saved_at_end(inner))
 
         openings = share(self._channel, "lockstep's loaders", open_loader)
-        if openings[own_rank()].saved_at_end and not all(one.saved_at_end for one in openings.values()):
+        if openings[own_rank()].saved_at_end and not all(
+            opening.saved_at_end for opening in openings.values()
+        ):
             loader_names.stay_at_end(inner)  # it had only run out before the others
-        self._reader.start(max(one.comparisons for one in openings.values()))
+        self._reader.start(max(opening.comparisons for opening in openings.values()))
         self.repeats_an_earlier_rank = ordered and self._reader.repeats_an_earlier_rank()
         self._may_be_unsharded = self._channel is not None and self._reader.may_be_unsharded
         self._spare: list[object] = []
@@ -180,8 +182,8 @@ class Epoch:
             had_failed = reader.error is not None
             reader.advance()
             if taken >= last_promised:
-                told = share(self._channel, "lockstep's next batch", self._describe_progress)
-                if not self._goes_on(list(told.values())):
+                progress = share(self._channel, "lockstep's next batch", self._describe_progress)
+                if not self._goes_on(list(progress.values())):
                     return
             elif reader.error is not None and not had_failed:
                 _defer(reader.error)
@@ -210,7 +212,7 @@ class Epoch:
 
     def _goes_on(self, progress: list[_Progress]) -> bool:
         digest, step = progress[0].digest, self._reader.current
-        self._may_be_unsharded &= all(one.digest == digest for one in progress)
+        self._may_be_unsharded &= all(other.digest == digest for other in progress)
         if self._may_be_unsharded and digest and step:
             self._digests.add(digest)
             if len(self._digests) > 1 or samples.has_unequal_numbers(step.batch):
@@ -220,7 +222,7 @@ class Epoch:
                     "or split_dataset_by_node does. Under tensor parallelism, pass the data-parallel group "
                     "as group=."
                 )
-        return any(one.has_batch for one in progress)
+        return any(other.has_batch for other in progress)
 
     def _borrow_spare(self, firsts: dict[int, _FirstStep]) -> None:
         if borrowers := [rank for rank, first in firsts.items() if not first.has_spare]:

@@ -1,7 +1,7 @@
 """Stands in for a loader's sampler for one epoch, so that the loader never sees the keys that only pad.
 
 The user's own loader does the reading, with its workers, its collate function and its saved position. When it
-asks for its first batch of keys, the stand-in reads the whole epoch's keys, the ranks compare them, and the
+asks for its first batch of keys, the proxy reads the whole epoch's keys, the ranks compare them, and the
 loader gets the batches that count. Nothing is cut after collation, so rows need not lie along dim 0.
 """
 
@@ -23,8 +23,8 @@ from metricsync.compat import accelerate_names as accelerate
 from metricsync.compat import lightning_names, loader_names
 from metricsync.compat.python_names import replaced
 from metricsync.data import coverage, loaders, samples
-from metricsync.data.coverage import NO_PADDING, Coverage, ShardKeys, ShardPlace, ShardSummary
-from metricsync.data.keys import Keys, Piece, deal, indices_in, keep_whole, trim
+from metricsync.data.coverage import NO_PADDING, Coverage, DeclaredShard, ShardKeys, ShardSummary
+from metricsync.data.keys import Keys, Piece, indices_in, keep_whole, partition_batches, trim
 from metricsync.data.loaders import Loader
 from metricsync.errors import MismatchError
 from metricsync.gather import all_gather
@@ -38,23 +38,23 @@ _fingerprints: weakref.WeakKeyDictionary[DataLoader[Any], samples.Fingerprint] =
 def compare(
     group: Group, summarize: Callable[[], ShardSummary | None] = lambda: None, plan: Plan | None = None
 ) -> tuple[dict[int, ShardSummary], Coverage]:
-    """Every rank's summary, and the verdict on their keys. A rank without keys passes only the group."""
+    """Every rank's summary, and what their keys show. A rank without keys passes only the group."""
     channel = channel_for(group)
-    told = share(channel, "lockstep's keys", summarize)
-    summaries = {rank: summary for rank, summary in told.items() if summary is not None}
+    by_member = share(channel, "lockstep's keys", summarize)
+    summaries = {rank: summary for rank, summary in by_member.items() if summary is not None}
     if channel is None or not summaries:
         return summaries, Coverage({}, dict.fromkeys(summaries, 0))
-    if all(one.turn is not None for one in summaries.values()):
+    if all(summary.partition_index is not None for summary in summaries.values()):
         dispatched = plan is not None and plan.loader.is_dispatcher
-        if verdict := coverage.judge_prepared(summaries, dispatched):
-            return summaries, verdict
+        if result := coverage.judge_prepared(summaries, dispatched):
+            return summaries, result
     judge = min(summaries)  # the one rank that holds all the keys
     gathered = all_gather(plan and plan.shard_keys(), group, dst=judge)
 
     def decide() -> Coverage | None:
         if plan is None or gathered is None:
             return None
-        return coverage.judge(summaries, dict(zip(told, gathered)), plan.source_codes)
+        return coverage.judge(summaries, dict(zip(by_member, gathered)), plan.source_codes)
 
     decided = share(channel, "the comparison of lockstep's keys", decide)[judge]
     assert decided is not None
@@ -71,8 +71,8 @@ class Plan:
         self._group, self._whole_batches, self._limit = group, whole_batches, limit
         self._attribute = loader.sampler_attribute
         sampler = loader.sampler
-        self.sampler: Iterable[object] = sampler.original if isinstance(sampler, _StandIn) else sampler
-        self._own_sampler, self.dealing, self._skipped_steps = accelerate.take_apart(self.sampler)
+        self.sampler: Iterable[object] = sampler.original if isinstance(sampler, _SamplerProxy) else sampler
+        self._own_sampler, self.partitioning, self._skipped_steps = accelerate.take_apart(self.sampler)
         # Such a subclass reads one endless sampler, and ends each epoch by its own length.
         self.is_endless = (
             not loader_names.iterates_as_usual(self.data_loader)
@@ -83,7 +83,7 @@ class Plan:
         self._saves_position = any(
             hasattr(part, "state_dict") for part in [self.data_loader, *loaders.sampler_stack(self.sampler)]
         )
-        self._stand_in = _StandIn(self)
+        self._proxy = _SamplerProxy(self)
         self.is_installed = self.was_compared = self.was_used = False
         self.keys = self._whole = Keys([], batched=True)  # what is left of the epoch, and all of it
         self.source_codes: coverage.Integers | None = None
@@ -97,7 +97,7 @@ class Plan:
     @property
     def changes_batches(self) -> bool:
         """Whether some rank's loader would miscount if it were left to its own sampler."""
-        return bool(self.coverage.padding or self.coverage.refusal or self.dealing)
+        return bool(self.coverage.padding or self.coverage.refusal or self.partitioning)
 
     @property
     def batches_resumed(self) -> int:
@@ -107,13 +107,13 @@ class Plan:
     def pieces(self) -> Iterator[Piece]:
         skipped = self._skipped_steps
         every = self._cut() if self._cut else ()
-        return (one._replace(step=one.step - skipped) for one in every if one.step >= skipped)
+        return (piece._replace(step=piece.step - skipped) for piece in every if piece.step >= skipped)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """The stand-in is there only while the loader runs, so the loop's body sees the user's sampler."""
-        with replaced(self.data_loader, **{self._attribute: self._stand_in}):
-            loader_names.point_workers_at(self.data_loader, self._stand_in)
+        """The proxy is there only while the loader runs, so the loop's body sees the user's sampler."""
+        with replaced(self.data_loader, **{self._attribute: self._proxy}):
+            loader_names.point_workers_at(self.data_loader, self._proxy)
             self.is_installed = True
             try:
                 yield
@@ -128,8 +128,8 @@ class Plan:
         with samples.random_states_kept():
             self._make(lambda: self._read_copy(*self._start_copy()))
 
-    def hand_out(self) -> _HandOut:
-        """The stand-in's iterator."""
+    def planned_iterator(self) -> _PlannedIterator:
+        """The proxy's iterator."""
         with samples.random_states_kept():
             duplicate = self._start_copy() if self._saves_position and not self.is_made else None
         original = iter(self.sampler)
@@ -150,7 +150,7 @@ class Plan:
                 raise MismatchError(self.coverage.refusal)
             return _planned_items(self.keys, self.pieces(), iter(()) if reads_original else original)
 
-        return _HandOut(start, original, duplicate[1] if duplicate else None)
+        return _PlannedIterator(start, original, duplicate[1] if duplicate else None)
 
     def any_item(self) -> object:
         """What the sampler might give for a batch of one sample, even if it gives this rank none."""
@@ -207,8 +207,8 @@ class Plan:
         resumed = len(self._whole) - len(self.keys)
         padding = self.coverage.padding.get(own_rank(), NO_PADDING) - resumed
         padding = padding[padding >= 0]
-        if self.dealing and (self.coverage.unsharded or len(summaries) == 1):
-            self._cut = functools.partial(deal, self.keys, self.dealing)
+        if self.partitioning and (self.coverage.unsharded or len(summaries) == 1):
+            self._cut = functools.partial(partition_batches, self.keys, self.partitioning)
         elif self._whole_batches and self.coverage.repeats and self.coverage.originals:
             self._cut = self._keep_batches_whole(self.coverage.repeats, self.coverage.originals)
         else:
@@ -240,18 +240,22 @@ class Plan:
 
     def _summarize(self) -> ShardSummary:
         stack, keys, name = loaders.sampler_stack(self._own_sampler), self._whole, self._name()
-        place, source = loaders.place_of(self._own_sampler), None
+        declared, source = loaders.declared_shard_of(self._own_sampler), None
         if lightning_names.is_lightning_sampler(stack[-1]):
             name, given = lightning_names.keys_to_shard(stack[-1])
             self.source_codes = Keys([given], batched=True).codes
             source = samples.digest(self.source_codes.data)
-        turn = self.dealing.index if self.dealing else own_rank() if self.loader.is_dispatcher else None
-        if self.loader.is_prepared and turn is None:
-            place = place or ShardPlace(0, 1, None)  # Accelerate has found a single data-parallel rank
+        partition_index = self.partitioning.index if self.partitioning else None
+        if partition_index is None and self.loader.is_dispatcher:
+            partition_index = own_rank()
+        if self.loader.is_prepared and partition_index is None:
+            declared = declared or DeclaredShard(
+                0, 1, None
+            )  # Accelerate has found a single data-parallel rank
         return ShardSummary.of(name, self._fingerprint(), keys)._replace(
-            place=place,
+            declared=declared,
             with_replacement=any(getattr(level, "replacement", False) is True for level in stack),
-            turn=turn,
+            partition_index=partition_index,
             source=source,
         )
 
@@ -295,14 +299,15 @@ def _advance(iterator: Iterator[object], count: int) -> None:
         pass
 
 
-class _StandIn:
-    """What the loader finds in its sampler's place. It has the sampler's attributes, such as `set_epoch`."""
+class _SamplerProxy:
+    """What the loader finds instead of its sampler. It has the sampler's attributes, such as `set_epoch`."""
 
     def __init__(self, plan: Plan) -> None:
-        self.original: Any = plan.sampler
+        self.original = cast(Any, plan.sampler)
         self._plan = weakref.ref(plan)
-        if hasattr(self.original, "state_dict"):  # torchdata's test for these does not go through __getattr__
-            self.state_dict, self.load_state_dict = self.original.state_dict, self.original.load_state_dict
+        if hasattr(plan.sampler, "state_dict"):  # torchdata's test for these does not go through __getattr__
+            self.state_dict = self.original.state_dict
+            self.load_state_dict = self.original.load_state_dict
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "original"), name)
@@ -312,10 +317,10 @@ class _StandIn:
 
     def __iter__(self) -> Iterator[object]:
         plan = self._plan()
-        return plan.hand_out() if plan and plan.is_installed else iter(self.original)
+        return plan.planned_iterator() if plan and plan.is_installed else iter(self.original)
 
 
-class _HandOut:
+class _PlannedIterator:
     """Gives the planned batches. Its saved state is that of the sampler's own iterator."""
 
     def __init__(
@@ -330,7 +335,7 @@ class _HandOut:
             self.state_dict = original.state_dict
             self.load_state_dict = functools.partial(_load_into, [original, duplicate])
 
-    def __iter__(self) -> _HandOut:
+    def __iter__(self) -> _PlannedIterator:
         return self
 
     def __next__(self) -> Any:

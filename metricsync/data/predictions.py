@@ -73,9 +73,9 @@ def predict(
                 outputs.add(step, function(step.batch))
         except Exception as error:
             keys = name_some([repr(key) for key in step.keys])
-            place = f"step {number}" + (f" (samples {keys})" if step.has_key_for_each_sample else "")
+            where = f"step {number}" + (f" (samples {keys})" if step.has_key_for_each_sample else "")
             cause = str(error) if isinstance(error, _BadOutput) else f"{type(error).__name__}: {error}"
-            failure = StateError(f"predict failed on rank {own_rank()} in {place}: {cause}")
+            failure = StateError(f"predict failed on rank {own_rank()} in {where}: {cause}")
             failure.__cause__ = error
             epoch.fail(failure)
     return outputs.assemble(group, dst)
@@ -87,7 +87,7 @@ class _BadOutput(Exception):
 
 @record
 class _ColumnForm(NamedTuple):
-    """What must agree between all the batches' values at one place in the output."""
+    """What must agree between all the batches' values at one path in the output."""
 
     kind: str
     row_shape: tuple[int, ...] = ()
@@ -150,7 +150,7 @@ class _Outputs:
         dataset = epoch.plan.data_loader.dataset if epoch.plan else None
         self._size = loaders.length_of(dataset)
         # A data set that is a mapping has an order of its own, which need not be that of its keys.
-        self._places: dict[Any, int] = (
+        self._offsets: dict[Any, int] = (
             {plain_key(key): at for at, key in enumerate(dataset)} if isinstance(dataset, Mapping) else {}
         )
         self._structure: Any = []  # an output with no rows
@@ -175,14 +175,14 @@ class _Outputs:
         for path, column in columns.items():
             self._columns.setdefault(path, []).append(self._keep(path, column, forms[path]))
         self._forms = self._forms or forms
-        keys = [self._places.get(key, key) for key in step.keys]
+        keys = [self._offsets.get(key, key) for key in step.keys]
         if isinstance(self._keys, array) and not all(map(is_code, keys)):
             self._keys = list(self._keys)
         self._keys.extend(keys if step.has_key_for_each_sample else keys * rows)
 
     def assemble(self, group: Group, dst: int | None) -> Any:
-        told = share(channel_for(group), "predict's outputs", self._join_batches)
-        forms = {rank: own for rank, own in told.items() if own}
+        forms_by_rank = share(channel_for(group), "predict's outputs", self._join_batches)
+        forms = {rank: own for rank, own in forms_by_rank.items() if own}
         if problem := self._disagreement(list(forms.values())):
             path, remedy = problem
             facts = by_rank((rank, str(own.get(path, "missing"))) for rank, own in forms.items())

@@ -366,7 +366,7 @@ class _DispatchReader(Reader):
 
     def __init__(self, loader: Loader, group: Group, ordered: bool) -> None:
         super().__init__(loader, group, ordered)
-        self._dispatcher = loader.outer
+        self._dispatcher: Any = loader.outer
         if accelerate.is_tensor_parallel(self._dispatcher) and (
             self._dispatcher.split_batches or accelerate.data_parallel_size(self._dispatcher) > 1
         ):

@@ -238,23 +238,26 @@ def number_datasets(fingerprints: Sequence[Fingerprint], expect_one: bool) -> li
     """
     numbers_found: dict[object, int] = {}
     by_size: dict[int | None, list[Fingerprint]] = {}
-    for one in fingerprints:
-        by_size.setdefault(one.size, []).append(one)
+    for fingerprint in fingerprints:
+        by_size.setdefault(fingerprint.size, []).append(fingerprint)
     telling = {size: _telling_fields(group, expect_one) for size, group in by_size.items()}
     return [
         numbers_found.setdefault(
-            (one.size, *(one.fields[path] for path in telling[one.size])), len(numbers_found)
+            (fingerprint.size, *(fingerprint.fields[path] for path in telling[fingerprint.size])),
+            len(numbers_found),
         )
-        for one in fingerprints
+        for fingerprint in fingerprints
     ]
 
 
 def _telling_fields(group: list[Fingerprint], expect_one: bool) -> list[str]:
-    if len({one.keys for one in group}) > 1:
+    if len({fingerprint.keys for fingerprint in group}) > 1:
         return []
-    paths = [path for path in group[0].fields if all(path in one.fields for one in group)]
+    paths = [path for path in group[0].fields if all(path in fingerprint.fields for fingerprint in group)]
     if expect_one and len(group[0].keys) > 1:
-        return [path for path in paths if any(len(set(one.fields[path])) > 1 for one in group)]
+        return [
+            path for path in paths if any(len(set(fingerprint.fields[path])) > 1 for fingerprint in group)
+        ]
     return paths
 
 
@@ -327,5 +330,5 @@ def _repeatable_fields(
     return {
         path: tuple(sample.get(path) for sample in first)
         for path in next(iter(first), {})
-        if all(one.get(path) == other.get(path) for one, other in zip(first, second))
+        if all(before.get(path) == again.get(path) for before, again in zip(first, second))
     }

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
-from metricsync.data.coverage import ShardKeys, ShardPlace, ShardSummary, judge
+from metricsync.data.coverage import DeclaredShard, ShardKeys, ShardSummary, judge
 from metricsync.data.keys import Keys
 from metricsync.data.samples import Fingerprint
 
 
-def kept(shards, size, batch_size=2, places=None, **facts):
+def kept(shards, size, batch_size=2, declared_shards=None, **facts):
     """Each rank's keys without their padding, or the refusal."""
     summaries, keys = {}, {}
     for rank, shard in enumerate(shards):
@@ -19,8 +19,10 @@ def kept(shards, size, batch_size=2, places=None, **facts):
             [list(shard[at : at + batch_size]) for at in range(0, len(shard), batch_size)], batched=True
         )
         keys[rank] = ShardKeys(own.codes, own.ends)
-        place = ShardPlace(*places[rank], size) if places else None
-        summaries[rank] = ShardSummary.of("Sampler", Fingerprint(size), own)._replace(place=place, **facts)
+        declared = DeclaredShard(*declared_shards[rank], size) if declared_shards else None
+        summaries[rank] = ShardSummary.of("Sampler", Fingerprint(size), own)._replace(
+            declared=declared, **facts
+        )
     verdict = judge(summaries, keys)
     return verdict.refusal or [
         np.delete(shard, verdict.padding.get(rank, [])).tolist() for rank, shard in enumerate(shards)
@@ -94,7 +96,7 @@ def test_particular_shards(shards, expected):
 
 
 @pytest.mark.parametrize(
-    ("shards", "places", "words"),
+    ("shards", "declared_shards", "words"),
     [
         ([[0, 1, 2, 3], [3, 2, 1, 0]], None, "Nothing shards the data"),
         ([[0, 1], [2, 1]], [(0, 2), (1, 2)], "4 keys, of which 3 are distinct"),
@@ -103,8 +105,8 @@ def test_particular_shards(shards, expected):
         ([[0], [1]], [(0, 4), (1, 4)], "cuts the data set into 4"),
     ],
 )
-def test_refusals(shards, places, words):
-    assert words in kept(shards, 4, places=places)
+def test_refusals(shards, declared_shards, words):
+    assert words in kept(shards, 4, declared_shards=declared_shards)
 
 
 def test_shards_that_are_read_twice_in_place_of_the_others_are_refused():
@@ -113,9 +115,9 @@ def test_shards_that_are_read_twice_in_place_of_the_others_are_refused():
 
 
 def test_only_the_least_padding_may_lie_anywhere_in_a_shard():
-    declared = [(0, 2), (1, 2)]
-    assert kept([[0, 2], [0, 1]], 3, places=declared) == [[0, 2], [1]]
-    assert "shards overlap" in kept([[0, 1, 2], [0, 1, 3]], 4, places=declared)
+    halves = [(0, 2), (1, 2)]
+    assert kept([[0, 2], [0, 1]], 3, declared_shards=halves) == [[0, 2], [1]]
+    assert "shards overlap" in kept([[0, 1, 2], [0, 1, 3]], 4, declared_shards=halves)
 
 
 def test_ranks_share_a_shard_only_if_something_says_so():
