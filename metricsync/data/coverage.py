@@ -23,21 +23,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metricsync.data.keys import Integers, Keys
+from metricsync.data.sampler import (
+    DeclaredShard,
+    Integers,
+    Keys,
+)
 from metricsync.data.samples import Fingerprint, digest, number_datasets
 from metricsync.errors import by_rank, name_ranks
 from metricsync.wire import record
 
 NO_PADDING: Integers = np.empty(0, np.int64)
-
-
-@record
-class DeclaredShard(NamedTuple):
-    """What a sampler says that it was built for."""
-
-    rank: int
-    ranks: int
-    size: int | None  # of what it shards, which may be a subset of the data set
 
 
 @record

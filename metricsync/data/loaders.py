@@ -1,38 +1,24 @@
-"""Facts about a loader: what it wraps, and what its samplers say of themselves."""
+"""Facts about a loader: what it wraps, how long it is, and what it drops."""
 
 from __future__ import annotations
 
-import copy
-import itertools
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from metricsync.compat import accelerate_names as accelerate
 from metricsync.compat import lightning_names, loader_names
 from metricsync.data import samples
-from metricsync.data.coverage import DeclaredShard
-
-# The names under which samplers keep their rank and their number of ranks.
-_RANK_ATTRIBUTES = (
-    ("rank", "num_replicas"),
-    ("rank", "world_size"),
-    ("process_index", "num_processes"),
-    ("data_parallel_rank", "data_parallel_size"),
+from metricsync.data.sampler import (
+    declared_shard_of,
+    length_of,
+    sampler_stack,
 )
+
 _SEARCH_DEPTH = 6
-
-
-def length_of(value: object) -> int | None:
-    try:
-        return len(cast(Sized, value))
-    except Exception:  # libraries raise TypeError, ValueError, NotImplementedError and more
-        return None
 
 
 class Loader:
@@ -182,37 +168,3 @@ def _loader_behind(value: object) -> DataLoader[Any] | None:
 
 def _parts_outside_models(value: object) -> Iterator[object]:
     return (part for part in samples.parts_of(value) if not issubclass(type(part), (type, nn.Module)))
-
-
-def sampler_stack(sampler: object) -> list[object]:
-    """A sampler, and then the samplers inside it."""
-    stack: list[object] = []
-    while sampler is not None and not any(sampler is outer for outer in stack):
-        stack.append(sampler)
-        inner = getattr(sampler, "batch_sampler", None)
-        sampler = getattr(sampler, "sampler", None) if inner is None else inner
-    return stack
-
-
-def declared_shard_of(sampler: object) -> DeclaredShard | None:
-    for level, (rank_name, ranks_name) in itertools.product(sampler_stack(sampler), _RANK_ATTRIBUTES):
-        rank, ranks = getattr(level, rank_name, None), getattr(level, ranks_name, None)
-        if isinstance(rank, int) and isinstance(ranks, int):
-            return DeclaredShard(rank, ranks, length_of(getattr(level, "dataset", None)))
-    return None
-
-
-def copy_sampler(sampler: Iterable[object], dataset: object) -> Iterable[object]:
-    """A sampler that gives the same keys, and whose reading leaves the original where it is."""
-    parts = [part for level in sampler_stack(sampler) for part in getattr(level, "__dict__", {}).values()]
-    shared = [
-        dataset,
-        *(part for part in parts if isinstance(part, (Dataset, dist.ProcessGroup, DeviceMesh))),
-    ]
-    try:
-        return copy.deepcopy(sampler, {id(part): part for part in shared})
-    except Exception as error:
-        raise TypeError(
-            f"The sampler has to be copied here, and {type(sampler).__name__} cannot be ({error}). Pass a "
-            "plain DataLoader with no wrapper around it, or give it a list of keys as its sampler."
-        ) from error

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
-from metricsync.data.coverage import DeclaredShard, ShardKeys, ShardSummary, judge
-from metricsync.data.keys import Keys
+from metricsync.data.coverage import ShardKeys, ShardSummary, judge
+from metricsync.data.sampler import DeclaredShard, Keys
 from metricsync.data.samples import Fingerprint
 
 
