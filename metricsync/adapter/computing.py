@@ -181,8 +181,7 @@ def by_channel(metrics: Iterable[BoundMetric]) -> list[tuple[Channel, list[Bound
         if channel:
             _prepare(bound, channel)
             groups.setdefault(channel, []).append(bound)
-    # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
-    return sorted(groups.items(), key=lambda group: group[0].info.ranks)
+    return sorted(groups.items(), key=lambda group: group[0].sort_key)
 
 
 def _prepare(bound: BoundMetric, channel: Channel) -> None:

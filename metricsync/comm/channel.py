@@ -60,8 +60,11 @@ class Channel:
 
     in_background = False
 
-    def __init__(self, info: Transport, roll_call: RollCall) -> None:
+    def __init__(self, info: Transport, roll_call: RollCall, group_name: str = "") -> None:
         self.info, self.roll_call = info, roll_call
+        # A call that uses several channels takes them in this order, which is the same on every rank.
+        # Otherwise two ranks could each wait for the other on a different one.
+        self.sort_key = info.ranks, group_name
         self.ranks_agreed = False  # whether every rank came to the latest opening round with one topic
         self.open_exchange: Label | None = None  # what the ranks have met for, until that exchange ends
         self.collectives_run = 0
@@ -279,7 +282,7 @@ def _make_channel(group: dist.ProcessGroup) -> Channel:
     info, store = GroupTransport(group), job_store(dist.group.WORLD or group)
     generation = Generation(store, torch_names.group_store(group), info.rank, info.ranks)
     track(roll_call := make_roll_call(store, generation, info))
-    return Channel(info, roll_call)
+    return Channel(info, roll_call, torch_names.group_name(group))
 
 
 def make_roll_call(store: JobStore, generation: Generation, info: Transport) -> RollCall:

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torchmetrics
 from helpers import Holder, alone, binary, feed, logged, on_ranks, ours, rank, refusal, same
 from torchmetrics import CatMetric, MetricCollection, SumMetric, wrappers
@@ -272,3 +273,16 @@ def test_a_custom_reduction_of_a_list_gets_every_item():
     for item in [2, 3] if rank() else [5]:
         metric.update(torch.tensor(item))
     assert metric.compute() == 30
+
+
+@pytest.mark.parametrize("members", [[0, 1], [0, 1, 2]])
+@on_ranks(world=3)
+def test_one_call_takes_its_process_groups_in_the_same_order_on_every_rank(members):
+    metricsync.configure(timeout=5)
+    group = dist.new_group(members)
+    everyone = metricsync.wrap(SumMetric())
+    metrics = [everyone, metricsync.wrap(SumMetric(), group=group)] if rank() in members else [everyone]
+    for metric in metrics:
+        metric.update(1)
+    with metricsync.synced(*(metrics[::-1] if rank() == 1 else metrics)):
+        assert [metric.compute() for metric in metrics] == [3, len(members)][: len(metrics)]
