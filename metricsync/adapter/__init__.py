@@ -4,9 +4,8 @@ A compute is three steps, in `computing.py`: capture the states, exchange them, 
 """
 
 from metricsync.adapter.batches import as_dict, compute, compute_dict, fetch_by_key, prefetch, synced
-from metricsync.adapter.binding import restore
+from metricsync.adapter.binding import compute_collection, restore
 from metricsync.adapter.bound import BoundMetric, bound_of, metrics_computed_with
-from metricsync.adapter.computing import compute_collection
 from metricsync.adapter.fillers import is_uncounted, uncounted
 from metricsync.adapter.snapshot import MetricsSnapshot
 from metricsync.adapter.stock_copy import without_bindings

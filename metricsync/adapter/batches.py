@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torchmetrics import MetricCollection
 
+from metricsync.adapter.binding import settle_before_exchange
 from metricsync.adapter.bound import BoundMetric, metrics_computed_with
 from metricsync.adapter.computing import Results, by_channel, fetch, holding
 from metricsync.adapter.wrapping import wrap
@@ -96,7 +97,9 @@ def prefetch(
     take part sync in their own `compute`, as ever.
     """
     results: Results = {}
-    for channel, members in by_channel(m for m in metrics if m.can_prefetch() and m.held_result() is None):
+    wanted = [bound for bound in metrics if bound.can_prefetch() and bound.held_result() is None]
+    settle_before_exchange(wanted)
+    for channel, members in by_channel(wanted):
         if dst is None or dst in channel.info.ranks:  # another group has nothing to give `dst`
             captures = {bound: bound.capture(dict_key=metrics[bound]) for bound in members}
             request = Request(captures, dst=member_index(channel, dst))

@@ -1,23 +1,42 @@
-"""Takes over one Metric instance's sync, and follows it through copies and pickles."""
+"""Takes over a metric's sync, by putting our methods on that one instance.
+
+The first half is those methods, and how they survive copies and pickles. `metric.compute()` arrives at
+`MetricAdapter._compute`, and goes on in `compute_metric`. The second half finds the metrics to bind in a
+module. The two share a file because each needs the other: a compute binds the members that a metric gains.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import operator
+import threading
+import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
-from torchmetrics.wrappers import BootStrapper
+from torchmetrics.wrappers import BootStrapper, Running
 
-from metricsync.adapter.bound import BoundMetric, InstanceMethod, Nesting, is_plain_wrapper
+from metricsync.adapter.bound import (
+    BoundMetric,
+    InstanceMethod,
+    Nesting,
+    bound_of,
+    is_plain_wrapper,
+    live_bound_metrics,
+    members_to_prefetch,
+    metrics_computed_with,
+)
 from metricsync.adapter.computing import (
     Compute,
     compute_metric,
@@ -29,12 +48,13 @@ from metricsync.adapter.computing import (
 from metricsync.adapter.fillers import skip_fillers
 from metricsync.adapter.own_sync import run_class_sync, sync_dist
 from metricsync.adapter.recounts import refusing_recounts
-from metricsync.adapter.sync_function import GatherFunction, is_ours
-from metricsync.comm import Channel, Group, run_eagerly
+from metricsync.adapter.sync_function import GatherFunction, dist_sync_fn, is_ours
+from metricsync.comm import Channel, Group, channel_for, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
+from metricsync.compat.torch_names import children, decline_child
 from metricsync.errors import SyncError, VersionError
-from metricsync.matching import Identity, Origin, find_origin, live_metrics
-from metricsync.search import is_built_in, metrics_in
+from metricsync.matching import Identity, Origin, find_keys, find_origin, live_metrics
+from metricsync.search import Link, Place, has_plain_holders, is_built_in, link_to_submodule, metrics_in, walk
 from metricsync.sharded import corrected_compute
 from metricsync.state import independent_draws
 
@@ -48,7 +68,7 @@ def bind(bound: BoundMetric) -> MetricAdapter:
         "add_state": InstanceMethod(adapter.add_state),
         "sync": InstanceMethod(adapter.sync),
         "reset": InstanceMethod(adapter.reset),
-        tm.SYNC_DIST: InstanceMethod(sync_dist, bound),
+        tm.SYNC_DIST: InstanceMethod(adapter.sync_dist),
         tm.STEP_FORWARD: InstanceMethod(adapter.forward_with_step_sync),
     }
     for name in (tm.LOAD_STATES, "merge_state"):
@@ -99,7 +119,7 @@ class MetricAdapter:
         skip_fillers(self.bound)
         if is_plain_wrapper(self._metric):
             return functools.update_wrapper(
-                functools.partial(compute_together, self._metric, compute), compute
+                functools.partial(_compute_container, self._metric, compute), compute
             )
         own = getattr(compute, "__wrapped__", None)
         if (
@@ -120,11 +140,14 @@ class MetricAdapter:
             wrapped_compute = functools.partial(wrapped_compute, *args, **kwargs)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._compute)(wrapped_compute)
-        if not self._is_built_in:
-            self.bound.bind_plain_members()
-            if self.bound.local is None:
-                return refusing_recounts(self.bound, compute_metric, self.bound, wrapped_compute)
-        return compute_metric(self.bound, wrapped_compute)
+        bound = self.bound
+        if not (self._is_built_in or bound.is_snapshot):
+            _bind_plain_members(bound)
+        if live_metrics.newcomers and bound.would_sync():
+            settle_before_exchange([bound])
+        if not self._is_built_in and bound.local is None:
+            return refusing_recounts(bound, compute_metric, bound, wrapped_compute)
+        return compute_metric(bound, wrapped_compute)
 
     def add_state(self, name: str, *args: Any, **kwargs: Any) -> None:
         type(self._metric).add_state(self._metric, name, *args, **kwargs)
@@ -143,12 +166,15 @@ class MetricAdapter:
             bound.history.forget_latest_reset()
         if tm.is_synced(metric) and should_sync:
             raise TorchMetricsUserError("The Metric has already been synced.")
+        will_sync = should_sync and (distributed_available or metric.distributed_available_fn or bool)()
         try:
+            if will_sync and live_metrics.newcomers:
+                run_eagerly(settle_before_exchange, [bound], process_group)
             if bound.overrides_sync or not is_ours(dist_sync_fn):
                 run_eagerly(
                     run_class_sync, bound, dist_sync_fn, process_group, should_sync, distributed_available
                 )
-            elif should_sync and (distributed_available or metric.distributed_available_fn or bool)():
+            elif will_sync:
                 run_eagerly(sync_states, bound, process_group)
         except (SyncError, KeyboardInterrupt) as error:
             if self._step_errors is not None:
@@ -156,6 +182,11 @@ class MetricAdapter:
                 return
             empty_window(bound)
             raise
+
+    def sync_dist(self, dist_sync_fn: GatherFunction | None = None, process_group: Group = None) -> None:
+        """Replaces `_sync_dist`, which a class's own `sync` calls."""
+        settle_before_exchange([self.bound], process_group)
+        sync_dist(self.bound, dist_sync_fn, process_group)
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         self.bound.history.note_reset(self._metric.update_count)
@@ -212,7 +243,7 @@ def _resample_independently(
         update(*args, **kwargs)
 
 
-@dataclass
+@dataclasses.dataclass
 class _Placeholder:
     """Stands for the adapter in a pickled or copied metric. `__setstate__` calls it, which binds the copy."""
 
@@ -273,3 +304,250 @@ def _sync_context(
     finally:
         if should_unsync and tm.is_synced(metric):
             tm.unsync(metric)
+
+
+# The way into a compute or a sync, for a container and for what has just been made.
+
+
+def compute_collection(collection: MetricCollection, /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapped collection's `compute`. A subclass's own code runs first, since it may update the members."""
+    if len(children(collection)) < 2:  # one member makes one exchange by itself
+        return type(collection).compute(collection, *args, **kwargs)
+    compute_members = getattr(collection, tm.COMPUTE_MEMBERS)
+
+    def batched(method: str, *args: Any, **kwargs: Any) -> Any:
+        if method != "compute":
+            return compute_members(method, *args, **kwargs)
+        return _compute_container(collection, compute_members, method)
+
+    vars(collection)[tm.COMPUTE_MEMBERS] = batched
+    try:
+        return type(collection).compute(collection, *args, **kwargs)
+    finally:
+        vars(collection).pop(tm.COMPUTE_MEMBERS, None)
+
+
+compute_collection.__module__ = "metricsync.batch"  # the path that pickles store
+
+
+def _compute_container(container: nn.Module, compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
+    """The `compute` of a collection, or of a wrapper that computes its members as they stand."""
+    members = members_to_prefetch(container)
+    settle_before_exchange(members)
+    return compute_together(members, functools.partial(compute, *args, **kwargs))
+
+
+_settling = threading.RLock()
+
+
+def settle_before_exchange(metrics: Iterable[BoundMetric], group: Group = None) -> None:
+    """Settle the identities if one of these metrics has another rank to sync with, on this group or its own.
+
+    A single process therefore never pays for the search. A snapshot's were settled on the training's thread.
+    """
+    if live_metrics.newcomers and any(
+        not bound.is_snapshot and (bound.channel() if group is None else channel_for(group))
+        for bound in metrics
+    ):
+        settle_identities()
+
+
+def settle_identities() -> None:
+    """Do for all new metrics what cannot be done when one is made, as it has no members or key yet."""
+    if not live_metrics.newcomers:
+        return
+    with _settling:  # and they stay newcomers meanwhile, so that no other thread goes ahead without keys
+        for bound in live_bound_metrics():
+            if bound in live_metrics.newcomers:
+                _bind_plain_members(bound)
+        newcomers = list(live_metrics.newcomers)
+        new = {bound.identity.likeness for bound in newcomers}
+        unnamed = [bound for bound in live_bound_metrics() if not bound.identity.origin.is_a_name]
+        counts = Counter(bound.identity.likeness for bound in unnamed if bound.identity.likeness in new)
+        find_keys([bound for bound in unnamed if counts[bound.identity.likeness] > 1])
+        live_metrics.newcomers.difference_update(newcomers)
+
+
+# Which metrics to bind: all those in a module, and those that it gets later.
+
+
+Path = tuple[str, ...]
+
+
+class _Member(NamedTuple):
+    """A module, and where it sits in what is being wrapped."""
+
+    module: nn.Module
+    path: Path = ()
+    nesting: Nesting = Nesting.FREE
+    parent: nn.Module | None = None
+
+
+class BindOptions(NamedTuple):
+    """The arguments of `wrap` that apply to later members too. None leaves a metric as it is."""
+
+    group: Group = None
+    local: tuple[str, ...] | None = None
+
+
+# Modules whose later children are bound too, each with its `Nesting` and its `BindOptions`.
+_wrapped: Any = WeakIdKeyDictionary()
+
+
+def bind_all(module: nn.Module, origin: Origin, options: BindOptions) -> None:
+    """Bind every metric and collection in the module, and those that are added to it later."""
+    _bind_each(_members(_Member(module)), origin, options)
+
+
+def bind_new(module: nn.Module) -> None:
+    """Bind a metric or collection whose constructor may still be running."""
+    bind_all(module, find_origin(module), BindOptions())
+
+
+def _bind_plain_members(bound: BoundMetric) -> None:
+    """Bind the metrics that a metric has put in plain lists and dicts, which no hook of torch's reports.
+
+    Each takes its owner's ordinal, since the ranks may come to their owners in different orders.
+    """
+    if is_built_in(bound.metric) or not (children(bound.metric) or has_plain_holders(bound.metric)):
+        return
+    if not any(awaits_binding(place.module) for place in walk({"": bound.metric})):
+        return
+    owner, (_, options) = bound.identity, _wrapped.get(bound.metric, (None, BindOptions()))
+    members = _members(_Member(bound.metric, owner.path, bound.nesting))
+    _bind_each([member for member in members if awaits_binding(member.module)], owner.origin, options, owner)
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    function = getattr(vars(module).get("compute"), "func", None)
+    return function is compute_collection or bound_of(module) is not None or module in _wrapped
+
+
+def awaits_binding(module: nn.Module) -> bool:
+    return not _is_wrapped(module) and isinstance(module, (Metric, MetricCollection))
+
+
+def _members(root: _Member) -> Iterator[_Member]:
+    def member_at(place: Place) -> _Member:
+        if place.parent is None:
+            return root
+        parent = found[id(place.parent)]
+        path = root.path + tuple(map(_path_text, place.links))
+        return _Member(place.module, path, _nesting_under(parent.module, parent.nesting), parent.module)
+
+    found: dict[int, _Member] = {}
+    for place in walk({"": root.module}):
+        if place.module is not dist_sync_fn:
+            yield found.setdefault(id(place), member_at(place))
+
+
+def _path_text(link: Link) -> str:
+    """A position is marked, because it may differ between ranks that mean the same metric. A key may not."""
+    return f"[{link.position}]" if link.name is None else link.name
+
+
+def _nesting_under(parent: nn.Module, nesting: Nesting) -> Nesting:
+    if isinstance(parent, Running):
+        return Nesting.WINDOWED
+    if nesting is Nesting.FREE and isinstance(parent, Metric) and not is_plain_wrapper(parent):
+        return Nesting.NESTED
+    return nesting
+
+
+def _bind_each(
+    members: Iterable[_Member], origin: Origin, options: BindOptions, owner: Identity | None = None
+) -> None:
+    given = {name: value for name, value in zip(options._fields, options) if value is not None}
+    for member in members:
+        module = member.module
+        _wrapped[module] = member.nesting, _wrapped.get(module, (None, BindOptions()))[1]._replace(**given)
+        if isinstance(module, MetricCollection):
+            vars(module)["compute"] = functools.partial(compute_collection, module)
+        elif isinstance(module, Metric):
+            _bind_metric(module, member, origin, owner)
+            _apply(options, module)
+            _note_parent(member)
+
+
+def _apply(options: BindOptions, metric: Metric) -> None:
+    attributes = vars(metric)
+    if "process_group" in attributes:
+        # Put back last, so that a deep copy meets our adapter first, which tells it not to copy the group.
+        own_group = attributes.pop("process_group")
+        attributes["process_group"] = own_group if options.group is None else options.group
+    if options.local is not None and (bound := bound_of(metric)):
+        bound.keep_local(options.local)
+
+
+def _bind_metric(metric: Metric, member: _Member, origin: Origin, owner: Identity | None) -> None:
+    if bound := bound_of(metric):
+        if origin.name and (bound.identity.origin, bound.identity.path) != (origin, member.path):
+            live_metrics.add(bound, origin, member.path, bound.identity.cls)
+    elif vars(metric).get("dist_sync_fn") in (None, tm.stock_gather, dist_sync_fn):
+        adapter, cls = bind(BoundMetric(metric, member.nesting)), type(metric).__qualname__
+        derived = owner and dataclasses.replace(owner, path=member.path, cls=cls)
+        if not (derived and live_metrics.add_as(adapter.bound, derived)):
+            live_metrics.add(adapter.bound, origin, member.path, cls)
+        vars(metric)["dist_sync_fn"] = dist_sync_fn
+        if "compute" in vars(metric):  # else `__init__` is still running, and will call the adapter
+            vars(metric)["compute"] = adapter.around(metric.compute)
+    else:
+        warnings.warn(
+            f"{type(metric).__name__} has a dist_sync_fn of its own, so metricsync leaves it alone. Remove "
+            "that argument to sync it through metricsync.",
+            stacklevel=5,
+        )
+        return
+    if tm.is_built(metric):
+        unshare(metric)
+
+
+def _note_parent(member: _Member) -> None:
+    if bound := bound_of(member.module):
+        if member.nesting is not Nesting.FREE:
+            bound.nesting = member.nesting
+        if isinstance(member.parent, MetricCollection):
+            bound.collection = weakref.ref(member.parent)
+
+
+def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Runs whenever any module in the process gets a child, so the usual case must fall straight through."""
+    if child is dist_sync_fn:
+        if name == "dist_sync_fn" and isinstance(parent, Metric):
+            decline_child(parent, name)
+            vars(parent)[name] = dist_sync_fn
+            bind_new(parent)
+        return
+    if child is None:
+        return
+    binds_children = _is_wrapped(parent)
+    if binds_children or (live_metrics and isinstance(child, (Metric, nn.ModuleDict, nn.ModuleList))):
+        nesting, options = _wrapped.get(parent, (Nesting.FREE, None))
+        path = (_path_text(link_to_submodule(parent, name)),)
+        members = list(_members(_Member(child, path, _nesting_under(parent, nesting), parent)))
+        _extend_paths(members)
+        if binds_children:
+            _bind_each(members, find_origin(parent), options or _options_of_members(parent))
+        elif isinstance(parent, BootStrapper) and any(bound_of(member.module) for member in members):
+            bind_new(parent)  # its own `update` draws the samples, which must differ by rank
+
+
+def _options_of_members(copy: nn.Module) -> BindOptions:
+    """A copy of a wrapped module has no options of its own, so a new member gets those of the others."""
+    shared = {BindOptions(bound.metric.process_group, bound.local) for bound in metrics_computed_with(copy)}
+    return shared.pop() if len(shared) == 1 else BindOptions()
+
+
+def _extend_paths(members: list[_Member]) -> None:
+    """The key that a new metric is stored under tells it from its siblings better than an ordinal does."""
+    for member in members:
+        if bound := bound_of(member.module):
+            identity = bound.identity
+            is_first_parent = bound.has_inherited_path or identity.path == member.path[1:]
+            if is_first_parent and not identity.origin.name and not bound.was_used:
+                bound.has_inherited_path = False
+                live_metrics.add(bound, identity.origin, member.path, identity.cls)
+            _note_parent(member)
+
+
+register_module_module_registration_hook(_on_assignment)

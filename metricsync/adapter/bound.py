@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import enum
 import functools
-import threading
 import warnings
 import weakref
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,14 +31,12 @@ from metricsync.matching import (
     Snapshot,
     SyncHistory,
     TrackedMetric,
-    find_keys,
     live_metrics,
 )
-from metricsync.search import Place, has_plain_holders, is_built_in, walk
+from metricsync.search import Place, unbound_copy, walk
 from metricsync.state import Layout, draws_in_compute, layout_of, start_of
 from metricsync.tensors import CPU
 
-_Module = TypeVar("_Module", bound=nn.Module)
 # By the id of an item of a list state, and how often it had been written to: the item, and a copy of it.
 ItemCopies = dict[tuple[int, int], tuple[Tensor, Tensor]]
 # Their `compute` computes each child as it stands. Any other parent may change a child first.
@@ -48,7 +44,6 @@ _PLAIN_WRAPPERS = frozenset({
     "BootStrapper", "ClasswiseWrapper", "CompositionalMetric", "MetricInputTransformer", "MinMaxMetric",
     "MultioutputWrapper", "MultitaskWrapper",
 })  # fmt: skip
-_settling = threading.RLock()
 
 
 class Nesting(enum.Enum):
@@ -75,6 +70,7 @@ class BoundMetric(TrackedMetric):
     """A Metric whose sync metricsync has taken over."""
 
     __slots__ = ("metric",)  # so that no dict of ours holds the metric under a key
+    is_snapshot = False  # True of the copy that `async_compute` hands to its worker
 
     def __init__(self, metric: Metric, nesting: Nesting) -> None:
         tm.verify()
@@ -173,27 +169,6 @@ class BoundMetric(TrackedMetric):
             tm.follow_leader(self.metric, collection)
         return Availability.UNFINISHED if self.nesting is not Nesting.FREE and not self.updates else None
 
-    def settle_identities(self) -> None:
-        """Do for all new metrics what cannot be done when one is made, as it has no members or key yet."""
-        if not live_metrics.newcomers:
-            return
-        with _settling:  # and they stay newcomers meanwhile, so that no other thread goes ahead without keys
-            for bound in live_bound_metrics():
-                if bound in live_metrics.newcomers:
-                    bound.bind_plain_members()
-            newcomers = list(live_metrics.newcomers)
-            new = {bound.identity.likeness for bound in newcomers}
-            unnamed = [bound for bound in live_bound_metrics() if not bound.identity.origin.is_a_name]
-            counts = Counter(bound.identity.likeness for bound in unnamed if bound.identity.likeness in new)
-            find_keys([bound for bound in unnamed if counts[bound.identity.likeness] > 1])
-            live_metrics.newcomers.difference_update(newcomers)
-
-    def bind_plain_members(self) -> None:
-        if not is_built_in(self.metric) and (children(self.metric) or has_plain_holders(self.metric)):
-            from metricsync.adapter import wrapping  # here, because it binds metrics with this module
-
-            wrapping.bind_plain_members(self)
-
     def hold(self, result: Result | None) -> None:
         """Keep a result for the next `compute` or `sync`, which then needs no exchange."""
         self._prefetched = None if result is None else (result, Snapshot(self))
@@ -275,15 +250,6 @@ def bound_of(module: nn.Module) -> BoundMetric | None:
 
 def live_bound_metrics() -> list[BoundMetric]:
     return [metric for metric in live_metrics if isinstance(metric, BoundMetric)]
-
-
-def unbound_copy(metric: _Module) -> _Module:
-    """An instance with the metric's attributes, by reference, and with its class's own methods."""
-    copy, attributes = object.__new__(type(metric)), vars(metric).copy()
-    for name in tm.SHADOWED.intersection(attributes):
-        del attributes[name]
-    object.__setattr__(copy, "__dict__", attributes)
-    return copy
 
 
 def is_plain_wrapper(metric: Metric) -> bool:

@@ -10,25 +10,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
-from torchmetrics import MetricCollection
 from torchmetrics.wrappers import Running
 
-from metricsync.adapter.bound import BoundMetric, ComputeCall, Nesting, members_to_prefetch
+from metricsync.adapter.bound import BoundMetric, ComputeCall, Nesting
 from metricsync.adapter.recounts import note_gathered_items, our_own_traffic
 from metricsync.callsite import CallStack, find_call_stack, stack
 from metricsync.comm import Channel, Group, channel_for, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
-from metricsync.compat.torch_names import children
 from metricsync.errors import OrderError, SyncError
 from metricsync.exchange import fetch_results, merge_alone
 from metricsync.matching import Captured, Loans, Merged, Purpose, Request, Result, Snapshot, Unchanged, Value
 from metricsync.search import is_built_in
 from metricsync.state import Cat, shared_draws
 
+_Value = TypeVar("_Value")
 Compute = Callable[..., Any]
 Results = dict[BoundMetric, Result]
 
@@ -102,31 +100,10 @@ def compute_or_replay(bound: BoundMetric, class_compute: Compute, /, *args: Any,
     return _Uncopied(value) if "computes_copies" in vars(type(bound.metric)) else value
 
 
-def compute_together(container: nn.Module, compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
-    """Compute a collection's or a wrapper's members, after one exchange for them all."""
-    with holding(_fetch_unless_cached(members_to_prefetch(container))):
-        return compute(*args, **kwargs)
-
-
-def compute_collection(collection: MetricCollection, /, *args: Any, **kwargs: Any) -> Any:
-    """A wrapped collection's `compute`. A subclass's own code runs first, since it may update the members."""
-    if len(children(collection)) < 2:  # one member makes one exchange by itself
-        return type(collection).compute(collection, *args, **kwargs)
-    compute_members = getattr(collection, tm.COMPUTE_MEMBERS)
-
-    def batched(method: str, *args: Any, **kwargs: Any) -> Any:
-        if method != "compute":
-            return compute_members(method, *args, **kwargs)
-        return compute_together(collection, compute_members, method)
-
-    vars(collection)[tm.COMPUTE_MEMBERS] = batched
-    try:
-        return type(collection).compute(collection, *args, **kwargs)
-    finally:
-        vars(collection).pop(tm.COMPUTE_MEMBERS, None)
-
-
-compute_collection.__module__ = "metricsync.batch"  # the path that pickles store
+def compute_together(members: list[BoundMetric], compute: Callable[[], _Value]) -> _Value:
+    """Run a collection's or a wrapper's `compute`, after one exchange for all its members."""
+    with holding(_fetch_unless_cached(members)):
+        return compute()
 
 
 def _fetch_unless_cached(metrics: list[BoundMetric]) -> Results:
@@ -179,14 +156,9 @@ def by_channel(metrics: Iterable[BoundMetric]) -> list[tuple[Channel, list[Bound
     for bound in metrics:
         bound.note_channel(channel := bound.channel())
         if channel:
-            _prepare(bound, channel)
+            channel.info.note_device(bound.metric.device)  # which its states hide under compute_on_cpu
             groups.setdefault(channel, []).append(bound)
     return sorted(groups.items(), key=lambda group: group[0].sort_key)
-
-
-def _prepare(bound: BoundMetric, channel: Channel) -> None:
-    bound.settle_identities()
-    channel.info.note_device(bound.metric.device)  # which its states do not show, under compute_on_cpu
 
 
 def fetch(
@@ -253,7 +225,7 @@ def merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] = 
     if is_own_group and isinstance(result := bound.result_for_sync(), Merged):
         return result
     if channel := bound.channel() if is_own_group else channel_for(group):
-        _prepare(bound, channel)
+        channel.info.note_device(bound.metric.device)
     captured = bound.capture_states()
     if channel is None:
         return merge_alone(captured)

@@ -36,7 +36,6 @@ class _GatherAfterMeeting(OurGather):
     def __call__(self, result: Tensor, group: Group = None) -> list[Tensor]:
         if not self._has_met and (channel := channel_for(group)):
             bound = self._bound
-            bound.settle_identities()
             channel.info.note_device(bound.metric.device)
             whole = bound.history.summary(bound.call and bound.call.stack)
             without_states = Captured(

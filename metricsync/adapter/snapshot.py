@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from metricsync import sharded
-from metricsync.adapter.binding import bind
+from metricsync.adapter.binding import awaits_binding, bind, compute_collection, settle_identities
 from metricsync.adapter.bound import (
     BoundMetric,
     ItemCopies,
@@ -33,9 +33,8 @@ from metricsync.adapter.bound import (
     bound_of,
     places_computed_with,
 )
-from metricsync.adapter.computing import compute_collection
-from metricsync.adapter.own_sync import is_ours
-from metricsync.adapter.wrapping import awaits_binding, wrap
+from metricsync.adapter.sync_function import is_ours
+from metricsync.adapter.wrapping import wrap
 from metricsync.comm import Channel, Group, background_channel_for, make_topic
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, is_virtual, record_event, write_counts
@@ -77,6 +76,8 @@ class _BindingAtCall(NamedTuple):
 class SnapshotBinding(BoundMetric):
     """The binding of a copy. It has its original's identity, and is in no registry."""
 
+    is_snapshot = True
+
     def __init__(self, at_call: _BindingAtCall) -> None:
         self.metric, self.original, self._channel = at_call.metric, at_call.original, at_call.channel
         vars(self).update(at_call.fields, _prefetched=None, collection=None, cached_on=None, local=())
@@ -96,12 +97,6 @@ class SnapshotBinding(BoundMetric):
 
     def _capture(self, *args: Any, **kwargs: Any) -> Captured:
         return super()._capture(*args, **kwargs)._replace(generator_state=self._generator_state)
-
-    def settle_identities(self) -> None:
-        """That was done on the training's thread."""
-
-    def bind_plain_members(self) -> None:
-        """And so was this."""
 
     @contextlib.contextmanager
     def following_earlier_calls(self) -> Iterator[None]:
@@ -367,11 +362,12 @@ def _bind_for_the_background(module: nn.Module) -> list[Place]:
             wrap(module)
             bound = bound_of(place.module)
         if bound or isinstance(place.module, Metric):
-            _require_no_collectives(place.module, bound).settle_identities()
+            _require_no_collectives(place.module, bound)
+            settle_identities()
     return places
 
 
-def _require_no_collectives(module: nn.Module, bound: BoundMetric | None) -> BoundMetric:
+def _require_no_collectives(module: nn.Module, bound: BoundMetric | None) -> None:
     if bound is None or not is_ours((metric := bound.metric).dist_sync_fn):
         cause = "has a dist_sync_fn of its own"
     elif bound.overrides_sync:
@@ -383,7 +379,7 @@ def _require_no_collectives(module: nn.Module, bound: BoundMetric | None) -> Bou
     ):
         cause = "has a compute() that was replaced on the instance"
     else:
-        return bound
+        return
     raise StateError(
         f"{type(module).__name__} {cause}, so it may run collectives, which cannot be done in the "
         "background. Use metricsync.compute for it."
