@@ -5,7 +5,9 @@ A rank that is only idle makes the same call, and must still get the other ranks
 
 import os
 import random
+import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -142,6 +144,36 @@ def test_seeded_mixtures_of_rereads_idle_ranks_and_delays():
             time.sleep(delay)
             assert read(total, times) == [expected[index]] * times
         group_works()
+
+
+@on_ranks()
+def test_a_rank_that_has_queued_a_collective_on_its_device_is_in_the_next_step():
+    """NCCL only queues a collective, so the other rank gets as far as its next compute of the same metric."""
+    metricsync.configure(timeout=20)
+    total, queued = ours(SumMetric), {"a group on a device": 0}
+    with mock.patch.object(torch_names, "device_collectives_by_group", queued.copy):
+        for step in (1, 2, 3):
+            total.update(1)
+            assert read(total, 1 + (rank() == 0 and step < 3))[-1] == 2 * step
+            queued["a group on a device"] += step < 3
+
+
+@needs_flight_recorder
+@on_ranks()
+def test_another_threads_collective_says_nothing_about_the_training():
+    metricsync.configure(timeout=20)
+    total = ours(SumMetric)
+    barrier = threading.Thread(target=dist.barrier, args=(dist.new_group(),))
+    for step in (1, 2):
+        if step == 2 and rank() == 0:
+            barrier.start()
+            time.sleep(0.8)
+        if step == 1 or rank() == 0:
+            total.update(1)
+        assert total.compute() == 1 + step
+    if rank():
+        barrier.start()
+    barrier.join()
 
 
 def reread_after_the_other_rank_has_ended(reader, how):
