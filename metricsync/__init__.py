@@ -7,7 +7,7 @@
 import importlib
 from types import ModuleType
 
-from metricsync.adapter import compute, dist_sync_fn, install, synced, uncounted, wrap
+from metricsync.adapter import compute, install, synced, uncounted, wrap
 from metricsync.background import async_compute
 from metricsync.checkpoint import Resumable
 from metricsync.data import ShardSampler, lockstep, predict
@@ -24,6 +24,7 @@ from metricsync.gather import all_cat, all_gather
 from metricsync.keyed import ByKey, Scalars
 from metricsync.settings import configure
 from metricsync.state import Kind, SyncableState, states
+from metricsync.sync_fn import dist_sync_fn
 
 __version__ = "0.1.0"
 __all__ = [

@@ -48,7 +48,6 @@ from metricsync.adapter.computing import (
 from metricsync.adapter.fillers import skip_fillers
 from metricsync.adapter.own_sync import run_class_sync, sync_dist
 from metricsync.adapter.recounts import refusing_recounts
-from metricsync.adapter.sync_function import GatherFunction, dist_sync_fn, is_ours
 from metricsync.comm import Channel, Group, channel_for, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, decline_child
@@ -57,6 +56,7 @@ from metricsync.matching import Identity, Origin, find_keys, find_origin, live_m
 from metricsync.search import Link, Place, has_plain_holders, is_built_in, link_to_submodule, metrics_in, walk
 from metricsync.sharded import corrected_compute
 from metricsync.state import independent_draws
+from metricsync.sync_fn import GatherFunction, dist_sync_fn, is_ours
 
 _PICKLE_FORMAT = 2
 

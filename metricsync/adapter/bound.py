@@ -17,7 +17,6 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
 
 from metricsync import settings, sharded
-from metricsync.adapter.sync_function import is_ours
 from metricsync.callsite import CallStack
 from metricsync.comm import Channel, channel_for, channel_if_open, start_responder
 from metricsync.compat import torchmetrics_names as tm
@@ -35,6 +34,7 @@ from metricsync.matching import (
 )
 from metricsync.search import Place, unbound_copy, walk
 from metricsync.state import Layout, draws_in_compute, layout_of, start_of
+from metricsync.sync_fn import is_ours
 from metricsync.tensors import CPU
 
 # By the id of an item of a list state, and how often it had been written to: the item, and a copy of it.

@@ -15,13 +15,13 @@ from torch import Tensor
 from metricsync.adapter.bound import BoundMetric
 from metricsync.adapter.computing import fetch_for_sync, fill_empty_cat_states, merge_for_sync
 from metricsync.adapter.recounts import TrafficWatch, note_gathered_items, recount_error
-from metricsync.adapter.sync_function import GatherFunction, OurGather, dist_sync_fn, is_ours
 from metricsync.comm import Channel, Group, channel_for
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import StateError
 from metricsync.gather import all_gather
 from metricsync.matching import Captured, History, share
 from metricsync.state import holds_plain_items
+from metricsync.sync_fn import GatherFunction, OurGather, dist_sync_fn, is_ours
 from metricsync.wire import record
 
 _SYNC_PARAMETERS = ("dist_sync_fn", "process_group", "should_sync", "distributed_available")

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from metricsync import sharded
+from metricsync.adapter.api import wrap
 from metricsync.adapter.binding import awaits_binding, bind, compute_collection, settle_identities
 from metricsync.adapter.bound import (
     BoundMetric,
@@ -33,8 +34,6 @@ from metricsync.adapter.bound import (
     bound_of,
     places_computed_with,
 )
-from metricsync.adapter.sync_function import is_ours
-from metricsync.adapter.wrapping import wrap
 from metricsync.comm import Channel, Group, background_channel_for, make_topic
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, is_virtual, record_event, write_counts
@@ -42,6 +41,7 @@ from metricsync.errors import StateError
 from metricsync.matching import Availability, Captured, Loans, SyncHistory
 from metricsync.search import LOGGED_HPARAMS, Place, copy_metrics, leading_to_metrics, unbound_copy, walk
 from metricsync.state import draws_in_compute
+from metricsync.sync_fn import is_ours
 from metricsync.tensors import CPU, HostCopy
 
 _NOT_COPIED = tm.BOOKKEEPING | tm.SETTINGS | {LOGGED_HPARAMS}

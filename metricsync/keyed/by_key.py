@@ -18,7 +18,7 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import BootStrapper
 
-from metricsync.adapter.wrapping import bind_new
+from metricsync.adapter import bind_new
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.keyed import sharding
 from metricsync.keyed.columns import (

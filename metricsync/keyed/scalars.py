@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsync.adapter.wrapping import bind_new
+from metricsync.adapter import bind_new
 from metricsync.compat.torch_names import finished, flatten
 from metricsync.errors import MismatchError, by_rank
 from metricsync.sharded import has_float64

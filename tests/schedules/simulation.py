@@ -22,7 +22,7 @@ from torchmetrics import Metric, MetricCollection
 
 import metricsync
 from metricsync import background, settings
-from metricsync.adapter import batches, snapshot
+from metricsync.adapter import api, snapshot
 from metricsync.comm import channel, rollcall
 from metricsync.comm.verdict import parse_verdict
 from metricsync.matching import live_metrics, negotiation
@@ -280,7 +280,7 @@ def run(seeds):
     with contextlib.ExitStack() as stack:
         for patch in (
             mock.patch.object(channel, "resolve_group", lambda group: world.running),
-            mock.patch.object(batches, "own_rank", lambda: world.running.rank),
+            mock.patch.object(api, "own_rank", lambda: world.running.rank),
             mock.patch.object(background, "own_rank", lambda: world.running.rank),
             mock.patch.object(background, "_running_worker", lambda: world.running.worker),
             mock.patch.object(background, "background_channel_for", lambda _: world.running.worker.channel),

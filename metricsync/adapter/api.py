@@ -1,25 +1,104 @@
-"""`synced` and `compute`: one exchange for metrics that no collection holds."""
+"""The functions that users call.
+
+`wrap` and `install` bind metrics. `synced` and `compute` make one exchange for metrics that no collection
+holds.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from torch import nn
 from torchmetrics import MetricCollection
 
-from metricsync.adapter.binding import settle_before_exchange
-from metricsync.adapter.bound import BoundMetric, metrics_computed_with
+from metricsync.adapter.binding import BindOptions, bind_all, bind_new, settle_before_exchange
+from metricsync.adapter.bound import BoundMetric, bound_of, metrics_computed_with
 from metricsync.adapter.computing import Results, by_channel, fetch, holding
-from metricsync.adapter.wrapping import wrap
-from metricsync.comm import Channel, channel_for, member_index, own_rank
+from metricsync.comm import Channel, Group, as_process_group, channel_for, member_index, own_rank
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.exchange import exchange
-from metricsync.matching import Identity, Loans, Merged, Origin, Request
-from metricsync.search import key_text
+from metricsync.matching import Identity, Loans, Merged, Origin, Request, find_origin
+from metricsync.search import key_text, metrics_in
 
+_Module = TypeVar("_Module", bound=nn.Module)
 _ALONE = object()  # the key of a metric that was given without a dict
+
+
+def wrap(
+    module: _Module, name: str | None = None, *, group: Group = None, local: Iterable[str] | None = None
+) -> _Module:
+    """Make a Metric, a MetricCollection or every metric in a module sync through metricsync.
+
+    Changes the module in place and returns it. A collection or wrapper then computes in one exchange.
+
+    Args:
+        name: Identifies the metrics across ranks, in place of the lines that created them.
+        group: The process group, or one dimension of a DeviceMesh, for every metric in it, later ones too.
+        local: The names of states that stay on their rank, because the class gathers them itself or needs
+            no other rank's.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"metricsync got a {type(module).__name__}. Pass a Metric, a MetricCollection or an nn.Module; "
+            "put a dict or list of metrics in a MetricCollection."
+        )
+    if name is not None and not (isinstance(name, str) and name):
+        raise (ValueError if name == "" else TypeError)(f"name={name!r}: give a string that is not empty.")
+    options = BindOptions(as_process_group(group), None if local is None else _checked_names(module, local))
+    bind_all(module, find_origin() if name is None else Origin(name), options)
+    return module
+
+
+def _checked_names(module: nn.Module, local: Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(local, Iterable):
+        raise TypeError(f"local={local!r}: give a list of state names, such as local=['errors'].")
+    names, metrics = (local,) if isinstance(local, str) else tuple(local), metrics_in(module)
+    known = sorted({name for metric in metrics for name in tm.declared(metric)})
+    if metrics and (unknown := [name for name in names if name not in known]):
+        raise ValueError(
+            f"local= names {unknown}, but the states of this {type(module).__name__} are {known}."
+        )
+    return names
+
+
+_installations: set[Installation] = set()
+_undo: list[Callable[[], None]] = []
+
+
+class Installation:
+    """What `install` returns. `uninstall()`, or the end of a `with` block, undoes that call."""
+
+    def uninstall(self) -> None:
+        """Metrics that have been bound stay so. New ones are bound while any other installation lasts."""
+        _installations.discard(self)
+        while _undo and not _installations:
+            _undo.pop()()
+
+    def __enter__(self) -> Installation:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.uninstall()
+
+
+def install() -> Installation:
+    """Bind every Metric and MetricCollection that is made from now on, in any thread of this process."""
+    tm.verify()
+    if not _undo:
+        _undo.append(tm.after_construction(_bind_unless_lightnings))
+    installation = Installation()
+    _installations.add(installation)
+    return installation
+
+
+def _bind_unless_lightnings(module: nn.Module) -> None:
+    # Lightning keeps each logged value in a Metric of its own, which it reduces in its own way.
+    is_lightnings = type(module).__module__.startswith(("lightning.", "pytorch_lightning."))
+    if not (is_lightnings or bound_of(module)):
+        bind_new(module)
 
 
 @contextlib.contextmanager
