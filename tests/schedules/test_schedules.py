@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import simulation
 
-from metricsync.adapter import bound, computing
+from metricsync.adapter import binding, computing
 from metricsync.comm import generation, round, verdict
 from metricsync.comm.channel import Channel
 from metricsync.comm.store import JobStore
@@ -37,7 +37,7 @@ GUARDS = {
     "deleting keys": ("none", JobStore, "delete_later", nothing, "unbounded"),
     "the host's limit": ("death", round, "_HOST_STAY_SECONDS", 60, "blocked"),
     "interruptions": ("interrupt", Channel, "_note_interruption", nothing, "wrong value"),
-    "keys": ("none", bound, "find_keys", nothing, "needless error"),
+    "keys": ("none", binding, "find_keys", nothing, "needless error"),
     "sync sites": (
         "none",
         computing,
