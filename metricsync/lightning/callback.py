@@ -73,13 +73,10 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         timeout: Seconds to wait for the other ranks while the Trainer runs, as in `metricsync.configure`.
     """
 
-    def __new__(cls, *args: object, **kwargs: object) -> MetricSyncCallback:
-        derive_from_imported_packages(import_one=True)
-        return object.__new__(cls)
-
     def __init__(
         self, drop_padding: bool = True, save_states: bool = False, timeout: float | timedelta | None = None
     ) -> None:
+        derive_from_imported_packages(import_one=True)
         for name, value in (("drop_padding", drop_padding), ("save_states", save_states)):
             if not isinstance(value, bool):
                 raise TypeError(f"{name}={value!r}: give True or False.")
@@ -93,6 +90,10 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         """A copy that is made during a run takes no part in that run."""
         states = SavedStates(self.save_states, self.timeout)
         return vars(self) | {"_patches": Patches(), "_evaluation": None, "_states": states}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        derive_from_imported_packages(import_one=True)  # as in a rank that Lightning has spawned
+        vars(self).update(state)
 
     @property
     def in_filler_step(self) -> bool:

@@ -165,7 +165,7 @@ class _Prediction:
         is_elsewhere = False
         if self._trainer.world_size == 1 and resolve_group(None) is not None:  # one device of a larger job
             # Every rank may have to join `new_group`. This one has no backend, and is never asked to send.
-            group = dist.ProcessGroup(0, 1)  # type: ignore[arg-type, call-arg]
+            group = dist.ProcessGroup(0, 1)  # type: ignore[call-arg]
             dst = own_rank() if dst == 0 else dst
         elif group is not None and dst is not None and 0 <= dst < self._trainer.world_size:
             # Each data-parallel group predicts everything, and only the group of `dst` keeps it.
