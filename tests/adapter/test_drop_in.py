@@ -79,7 +79,9 @@ def swap_unpickled(metrics):
 
 
 def test_identities_survive_pickling_into_new_processes(ranks):
-    assert ranks.run(swap_unpickled, [ours(SumMetric) for _ in range(2)]) == [[2, 20]] * 2
+    first = ours(SumMetric)
+    second = ours(SumMetric)
+    assert ranks.run(swap_unpickled, [first, second]) == [[2, 20]] * 2
 
 
 def test_shared_memory_is_left_behind():
