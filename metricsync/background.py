@@ -90,8 +90,8 @@ def async_compute(
     worker = _running_worker()
     worker.wait_for_room()
     snapshot = MetricsSnapshot(named)
-    if _trainer_switches_dtype():
-        _require_no_default_dtype(snapshot, "this Trainer's precision changes that in every step")
+    if (classes := _classes_that_use_the_default_dtype(snapshot)) and _trainer_switches_dtype():
+        raise _default_dtype_error(classes, "this Trainer's precision changes that in every step")
     try:  # the worker starts last, or it would take the interpreter lock from the reset
         for module in named.values() if reset else ():
             module.reset()
@@ -110,8 +110,9 @@ def _compute(
     with torch.no_grad(), snapshot.ready_to_compute() as named, isolation:
         dtype_at_start = torch.get_default_dtype()
         values = compute_dict(named, channel, dst, rank)
-    if not dtype is dtype_at_start is torch.get_default_dtype():  # as under Fabric, which we cannot foresee
-        _require_no_default_dtype(snapshot, "the program changed that while the call was pending")
+    has_changed = {dtype_at_start, torch.get_default_dtype()} != {dtype}  # Fabric does so without notice
+    if has_changed and (classes := _classes_that_use_the_default_dtype(snapshot)):
+        raise _default_dtype_error(classes, "the program changed that while the call was pending")
     return values
 
 
@@ -127,17 +128,18 @@ def _trainer_switches_dtype() -> bool:
     return False
 
 
-def _require_no_default_dtype(snapshot: MetricsSnapshot, cause: str) -> None:
+def _classes_that_use_the_default_dtype(snapshot: MetricsSnapshot) -> list[str]:
+    classes = dict.fromkeys(type(metric) for metric in snapshot.metrics)
+    return [cls.__name__ for cls in classes if not cls.compute.__module__.startswith(_DTYPE_SAFE_MODULES)]
+
+
+def _default_dtype_error(classes: list[str], cause: str) -> StateError:
     """The default dtype belongs to the process, so the worker cannot keep the one that the call saw."""
-    classes = dict.fromkeys(map(type, snapshot.metrics))
-    if names := [
-        cls.__name__ for cls in classes if not cls.compute.__module__.startswith(_DTYPE_SAFE_MODULES)
-    ]:
-        raise StateError(
-            f"The compute() of {name_some(names)} may round to torch's default dtype, and {cause}. In the "
-            "background, the value would depend on the moment. Use metricsync.compute for it, or a mixed "
-            "precision such as 'bf16-mixed'."
-        )
+    return StateError(
+        f"The compute() of {name_some(classes)} may round to torch's default dtype, and {cause}. In the "
+        "background, the value would depend on the moment. Use metricsync.compute for it, or a mixed "
+        "precision such as 'bf16-mixed'."
+    )
 
 
 def _needs_isolation(metric: nn.Module) -> bool:

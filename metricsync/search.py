@@ -34,8 +34,9 @@ _METRIC_ATTRIBUTES = MODULE_ATTRIBUTES | tm.BOOKKEEPING | tm.SHADOWED | tm.SETTI
 # Their objects lead to the whole program, or to data, and not to the holder's own metrics.
 _FRAMEWORKS = {"accelerate", "builtins", "lightning", "lightning_fabric", "logging", "metricsync", "numpy",
                "pytorch_lightning", "torch", "transformers"}  # fmt: skip
-# A copy of a module shares its original's hooks and flags.
-_NOT_COPIED = frozenset(vars(nn.Module())) - {tm.CHILDREN, tm.BUFFERS, "_parameters"}
+# Of torch's attributes, a copy of a module gets its own submodules and these. It shares the hooks.
+_TENSOR_TABLES = (tm.BUFFERS, "_parameters")
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, torch.device, torch.dtype, inspect.Signature})
 CONTAINERS = (dict, list, tuple, deque)
 _DEEPEST = 4  # plain containers within one another
@@ -163,7 +164,7 @@ def copy_metrics(
     Returns:
         The copy of `root`, and each copied module as a pair of original and copy, children before parents.
     """
-    copier = _Copier(copy_leaf, set(holders), _NOT_COPIED | shared)
+    copier = _Copier(copy_leaf, set(holders), _TORCH_ATTRIBUTES | shared)
     return copier.copy(root, None), copier.modules
 
 
@@ -350,8 +351,10 @@ class _Copier:
         duplicate = self._copies[id(module)] = unbound_copy(module)
         attributes = vars(duplicate)
         for name in attributes.keys() - self._shared:
-            if type(item := attributes[name]) not in _IMMUTABLE and name != tm.CHILDREN:
+            if type(item := attributes[name]) not in _IMMUTABLE:
                 attributes[name] = self.copy(item, module)
+        for name in _TENSOR_TABLES:  # nearly always empty
+            attributes[name] = self.copy(table, module) if (table := attributes[name]) else table.copy()
         inner = attributes[tm.CHILDREN] = children(module).copy()
         for name, child in inner.items():
             if child is not None:
@@ -371,7 +374,7 @@ class _Copier:
             return container
         if isinstance(container, tuple):
             build = getattr(container, "_make", type(container))  # a named tuple has `_make`
-            return build(changed.get(index, item) for index, item in enumerate(container))
+            return build(map(changed.get, range(len(container)), container))
         duplicate = container.copy() if type(container) in (dict, list) else copy.copy(container)
         for key, item in changed.items():
             duplicate[key] = item
