@@ -39,7 +39,7 @@ from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, is_virtual, record_event, write_counts
 from metricsync.errors import StateError
 from metricsync.matching import Availability, Captured, Loans, SyncHistory
-from metricsync.search import LOGGED_HPARAMS, Place, copy_metrics, leading_to_metrics, unbound_copy, walk
+from metricsync.search import LOGGED_HPARAMS, Place, copy_metrics, leading_to_metrics, walk
 from metricsync.state import draws_in_compute
 from metricsync.sync_fn import is_ours
 from metricsync.tensors import CPU, HostCopy
@@ -240,7 +240,8 @@ class MetricsSnapshot:
         self._bindings: list[_BindingAtCall] = []
         self._channels: dict[Group, Channel | None] = {}
         self._collections: list[MetricCollection] = []
-        holders, leaves, declarations = set(map(id, metrics.values())), _Leaves(), dict[int, Any]()
+        holders, leaves = set(map(id, metrics.values())), _Leaves()
+        declarations: dict[int, Any] = {}
         for module in metrics.values():
             holders |= leading_to_metrics(_bind_for_the_background(module))
         with torch.inference_mode(False), torch.no_grad():
@@ -258,7 +259,7 @@ class MetricsSnapshot:
         self._channels.clear()
 
     @contextlib.contextmanager
-    def ready_to_compute(self) -> Iterator[dict[Any, Any]]:
+    def ready_to_compute(self) -> Iterator[Mapping[Any, nn.Module]]:
         """The copies by their keys, on the CPU and ready to compute."""
         first = min(self.channels, key=lambda channel: channel.info.ranks, default=None)
         # A rank that failed here in silence would be one call ahead of the others from then on.
@@ -289,7 +290,7 @@ class MetricsSnapshot:
     ) -> None:
         if networks := leaves.networks.get(id(live)):
             _refuse_if_compute_names(networks, duplicate)
-        sharded.try_out(unbound_copy(live))  # on the worker, that would swallow the loop's output
+        sharded.try_out(live)  # on the worker, that would swallow the loop's output
         tm.prepare_copy(duplicate, CPU, declarations)
         bound = bound_of(live)
         # The defaults are read to tell whether a rank is idle, and when a parent resets its child.
@@ -332,7 +333,7 @@ def _attributes_used_by_compute(cls: type) -> frozenset[str]:
     while waiting:
         name = waiting.pop()
         for base in cls.__mro__[: cls.__mro__.index(Metric)]:
-            member = vars(base).get(name)
+            member: Any = vars(base).get(name)
             code = getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None)
             if code is None:
                 continue
