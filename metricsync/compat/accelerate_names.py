@@ -58,11 +58,13 @@ def is_tensor_parallel(dispatcher: Any) -> bool:
     return dispatcher.submesh_tp is not None
 
 
-def data_parallel_size(dispatcher: Any) -> int:
+def misreads_its_mesh(dispatcher: Any) -> bool:
+    """Whether it gives two models the same batch, or the ranks of one model different batches."""
+    if not is_tensor_parallel(dispatcher):
+        return False
     mesh = dispatcher.torch_device_mesh
-    return math.prod(
-        mesh[name].size() for name in mesh.mesh_dim_names if name in ("dp_replicate", "dp_shard")
-    )
+    sizes = [mesh[name].size() for name in mesh.mesh_dim_names if name in ("dp_replicate", "dp_shard")]
+    return bool(dispatcher.split_batches) or math.prod(sizes) > 1
 
 
 def batches_in_step(dispatcher: Any) -> int:

@@ -391,9 +391,7 @@ class _DispatchReader(Reader):
     def __init__(self, loader: Loader, group: Group, ordered: bool) -> None:
         super().__init__(loader, group, ordered)
         self._dispatcher: Any = loader.outer
-        if accelerate.is_tensor_parallel(self._dispatcher) and (
-            self._dispatcher.split_batches or accelerate.data_parallel_size(self._dispatcher) > 1
-        ):
+        if accelerate.misreads_its_mesh(self._dispatcher):
             raise MismatchError(
                 "Under tensor parallelism, Accelerate's dispatcher gives every data-parallel rank the same "
                 "batch, or with split_batches gives the ranks of one model different ones. Pass "

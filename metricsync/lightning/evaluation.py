@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -155,7 +155,7 @@ class EvaluationSync:
             patches.replace(self._trainer, "num_sanity_val_steps", math.inf)
             method()
 
-    def _read(self, number: int, loader: object, limit: int | None) -> Iterator[object]:
+    def _read(self, number: int, loader: Iterable[object], limit: int | None) -> Iterator[object]:
         try:
             epoch = Epoch(loader, self._group, limit, whole_batches=True)
             self._index, self._has_communicated, self._snapshot = 0, False, None
