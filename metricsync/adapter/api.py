@@ -36,7 +36,7 @@ def wrap(
 
     Args:
         name: Identifies the metrics across ranks, in place of the lines that created them.
-        group: The process group, or one dimension of a DeviceMesh, for every metric in it, later ones too.
+        group: The process group or DeviceMesh for every metric in it, later ones too.
         local: The names of states that stay on their rank, because the class gathers them itself or needs
             no other rank's.
     """
