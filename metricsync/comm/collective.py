@@ -36,16 +36,31 @@ def is_all_to_all_worthwhile(device: torch.device, total_bytes: int) -> bool:
     return device.type == "cpu" or total_bytes > _ACCELERATOR_ALL_TO_ALL_BYTES
 
 
-def all_gather(channel: Channel, label: Label, inbox: Tensor, outbox: Tensor) -> None:
-    """Fill the inbox with every rank's outbox, in rank order."""
-    _run(channel, label, inbox.device, lambda: channel.info.start_all_gather(inbox, outbox))
+def all_gather(channel: Channel, label: Label, receive_buffer: Tensor, send_buffer: Tensor) -> None:
+    """Fill the receive buffer with every rank's send buffer, in rank order."""
+    _run(
+        channel,
+        label,
+        receive_buffer.device,
+        lambda: channel.info.start_all_gather(receive_buffer, send_buffer),
+    )
 
 
 def all_to_all(
-    channel: Channel, label: Label, inbox: Tensor, outbox: Tensor, receives: list[int], sends: list[int]
+    channel: Channel,
+    label: Label,
+    receive_buffer: Tensor,
+    send_buffer: Tensor,
+    receives: list[int],
+    sends: list[int],
 ) -> None:
     """`all_to_all_single`, with the sizes that this rank receives from each rank and sends to each."""
-    _run(channel, label, inbox.device, lambda: channel.info.start_all_to_all(inbox, outbox, receives, sends))
+    _run(
+        channel,
+        label,
+        receive_buffer.device,
+        lambda: channel.info.start_all_to_all(receive_buffer, send_buffer, receives, sends),
+    )
 
 
 class ChunkedAllToAll:
@@ -80,8 +95,8 @@ class ChunkedAllToAll:
         else:
             sent, received = sum(self._lengths(sends, 0)), sum(self._lengths(receives, 0))
         with torch.inference_mode(False):  # gloo's threads may not write to inference tensors
-            self._outbox = allocate((sent,), torch.uint8, device)
-            self._inbox = allocate((received,), torch.uint8, device)
+            self._send_buffer = allocate((sent,), torch.uint8, device)
+            self._receive_buffer = allocate((received,), torch.uint8, device)
 
     def run(self, fill: Callable[[Sequence[Tensor], int], None]) -> Iterator[tuple[int, Sequence[Tensor]]]:
         """Yield each step's offset in the streams, and the bytes from each rank, which last until the next.
@@ -92,15 +107,21 @@ class ChunkedAllToAll:
             sends, receives = self._lengths(self._sends, offset), self._lengths(self._receives, offset)
             if self._as_all_gather:
                 width = min(self._longest - offset, self._step)
-                outbox, inbox = self._outbox[:width], self._inbox[: width * len(receives)]
-                fill([outbox[: max(sends)]], offset)
-                all_gather(self._channel, self._label, inbox, outbox)
-                yield offset, [row[:length] for row, length in zip(inbox.view(-1, width), receives)]
+                send_buffer, receive_buffer = (
+                    self._send_buffer[:width],
+                    self._receive_buffer[: width * len(receives)],
+                )
+                fill([send_buffer[: max(sends)]], offset)
+                all_gather(self._channel, self._label, receive_buffer, send_buffer)
+                yield offset, [row[:length] for row, length in zip(receive_buffer.view(-1, width), receives)]
             else:
-                outbox, inbox = self._outbox[: sum(sends)], self._inbox[: sum(receives)]
-                fill(outbox.split_with_sizes(sends), offset)
-                all_to_all(self._channel, self._label, inbox, outbox, receives, sends)
-                yield offset, inbox.split_with_sizes(receives)
+                send_buffer, receive_buffer = (
+                    self._send_buffer[: sum(sends)],
+                    self._receive_buffer[: sum(receives)],
+                )
+                fill(send_buffer.split_with_sizes(sends), offset)
+                all_to_all(self._channel, self._label, receive_buffer, send_buffer, receives, sends)
+                yield offset, receive_buffer.split_with_sizes(receives)
 
     def _lengths(self, streams: Sequence[int], offset: int) -> list[int]:
         return [min(max(length - offset, 0), self._step) for length in streams]

@@ -51,25 +51,32 @@ def sum_in_slices(
         widths = [min(widest, max(0, span.stop - start - rank * widest)) for rank in range(world)]
         width = widths[me]
 
-        outbox = staging[: len(flat[span])].copy_(flat[span]) if needs_staging else flat[span]
-        inbox = slices[: width * sum(senders)]
+        send_buffer = staging[: len(flat[span])].copy_(flat[span]) if needs_staging else flat[span]
+        receive_buffer = slices[: width * sum(senders)]
         receives = [width * sends for sends in senders]
         all_to_all(
-            channel, label, _byte_rows(inbox), _byte_rows(outbox), receives, [w * senders[me] for w in widths]
+            channel,
+            label,
+            _byte_rows(receive_buffer),
+            _byte_rows(send_buffer),
+            receives,
+            [w * senders[me] for w in widths],
         )
 
         sends = [width * (delivery.dst in (None, rank)) for rank in range(world)]
         if width:
-            first, *others = inbox.view(-1, width).unbind()
+            first, *others = receive_buffer.view(-1, width).unbind()
             first = first if wide == dtype else widened[:width].copy_(first)
             slice_total = add_in_order([first, *others], in_place=True)
             copies = slices[: sum(sends)].view(-1, width)
             copies[0], copies[1:] = slice_total, slice_total
-        inbox = staging[: len(total[span])] if needs_staging else total[span]
+        receive_buffer = staging[: len(total[span])] if needs_staging else total[span]
         receives = [w * delivery.receives for w in widths]
-        all_to_all(channel, label, _byte_rows(inbox), _byte_rows(slices[: sum(sends)]), receives, sends)
+        all_to_all(
+            channel, label, _byte_rows(receive_buffer), _byte_rows(slices[: sum(sends)]), receives, sends
+        )
         if needs_staging:
-            total[span].copy_(inbox)
+            total[span].copy_(receive_buffer)
     return total.view(shape) if delivery.receives else total
 
 
@@ -86,12 +93,15 @@ def _sum_gathered_chunks(
     with delivery.allocating(length * dtype.itemsize), torch.inference_mode(False), torch.no_grad():
         total = allocate((length if delivery.receives else 0,), dtype, home)
         flat = None if own is None else own.detach().reshape(-1)
-        outbox, inbox = allocate((widest,), dtype, device), allocate((world * widest,), dtype, device)
+        send_buffer, receive_buffer = (
+            allocate((widest,), dtype, device),
+            allocate((world * widest,), dtype, device),
+        )
         running = allocate((widest,), torch.promote_types(dtype, torch.float32), device)
 
     for start in range(0, length, widest):
         width = min(widest, length - start)
-        sent, received = outbox[:width], inbox[: world * width]
+        sent, received = send_buffer[:width], receive_buffer[: world * width]
         if flat is not None:
             sent.copy_(flat[start : start + width])
         all_gather(delivery.channel, delivery.label, received.view(torch.uint8), sent.view(torch.uint8))

@@ -100,8 +100,8 @@ def count_nonzero(values: Tensor) -> int | Tensor:
 def select(columns: Sequence[Tensor], mask: Tensor) -> list[Tensor]:
     """A copy of each column's values where the mask is true."""
     if mask.is_cpu:
-        (places,) = mask.numpy().nonzero()
-        return [torch.from_numpy(column.numpy().take(places)) for column in columns]
+        (indices,) = mask.numpy().nonzero()
+        return [torch.from_numpy(column.numpy().take(indices)) for column in columns]
     rows = mask.nonzero().view(-1)
     return [column.index_select(0, rows) for column in columns]
 

@@ -4,22 +4,37 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
 from metricsync.sharded import arrays
-from metricsync.sharded.contract import Algorithm, Computed, NeedsWholeState, SharedStates, stock_name
-from metricsync.sharded.peers import Peers, Rounds
+from metricsync.sharded.algorithm import (
+    Algorithm,
+    Computed,
+    NeedsWholeState,
+    SharedStates,
+    read_options,
+    stock_name,
+)
+from metricsync.sharded.shuffle import Peers, Rounds
 
 _OPTIONS = dict.fromkeys(("BinaryCalibrationError", "MulticlassCalibrationError"), ("n_bins", "norm"))
 
 
-def _why_not(metric: Any) -> str | None:
-    if not (type(metric.n_bins) is int and metric.n_bins > 0):
-        return f"n_bins={metric.n_bins!r} is not covered"
-    return None if metric.norm in ("l1", "l2", "max") else f"norm={metric.norm!r} is not covered"
+@dataclass(frozen=True)
+class _Options:
+    n_bins: int
+    norm: str
+
+
+def _why_not(metric: Metric) -> str | None:
+    options = read_options(_Options, metric)
+    if not (type(options.n_bins) is int and options.n_bins > 0):
+        return f"n_bins={options.n_bins!r} is not covered"
+    return None if options.norm in ("l1", "l2", "max") else f"norm={options.norm!r} is not covered"
 
 
 def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
@@ -34,7 +49,8 @@ def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
     hits = arrays.join([batch.to(dtype) for batch in accuracies.batches], dtype, device)
 
     # As in stock, a confidence of 1 has a bin of its own.
-    edges = torch.linspace(0, 1, shared.metrics[0].n_bins + 1, dtype=dtype, device=device)
+    options = [read_options(_Options, metric) for metric in shared.metrics]
+    edges = torch.linspace(0, 1, options[0].n_bins + 1, dtype=dtype, device=device)
     sums = torch.zeros((2, len(edges)), dtype=torch.float64, device=device)
     for block, gaps in zip(arrays.split_for_cache(scores), arrays.split_for_cache(hits.sub_(scores))):
         bins = _find_bins(block, edges)
@@ -42,7 +58,7 @@ def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
         sums[1] += arrays.sum_groups(gaps, bins, len(edges))
     everyone = yield from peers.all_gather(sums.cpu())
     sums = torch.stack([part.cpu() for part in everyone]).sum(0)
-    return [Computed(functools.partial(_error, one.norm, sums, dtype, device)) for one in shared.metrics]
+    return [Computed(functools.partial(_error, one.norm, sums, dtype, device)) for one in options]
 
 
 def _find_bins(scores: Tensor, edges: Tensor) -> Tensor:
@@ -61,9 +77,9 @@ def _error(norm: str, sums: Tensor, dtype: torch.dtype, device: torch.device) ->
     return error.to(device, dtype) if error else torch.tensor(0)  # stock's zero is an integer
 
 
-def _samples(probe: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+def _samples(probe: Metric, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
     """Confidences on the edges of the bins, among them 1."""
-    probe.n_bins, probe.num_classes, probe.ignore_index = 5, 2, None
+    vars(probe).update(n_bins=5, num_classes=2, ignore_index=None)
     scores = torch.arange(44) % 11 / 10
     if stock_name(probe, _OPTIONS).startswith("Multiclass"):
         scores = torch.stack([scores, 1 - scores], 1)
@@ -77,6 +93,6 @@ ALGORITHM = Algorithm(
     samples=_samples,
     row_states=("confidences", "accuracies"),
     why_not=_why_not,
-    shuffle_key=lambda metric: metric.n_bins,
+    shuffle_key=lambda metric: read_options(_Options, metric).n_bins,
     beats_stock=lambda metric, rows: rows >= 2**14,
 )

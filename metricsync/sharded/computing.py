@@ -1,4 +1,7 @@
-"""Finds the metrics that hold the same data on every rank, and runs their algorithms."""
+"""Finds each metric's algorithm, and runs it.
+
+Metrics that hold the same data on every rank, as the members of a compute group do, share one run.
+"""
 
 from __future__ import annotations
 
@@ -13,20 +16,72 @@ from torchmetrics import Metric
 
 from metricsync.compat.python_names import copy_with
 from metricsync.errors import MismatchError
-from metricsync.sharded.algorithms import device_of, form_of, items_of
-from metricsync.sharded.contract import Computed, NeedsWholeState, Rows, SharedStates
-from metricsync.sharded.peers import Peers, Rounds
+from metricsync.sharded import calibration, correlation, detection, reducers, retrieval
+from metricsync.sharded.algorithm import Algorithm, Computed, NeedsWholeState, Rows, SharedStates
+from metricsync.sharded.shuffle import Peers, Rounds
 from metricsync.state import RankValue, read, reduction_for
-from metricsync.tensors import common_dtype
+from metricsync.tensors import CPU, common_dtype
 from metricsync.wire import record
+
+# By name, because some classes need optional packages, and some are missing from older releases.
+_ALGORITHMS = {
+    name: algorithm
+    for algorithm in (
+        calibration.ALGORITHM,
+        correlation.KENDALL,
+        correlation.SPEARMAN,
+        detection.ALGORITHM,
+        reducers.ALGORITHM,
+        retrieval.ALGORITHM,
+    )
+    for name in algorithm.options
+}
+_ONE_PROCESS = Peers(None)
 
 logger = logging.getLogger(__name__)
 
-_ONE_PROCESS = Peers(None)
+
+class ShardedForm(NamedTuple):
+    """An algorithm, and the class whose `compute` it stands in for."""
+
+    algorithm: Algorithm
+    base: type[Metric]
+
+
+@functools.lru_cache(maxsize=1024)
+def find_form(cls: type) -> ShardedForm | None:
+    """A class of our own names its algorithm in the attribute `sharded_algorithm`."""
+    for base in cls.__mro__:
+        if isinstance(own := vars(base).get("sharded_algorithm"), Algorithm):
+            return ShardedForm(own, base)
+        if base.__name__ in _ALGORITHMS and base.__module__.startswith("torchmetrics."):
+            return ShardedForm(_ALGORITHMS[base.__name__], base)
+    return None
+
+
+def form_of(metric: Metric) -> ShardedForm:
+    if (form := find_form(type(metric))) is None:
+        raise TypeError(f"{type(metric).__qualname__} cannot be computed in shards. Ask why_not_shardable.")
+    return form
+
+
+def items_of(metric: Metric, name: str) -> list[Any]:
+    """A state as a list. After a sync, a 'cat' state is one tensor."""
+    state = getattr(metric, name, None)
+    return state if type(state) is list else [state]
+
+
+def device_of(metric: Metric) -> torch.device:
+    """Where the metric's states are or, on an idle rank, would be."""
+    algorithm = form_of(metric).algorithm
+    for name in algorithm.row_states + algorithm.item_states:
+        if (items := items_of(metric, name)) and isinstance(items[0], Tensor):
+            return items[0].device
+    return CPU if metric.compute_on_cpu else metric.device
 
 
 @record
-class _RowsOutline(NamedTuple):
+class _RowsMetadata(NamedTuple):
     """One rank's part of a row state, without the data."""
 
     rows: int
@@ -35,11 +90,11 @@ class _RowsOutline(NamedTuple):
 
 
 @record
-class _MetricOutline(NamedTuple):
+class _MetricMetadata(NamedTuple):
     """One rank's states of one metric, without the data."""
 
     shares_with: int  # the first metric that holds the very same tensors on this rank
-    states: dict[str, _RowsOutline]
+    states: dict[str, _RowsMetadata]
 
 
 def compute_in_shards(peers: Peers, metrics: Sequence[Metric]) -> list[Computed]:
@@ -48,10 +103,10 @@ def compute_in_shards(peers: Peers, metrics: Sequence[Metric]) -> list[Computed]
     Every rank calls this at once, with the same shardable metrics in the same order. A failure on one rank
     that is not the metric's own, such as a lack of memory, is raised on all as a SyncError.
     """
-    by_metric = list(zip(*peers.share(lambda: _outline_metrics(metrics))))
+    by_metric = list(zip(*peers.share(lambda: _describe_metrics(metrics))))
     groups: dict[Hashable, list[int]] = {}
-    for index, (metric, outlines) in enumerate(zip(metrics, by_metric)):
-        algorithm, sharing = form_of(metric).algorithm, tuple(one.shares_with for one in outlines)
+    for index, (metric, metadata) in enumerate(zip(metrics, by_metric)):
+        algorithm, sharing = form_of(metric).algorithm, tuple(one.shares_with for one in metadata)
         groups.setdefault((algorithm, algorithm.shuffle_key(metric), sharing), []).append(index)
 
     members = [[metrics[index] for index in group] for group in groups.values()]
@@ -72,7 +127,7 @@ def compute_in_shards(peers: Peers, metrics: Sequence[Metric]) -> list[Computed]
 
 def compute_in_one_shard(metric: Metric) -> Computed | None:
     """The same for a metric that holds all the data. None if that needs the class's own `compute`."""
-    (result,) = _ONE_PROCESS.run([_compute_shared(_ONE_PROCESS, [metric], [_outline_states(metric)])])
+    (result,) = _ONE_PROCESS.run([_compute_shared(_ONE_PROCESS, [metric], [_describe_states(metric)])])
     return None if isinstance(result, NeedsWholeState) else result[0]
 
 
@@ -82,27 +137,27 @@ def compute_whole(metric: Metric) -> Any:
     return computed.replay() if computed else type(metric).compute(metric)
 
 
-def _outline_metrics(metrics: Sequence[Metric]) -> list[_MetricOutline]:
+def _describe_metrics(metrics: Sequence[Metric]) -> list[_MetricMetadata]:
     """Metrics without data all count as sharing, so an idle rank keeps no others apart."""
-    firsts: dict[Hashable, _MetricOutline] = {}
-    outlines = []
+    firsts: dict[Hashable, _MetricMetadata] = {}
+    metadata = []
     for index, metric in enumerate(metrics):
         algorithm = form_of(metric).algorithm
         names = algorithm.row_states + algorithm.item_states
         held = tuple((name, *map(id, items_of(metric, name))) for name in names) or index
         if held not in firsts:
-            firsts[held] = _MetricOutline(index, _outline_states(metric))
-        outlines.append(firsts[held])
-    return outlines
+            firsts[held] = _MetricMetadata(index, _describe_states(metric))
+        metadata.append(firsts[held])
+    return metadata
 
 
-def _outline_states(metric: Metric) -> dict[str, _RowsOutline]:
-    outlines = {}
+def _describe_states(metric: Metric) -> dict[str, _RowsMetadata]:
+    metadata = {}
     for name in form_of(metric).algorithm.row_states:
         if batches := _batches(metric, name):
             rows, dtype = sum(one.shape[0] for one in batches), common_dtype(one.dtype for one in batches)
-            outlines[name] = _RowsOutline(rows, dtype, tuple(batches[0].shape[1:]))
-    return outlines
+            metadata[name] = _RowsMetadata(rows, dtype, tuple(batches[0].shape[1:]))
+    return metadata
 
 
 def _batches(metric: Metric, name: str) -> list[Tensor]:
@@ -112,20 +167,20 @@ def _batches(metric: Metric, name: str) -> list[Tensor]:
 
 
 def _compute_shared(
-    peers: Peers, metrics: list[Metric], outlines: list[dict[str, _RowsOutline]]
+    peers: Peers, metrics: list[Metric], metadata: list[dict[str, _RowsMetadata]]
 ) -> Rounds[list[Computed]]:
     metric, states = metrics[0], {}
     algorithm = form_of(metric).algorithm
     row_counts: set[tuple[int, ...]] = set()
     for name in algorithm.row_states:
-        parts = [one[name] for one in outlines if name in one]
+        parts = [one[name] for one in metadata if name in one]
         if not any(part.rows for part in parts):
             raise NeedsWholeState("no rank has a sample")
         # As in torch.cat, an empty batch of one dimension fits any others.
         if len(shapes := {part.row_shape for part in parts if part.rows or part.row_shape}) > 1:
             raise NeedsWholeState(f"state {name!r} has several shapes")
         states[name] = Rows(_batches(metric, name), common_dtype(part.dtype for part in parts), shapes.pop())
-        row_counts.add(tuple(one[name].rows if name in one else 0 for one in outlines))
+        row_counts.add(tuple(one[name].rows if name in one else 0 for one in metadata))
     if len(row_counts) > 1:
         raise NeedsWholeState("its states differ in length")
     rows = row_counts.pop() if row_counts else (0,) * peers.world

@@ -1,4 +1,4 @@
-"""One process as one shard, and the admission of a release of torchmetrics."""
+"""One process as one shard, and the parity check of a release of torchmetrics."""
 
 import math
 from functools import partial
@@ -13,12 +13,12 @@ from torchmetrics import retrieval
 from torchmetrics.classification import BinaryAUROC, auroc
 
 import metricsync
-from metricsync.sharded import admission, eligibility, why_not_shardable
+from metricsync.sharded import eligibility, why_not_shardable
 
 
 @pytest.fixture(autouse=True)
 def nothing_admitted_yet():
-    with mock.patch.multiple(admission, _reasons={}, _warned_of=set()):
+    with mock.patch.multiple(eligibility, _parity_failures={}, _warned_of=set()):
         yield
     metricsync.configure(shard_above=None)
 
@@ -81,7 +81,7 @@ def test_a_new_release_that_computes_alike_is_admitted_once_and_in_silence(capsy
     state = torch.get_rng_state()
     with (
         mock.patch.object(torchmetrics, "__version__", "1.99.0"),
-        mock.patch.object(admission, "_find_difference", wraps=admission._find_difference) as comparisons,
+        mock.patch.object(eligibility, "_find_difference", wraps=eligibility._find_difference) as comparisons,
         warned() as texts,
     ):
         assert [why_not_shardable(BinaryAUROC()) for _ in range(3)] == [None] * 3

@@ -22,7 +22,7 @@ import metricsync
 from metricsync.compat.torchmetrics_names.detection import coco_backend_name
 from metricsync.sharded import why_not_shardable
 from metricsync.sharded.computing import compute_whole
-from metricsync.sharded.detection import algorithm, images, matching, shapes
+from metricsync.sharded.detection import algorithm, images, matching
 
 BACKENDS = [name for name in ("pycocotools", "faster_coco_eval") if importlib.util.find_spec(name)]
 BOTH = ("bbox", "segm")
@@ -94,7 +94,7 @@ def check_seed(seed):
         if seed % 2:  # as for large data
             stack.enter_context(mock.patch.object(images, "_BYTES_AT_ONCE", 600))
             stack.enter_context(mock.patch.object(matching, "_PAIRS_AT_ONCE", 7))
-            stack.enter_context(mock.patch.object(shapes, "_RUNS_AT_ONCE", 200))
+            stack.enter_context(mock.patch.object(images, "_RUNS_AT_ONCE", 200))
         forms = [
             partial(build, average=one, class_metrics=pick.random() < 0.4, **options) for one in AVERAGES
         ]
@@ -168,7 +168,7 @@ def test_masks_have_the_areas_and_intersections_of_their_pixels():
     first, second = np.divmod(np.arange(36), 6)
     for size in [(1, 1), (300, 200), *rng.integers(1, 60, (40, 2))]:
         pixels = rng.random((*size, 6)) < rng.choice([0, 0.0001, 0.01, 0.5, 0.9999, 1], 6)
-        masks = shapes.Masks(
+        masks = images.Masks(
             [one["counts"] for one in mask_tools.encode(np.asfortranarray(pixels, np.uint8))]
         )
         common = (pixels[..., first] & pixels[..., second]).sum((0, 1))

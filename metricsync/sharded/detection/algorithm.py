@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
 from metricsync.compat.torchmetrics_names.detection import coco_backend_name
-from metricsync.sharded.contract import Algorithm, Computed, NeedsWholeState, SharedStates
-from metricsync.sharded.detection.images import STATES, Images, read_images, state_bytes
+from metricsync.sharded.algorithm import Algorithm, Computed, NeedsWholeState, SharedStates, read_options
+from metricsync.sharded.detection.images import STATES, Floats, Images, Integers, read_images, state_bytes
 from metricsync.sharded.detection.matching import (
     AREA_RANGES,
     Matches,
@@ -23,13 +24,12 @@ from metricsync.sharded.detection.matching import (
     no_matches,
     order_by,
 )
-from metricsync.sharded.detection.shapes import Floats, Integers
-from metricsync.sharded.detection.summary import list_statistics, summarize
-from metricsync.sharded.peers import Peers, Rounds
+from metricsync.sharded.detection.summary import Options, list_statistics, summarize
+from metricsync.sharded.shuffle import Peers, Rounds
 from metricsync.wire import record
 
 _MATCHING_OPTIONS = ("iou_type", "iou_thresholds", "rec_thresholds", "max_detection_thresholds")
-_SAMPLED_MATCHES = 128  # from each rank, to place the cuts between the ranks' stretches
+_SAMPLED_MATCHES = 128  # from each rank, to place the cuts between the ranks' segments
 
 # A category is a label in one of these evaluations, so that all of them share one shuffle.
 _EVALUATIONS = [("bbox", "macro"), ("bbox", "micro"), ("segm", "macro"), ("segm", "micro")]
@@ -48,9 +48,14 @@ class _Census(NamedTuple):
     sample: Floats  # of the matches: category, negated score, rank and row
 
 
+def _read_options(metric: Metric) -> Options:
+    return read_options(Options, metric, backend=coco_backend_name(metric))
+
+
 def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
-    first = shared.metrics[0]
-    matches, census = _match_own_images(peers, shared.metrics)
+    all_options = [_read_options(metric) for metric in shared.metrics]
+    first = all_options[0]
+    matches, census = _match_own_images(peers, shared.metrics[0], all_options)
     everyone = yield from peers.all_gather(census)
     has_both = any(one.has_detections for one in everyone) and any(one.has_objects for one in everyone)
     labels = np.unique(np.concatenate([one.labels for one in everyone]))
@@ -66,28 +71,28 @@ def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
         evaluation: statistics[categories % len(_EVALUATIONS) == number]
         for number, evaluation in enumerate(_EVALUATIONS)
     }
-    return [Computed(functools.partial(_report, metric, by_evaluation, labels)) for metric in shared.metrics]
+    return [Computed(functools.partial(_report, options, by_evaluation, labels)) for options in all_options]
 
 
-def _averages(metric: Any) -> dict[str, str]:
+def _averages(options: Options) -> dict[str, str]:
     """The average that torchmetrics takes for each IoU type. Once it has gone by class, it keeps to macro."""
     return {
-        iou_type: "macro" if number and metric.class_metrics else metric.average
-        for number, iou_type in enumerate(metric.iou_type)
+        iou_type: "macro" if number and options.class_metrics else options.average
+        for number, iou_type in enumerate(options.iou_type)
     }
 
 
-def _match_own_images(peers: Peers, metrics: list[Any]) -> tuple[Matches, _Census]:
-    first = metrics[0]
-    by_class = any(metric.class_metrics for metric in metrics)
-    needed = {evaluation for metric in metrics for evaluation in _averages(metric).items()}
+def _match_own_images(peers: Peers, metric: Metric, all_options: list[Options]) -> tuple[Matches, _Census]:
+    first = all_options[0]
+    by_class = any(options.class_metrics for options in all_options)
+    needed = {evaluation for options in all_options for evaluation in _averages(options).items()}
     needed |= {(iou_type, "macro") for iou_type in first.iou_type if by_class}
     thresholds, most_detections = first.iou_thresholds, first.max_detection_thresholds[-1]
 
     parts, labels = [no_matches(len(thresholds))], np.empty(0, np.int64)
     totals = labels, np.empty((0, len(AREA_RANGES)), np.int64)
     has_detections = has_objects = False
-    for images in read_images(first):
+    for images in read_images(metric.metric_state, first.iou_type):
         if by_class and len(images.shapes) > 1:
             _require_ordinary_box_areas(images)
         labels, first_object = np.union1d(labels, images.labels), len(images.scores)
@@ -126,7 +131,7 @@ def _total_objects(parts: list[tuple[Integers, Integers]]) -> tuple[Integers, In
 
 
 def _choose_cuts(everyone: list[_Census]) -> list[list[float]]:
-    """Where each stretch but the first begins, so that they are about equally long.
+    """Where each segment but the first begins, so that they are about equally long.
 
     A cut is a sampled match or, if that match's category is small enough to stay whole, only the category.
     """
@@ -136,13 +141,13 @@ def _choose_cuts(everyone: list[_Census]) -> list[list[float]]:
     weights = np.concatenate(
         [[one.matches / len(one.sample)] * len(one.sample) for one in everyone if one.matches]
     )
-    order, stretch = np.lexsort(sample.T[::-1]), weights.sum() / world
-    cuts = sample[order[weights[order].cumsum().searchsorted(stretch * np.arange(1, world))]].tolist()
-    return [cut if weights[sample[:, 0] == cut[0]].sum() > stretch / 2 else cut[:1] for cut in cuts]
+    order, segment = np.lexsort(sample.T[::-1]), weights.sum() / world
+    cuts = sample[order[weights[order].cumsum().searchsorted(segment * np.arange(1, world))]].tolist()
+    return [cut if weights[sample[:, 0] == cut[0]].sum() > segment / 2 else cut[:1] for cut in cuts]
 
 
 def _shuffle(peers: Peers, matches: Matches, cuts: list[list[float]]) -> Rounds[Matches]:
-    """This rank's stretch of all the matches. Tied scores go by rank and then by image, as in one process."""
+    """This rank's segment of all the matches. Tied scores go by rank and then by image, as in one process."""
     order = order_by(matches.categories, matches.scores)
 
     def key(row: int) -> list[float]:
@@ -159,45 +164,50 @@ def _shuffle(peers: Peers, matches: Matches, cuts: list[list[float]]) -> Rounds[
     return Matches(table[:, 0].copy(), table[:, 1].view(np.float64), table[:, 2].copy(), is_right, is_counted)
 
 
-def _report(metric: Any, by_evaluation: dict[tuple[str, str], Floats], labels: Integers) -> dict[str, Tensor]:
+def _report(
+    options: Options, by_evaluation: dict[tuple[str, str], Floats], labels: Integers
+) -> dict[str, Tensor]:
     """As in COCO, a statistic is the mean over the categories that have it, or else -1."""
     report: dict[str, Tensor] = {}
-    names = [statistic.name for statistic in list_statistics(metric)]
-    for iou_type, average in _averages(metric).items():
+    names = [statistic.name for statistic in list_statistics(options)]
+    for iou_type, average in _averages(options).items():
         table = by_evaluation[iou_type, average]
         defined = np.count_nonzero(~np.isnan(table), axis=0)
         means = np.where(defined, np.nansum(table, 0) / defined.clip(1), -1)
         values = dict(zip(names, means[:, None].tolist()))
-        for name in ("map", f"mar_{metric.max_detection_thresholds[-1]}"):
+        for name in ("map", f"mar_{options.max_detection_thresholds[-1]}"):
             by_class = by_evaluation[iou_type, "macro"][:, names.index(name)]
             values[f"{name}_per_class"] = (
-                np.nan_to_num(by_class, nan=-1).tolist() if metric.class_metrics else [-1]
+                np.nan_to_num(by_class, nan=-1).tolist() if options.class_metrics else [-1]
             )
-        prefix = f"{iou_type}_" if len(metric.iou_type) > 1 else ""
+        prefix = f"{iou_type}_" if len(options.iou_type) > 1 else ""
         report |= {prefix + name: torch.tensor(value, dtype=torch.float32) for name, value in values.items()}
     return report | {"classes": torch.tensor(labels.tolist(), dtype=torch.int32)}
 
 
-def _why_not(metric: Any) -> str | None:
-    limits = metric.max_detection_thresholds
-    if metric.extended_summary:
+def _why_not(metric: Metric) -> str | None:
+    options = _read_options(metric)
+    limits = options.max_detection_thresholds
+    if options.extended_summary:
         return "extended_summary returns values for every image"
     if limits != sorted(limits) or limits[0] < 1:
         return f"max_detection_thresholds={limits} is not covered"
-    if len(set(metric.iou_type)) < len(metric.iou_type):
-        return f"iou_type={metric.iou_type} is not covered"
+    if len(set(options.iou_type)) < len(options.iou_type):
+        return f"iou_type={options.iou_type} is not covered"
     return None
 
 
-def _shuffle_key(metric: Any) -> str:
+def _shuffle_key(metric: Metric) -> str:
     return repr([coco_backend_name(metric), *(getattr(metric, option) for option in _MATCHING_OPTIONS)])
 
 
-def _samples(probe: Any, generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _samples(probe: Metric, generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
     """Objects of every size, a crowd, a given area, tied scores, and an image without objects."""
-    probe.box_format, probe.warn_on_many_detections = "xywh", False
-    if probe.max_detection_thresholds[-1] != 100:  # the backends then differ, which small limits show
-        probe.max_detection_thresholds = [1, 2, 3]
+    vars(probe).update(box_format="xywh", warn_on_many_detections=False)
+    if (
+        _read_options(probe).max_detection_thresholds[-1] != 100
+    ):  # the backends then differ, which small limits show
+        vars(probe).update(max_detection_thresholds=[1, 2, 3])
     boxes = torch.tensor(
         [[4.0, 4, 24, 28], [10, 20, 60, 50], [0, 0, 110, 105], [8, 16, 64, 60], [60, 60, 40, 40]]
     )
@@ -224,7 +234,7 @@ ALGORITHM = Algorithm(
     samples=_samples,
     break_even_bytes=0,
     item_states=STATES,
-    item_bytes=state_bytes,
+    item_bytes=lambda metric: state_bytes(metric.metric_state),
     why_not=_why_not,
     shuffle_key=_shuffle_key,
 )

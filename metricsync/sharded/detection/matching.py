@@ -15,8 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from metricsync.sharded import arrays
-from metricsync.sharded.detection.images import Images
-from metricsync.sharded.detection.shapes import Boxes, Flags, Floats, Integers, Masks, blocks, ranges
+from metricsync.sharded.detection.images import Boxes, Flags, Floats, Images, Integers, Masks, blocks, ranges
 
 Bits = NDArray[np.int64]  # 16 IoU thresholds for each of the four area ranges
 
@@ -30,7 +29,7 @@ class Matches(NamedTuple):
 
     categories: Integers
     scores: Floats
-    places: Integers  # by score, among the detections of the same image and category
+    positions: Integers  # by score, among the detections of the same image and category
     is_right: Bits  # a true positive; a column for every 16 thresholds
     is_counted: Bits  # a true or a false positive, and not ignored
 
@@ -52,8 +51,8 @@ def match(
     rows = order_by(groups[:first_object], images.scores)
     if "bbox" not in images.shapes:  # torchmetrics then leaves out the images that have no object
         rows = rows[np.isin(images.image_numbers[rows], images.image_numbers[first_object:])]
-    places = _places_in_runs(groups[rows])
-    rows, places = rows[places < most_detections], places[places < most_detections]
+    positions = _positions_in_runs(groups[rows])
+    rows, positions = rows[positions < most_detections], positions[positions < most_detections]
 
     least_ious = np.minimum(thresholds, 1 - 1e-10)
     pairs = _find_pairs(images, shapes, groups, rows, least_ious.min())
@@ -67,7 +66,7 @@ def match(
     )
     # A detection without a match is a false positive only in the ranges of its own area.
     is_wrong = ~is_matched & _for_every_threshold(in_area_ranges(shapes.areas[rows]))[:, None]
-    return Matches(categories[rows], images.scores[rows], places, is_right, is_right | is_wrong)
+    return Matches(categories[rows], images.scores[rows], positions, is_right, is_right | is_wrong)
 
 
 def no_matches(thresholds: int) -> Matches:
@@ -116,10 +115,10 @@ def _passed(ious: Floats, thresholds: Floats) -> Bits:
     return bits.take(thresholds[order].searchsorted(ious, "right"))
 
 
-def _places_in_runs(keys: Integers) -> Integers:
+def _positions_in_runs(keys: Integers) -> Integers:
     """How many equal keys stand just before each one."""
-    places = np.arange(len(keys))
-    return places - np.maximum.accumulate(places * (keys != np.roll(keys, 1)))
+    positions = np.arange(len(keys))
+    return positions - np.maximum.accumulate(positions * (keys != np.roll(keys, 1)))
 
 
 def _find_pairs(
@@ -203,7 +202,7 @@ def _turns(counts: Integers, groups: Integers) -> Iterator[tuple[Integers, int]]
     """
     (detections,) = counts.nonzero()
     size_classes = np.log2(counts[detections]).astype(np.int64) // 3
-    turns = _places_in_runs(groups[detections]) * (size_classes.max(initial=0) + 1) + size_classes
+    turns = _positions_in_runs(groups[detections]) * (size_classes.max(initial=0) + 1) + size_classes
     order = turns.argsort()
     detections, (starts,) = detections[order], np.diff(turns[order], prepend=-1).nonzero()
     widths = np.maximum.reduceat(counts[detections], starts)

@@ -1,21 +1,35 @@
 """COCO's twelve summary numbers, from the precision-recall curve of each category and IoU threshold.
 
-A rank holds a stretch of the matches, in order of category and score, so only its first and its last category
+A rank holds a segment of the matches, in order of category and score, so only its first and its last category
 can go on in other ranks. Every number is a sum over the true positives, and a rank adds up its own.
 Tables here have a cell for each curve: by selection, IoU threshold and category.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from metricsync.compat.torchmetrics_names.detection import coco_backend_name
+from metricsync.sharded.detection.images import Flags, Floats, Integers, ranges
 from metricsync.sharded.detection.matching import AREA_RANGES, Matches, bits_of, unpack
-from metricsync.sharded.detection.shapes import Flags, Floats, Integers, ranges
-from metricsync.sharded.peers import Peers, Rounds
+from metricsync.sharded.shuffle import Peers, Rounds
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of a MeanAveragePrecision."""
+
+    backend: str
+    iou_type: tuple[str, ...]
+    iou_thresholds: list[float]
+    rec_thresholds: list[float]
+    max_detection_thresholds: list[int]
+    average: str
+    class_metrics: bool
+    extended_summary: bool
 
 
 class Selection(NamedTuple):
@@ -32,13 +46,13 @@ class Statistic(NamedTuple):
     thresholds: Flags  # those that it is the mean over
 
 
-def list_statistics(metric: Any) -> list[Statistic]:
+def list_statistics(options: Options) -> list[Statistic]:
     """In the order of torchmetrics' result."""
-    limits, thresholds = metric.max_detection_thresholds, np.array(metric.iou_thresholds)
+    limits, thresholds = options.max_detection_thresholds, np.array(options.iou_thresholds)
     every, whole = np.ones(len(thresholds), bool), Selection(0, limits[-1])
     sizes = {name: Selection(number, limits[-1]) for number, name in enumerate(AREA_RANGES) if name != "all"}
     main = Statistic("map", True, whole, every)
-    if _uses_pycocotools(metric):  # it reports mAP at 100 detections, or else not at all
+    if options.backend == "pycocotools":  # it reports mAP at 100 detections, or else not at all
         main = (
             main._replace(selection=Selection(0, 100)) if 100 in limits else main._replace(thresholds=~every)
         )
@@ -54,7 +68,7 @@ def list_statistics(metric: Any) -> list[Statistic]:
 
 def summarize(
     peers: Peers,
-    metric: Any,
+    options: Options,
     matches: Matches,
     categories: Integers,
     objects: Integers,
@@ -63,26 +77,26 @@ def summarize(
     """Each category's statistics, with nan for those that it lacks.
 
     Args:
-        matches: This rank's stretch.
+        matches: This rank's segment.
         categories: Those of all ranks, in order.
         objects: How many count on all ranks, by category and area range.
-        splits_a_category: Whether any category goes on from one rank's stretch into the next.
+        splits_a_category: Whether any category goes on from one rank's segment into the next.
     """
-    statistics = list_statistics(metric)
+    statistics = list_statistics(options)
     selections = list(dict.fromkeys(statistic.selection for statistic in statistics))
     mine, starts = np.unique(categories.searchsorted(matches.categories), return_index=True)
     for_precision = {statistic.selection for statistic in statistics if statistic.is_precision}
     only_right = matches._replace(is_counted=matches.is_right)  # all that recall depends on
-    tables, places = zip(
+    tables, positions = zip(
         *(
-            _count(matches if one in for_precision else only_right, starts, one, len(metric.iou_thresholds))
+            _count(matches if one in for_precision else only_right, starts, one, len(options.iou_thresholds))
             for one in selections
         )
     )
-    counts, seen = np.stack(tables, axis=1), np.concatenate(places)
+    counts, seen = np.stack(tables, axis=1), np.concatenate(positions)
     wanted = objects[mine].T[[selection.area_range for selection in selections], None].clip(1)
     neighbours = peers if splits_a_category else Peers(None)
-    precision = yield from _average_precisions(neighbours, metric, mine, counts, seen, wanted)
+    precision = yield from _average_precisions(neighbours, options, mine, counts, seen, wanted)
     recall = counts[0] / wanted
 
     shares = np.full((len(mine), len(statistics)), np.nan)
@@ -100,11 +114,11 @@ def summarize(
 def _count(
     matches: Matches, starts: Integers, selection: Selection, thresholds: int
 ) -> tuple[Integers, Integers]:
-    """The true positives and all that count in each cell, and each true positive's place among those."""
+    """The true positives and all that count in each cell, and each true positive's position among those."""
     right_bits, counted_bits = (
         bits_of(one, selection.area_range) for one in (matches.is_right, matches.is_counted)
     )
-    (rows,) = (counted_bits.any(0) & (matches.places < selection.limit)).nonzero()
+    (rows,) = (counted_bits.any(0) & (matches.positions < selection.limit)).nonzero()
     (counted,) = unpack(counted_bits.take(rows, 1), thresholds).ravel().nonzero()
     (right,) = unpack(right_bits.take(rows, 1), thresholds).take(counted).nonzero()
     # Where the cells start and end among the rows of all thresholds, among those counted, and those right.
@@ -116,7 +130,7 @@ def _count(
 
 
 def _average_precisions(
-    peers: Peers, metric: Any, mine: Integers, counts: Integers, seen: Integers, wanted: Integers
+    peers: Peers, options: Options, mine: Integers, counts: Integers, seen: Integers, wanted: Integers
 ) -> Rounds[Floats]:
     """This rank's share of each curve's mean precision at the recall thresholds."""
     above, below = yield from _from_neighbours(peers, mine, counts, np.add)
@@ -135,11 +149,13 @@ def _average_precisions(
     # A recall threshold takes the precision of the first point that reaches it.
     wanted_here = np.broadcast_to(wanted, counts[0].shape).ravel()[cells]
     recall, recall_before = found / wanted_here, np.where(found > 1, (found - 1) / wanted_here, -np.inf)
-    levels = np.array(metric.rec_thresholds, np.float64)
+    levels = np.array(options.rec_thresholds, np.float64)
     reached = np.sort(levels).searchsorted(recall, "right") - np.sort(levels).searchsorted(
         recall_before, "right"
     )
-    if _uses_pycocotools(metric):  # it stops at the first threshold that is missed, even if lower ones follow
+    if (
+        options.backend == "pycocotools"
+    ):  # it stops at the first threshold that is missed, even if lower ones follow
         final_recall = ((above + counts + below)[0] / wanted).ravel()
         for level, highest_so_far in zip(levels, np.maximum.accumulate(levels)):
             if level < highest_so_far:
@@ -162,7 +178,3 @@ def _from_neighbours(
                 so_far = result[int(rank > peers.rank), ..., columns[category]]
                 combine(so_far, tables[..., end], out=so_far)
     return result
-
-
-def _uses_pycocotools(metric: Any) -> bool:
-    return coco_backend_name(metric) == "pycocotools"

@@ -14,13 +14,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 from torchmetrics.utilities import rank_zero_warn
 
-from metricsync.sharded.peers import NeedsWholeState, Peers, Rounds  # noqa: F401 - part of the contract
+from metricsync.sharded.shuffle import NeedsWholeState, Peers, Rounds  # noqa: F401 - part of the contract
+
+_Options = TypeVar("_Options")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,13 +56,13 @@ class Algorithm:
     compute: Callable[[Peers, SharedStates], Rounds[list[Computed]]]
     break_even_bytes: int
     accelerator_break_even_bytes: int | None = None
-    samples: Callable[[Any, torch.Generator], Iterable[Sequence[object]]] | None = None
+    samples: Callable[[Metric, torch.Generator], Iterable[Sequence[object]]] | None = None
     row_states: tuple[str, ...] = ()
     item_states: tuple[str, ...] = ()
     item_bytes: Callable[[Any], int] = lambda metric: 0
     why_not: Callable[[Any], str | None] = lambda metric: None
     shuffle_key: Callable[[Any], Hashable] = lambda metric: None
-    beats_stock: Callable[[Any, int], bool] = lambda metric, rows: True
+    beats_stock: Callable[[Metric, int], bool] = lambda metric, rows: True
     corrects_stock: bool = False
 
 
@@ -102,6 +105,12 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or "DefaultCPUAllocator" in str(
         error
     )
+
+
+def read_options(cls: type[_Options], metric: Metric, **given: object) -> _Options:
+    """Fill a dataclass from the metric's attributes. A field that the metric lacks keeps its default."""
+    attributes = {name: getattr(metric, name) for name in cls.__annotations__ if hasattr(metric, name)}
+    return cls(**attributes | given)
 
 
 def stock_name(metric: object, names: Mapping[str, object]) -> str:

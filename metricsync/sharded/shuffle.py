@@ -1,7 +1,10 @@
-"""The ways in which the ranks of a sharded compute talk. No other file here uses the comm layer.
+"""Moves rows between the ranks of a sharded compute. No other file here uses the comm layer.
 
-Code that talks is a generator. It yields what it wants to send, and is resumed with what came. That lets
-`Peers.run` serve every compute of an exchange in the same rounds.
+Code that communicates is a generator. It yields what it wants to send, and is resumed with what came. That
+lets `Peers.run` serve every compute of an exchange in the same rounds.
+
+`shuffle_by_range` is built on that. It gives each rank some ranges of a column's values, as a sample sort
+does, and is what the curves and the rank correlations start from.
 """
 
 from __future__ import annotations
@@ -19,11 +22,14 @@ from metricsync.comm import Channel, ChunkedAllToAll, Label, is_all_to_all_worth
 from metricsync.errors import SyncError
 from metricsync.matching import share
 from metricsync.sharded import arrays
-from metricsync.tensors import allocate, as_bytes
+from metricsync.tensors import CPU, allocate, as_bytes
 from metricsync.wire import record
 
-_T = TypeVar("_T")
 _MOST_HOST_CHUNK_BYTES = 2 * 2**20  # on gloo, larger chunks cost memory and are no faster
+_RANGES_PER_RANK = 4  # several small ranges even out the load, and need less working memory than one
+_SAMPLES_PER_RANGE = 64
+
+_T = TypeVar("_T")
 
 
 class NeedsWholeState(Exception):
@@ -31,7 +37,7 @@ class NeedsWholeState(Exception):
 
 
 @dataclass
-class _Request:
+class _Send:
     """A value for every rank or, with `columns`, the rows `spans[r]` of each column for rank r."""
 
     value: object
@@ -40,7 +46,7 @@ class _Request:
     answer: Any = None
 
 
-Rounds = Generator[list[_Request], None, _T]
+Rounds = Generator[list[_Send], None, _T]
 
 
 @record
@@ -89,7 +95,7 @@ class Peers:
 
     def all_gather(self, value: _T) -> Rounds[list[_T]]:
         """Each rank's nested value. Other ranks' tensors may arrive on any device."""
-        return (yield from self._ask(_Request(value))) if self.world > 1 else [value]
+        return (yield from self._ask(_Send(value))) if self.world > 1 else [value]
 
     def all_to_all(self, columns: Sequence[Tensor], counts: Sequence[int]) -> Rounds[list[Tensor]]:
         """Send each column's first `counts[0]` rows to rank 0, the next `counts[1]` to rank 1, and so on.
@@ -114,9 +120,9 @@ class Peers:
 
     def _send_rows(self, columns: Sequence[Tensor], spans: list[slice]) -> Rounds[list[Tensor]]:
         counts = [span.stop - span.start for span in spans]
-        return (yield from self._ask(_Request(counts, columns, spans))) if self.world > 1 else list(columns)
+        return (yield from self._ask(_Send(counts, columns, spans))) if self.world > 1 else list(columns)
 
-    def _ask(self, request: _Request) -> Rounds[Any]:
+    def _ask(self, request: _Send) -> Rounds[Any]:
         yield [request]
         answer, request.answer, request.columns = request.answer, None, ()  # callers may keep the request
         return answer
@@ -142,7 +148,7 @@ class Peers:
 
     def _hold_round(self, computes: Sequence[Rounds[_T]], results: dict[int, _T | NeedsWholeState]) -> bool:
         """Take each compute as far as its next requests, and answer them. Returns whether any had one."""
-        waiting: dict[int, list[_Request]] = {}
+        waiting: dict[int, list[_Send]] = {}
         given_up: dict[int, str] = {}
         for number, compute in enumerate(computes):
             try:
@@ -173,16 +179,16 @@ class Peers:
         for number, requests in waiting.items():
             for request, *values in zip(requests, *(turn.values[number] for turn in turns), strict=True):
                 request.answer = values
-        if trades := [request for requests in waiting.values() for request in requests if request.columns]:
+        if with_rows := [request for requests in waiting.values() for request in requests if request.columns]:
             device = self._channel.info.collective_device(any(turn.on_accelerator for turn in turns))
             is_asked_for = all(turn.has_shard_above for turn in turns)
             if is_asked_for or is_all_to_all_worthwhile(device, sum(turn.row_bytes for turn in turns)):
-                self._trade(self._channel, trades, device, min(turn.chunk_bytes for turn in turns))
+                self._move_rows(self._channel, with_rows, device, min(turn.chunk_bytes for turn in turns))
             else:
-                self._gather_and_select(trades)
+                self._gather_and_select(with_rows)
         return bool(waiting)
 
-    def _gather_and_select(self, requests: list[_Request]) -> None:
+    def _gather_and_select(self, requests: list[_Send]) -> None:
         """Answer the requests without an all-to-all: gather all the rows, and keep those for this rank."""
         own = [(list(one.columns), [(span.start, span.stop) for span in one.spans]) for one in requests]
         for request, *by_rank in zip(requests, *self.share(lambda: own)):
@@ -191,24 +197,24 @@ class Peers:
                 pieces = [columns[number][slice(*spans[self.rank])] for columns, spans in by_rank]
                 request.answer.append(torch.cat([piece.to(column.device) for piece in pieces]))
 
-    def _trade(self, channel: Channel, trades: list[_Request], device: torch.device, chunk: int) -> None:
+    def _move_rows(self, channel: Channel, with_rows: list[_Send], device: torch.device, chunk: int) -> None:
         """Move the rows of all these requests, whose answers so far are every rank's counts."""
         sends: list[list[Tensor]] = [[] for _ in range(self.world)]  # the pieces that go to each rank
         receives: list[list[Tensor]] = [[] for _ in range(self.world)]
         longest = 0  # no stream between two ranks is longer
         with channel.confirming(self._label):
-            for trade in trades:
-                counts, trade.answer = trade.answer, []
+            for request in with_rows:
+                counts, request.answer = request.answer, []
                 incoming = [sent[self.rank] for sent in counts]
-                for column in trade.columns:
+                for column in request.columns:
                     width = column.shape[1:].numel() * column.itemsize
                     longest += width * max(map(max, counts))
-                    trade.answer.append(
+                    request.answer.append(
                         allocate((sum(incoming), *column.shape[1:]), column.dtype, column.device)
                     )
-                    slots = as_bytes(trade.answer[-1]).split([rows * width for rows in incoming])
+                    slots = as_bytes(request.answer[-1]).split([rows * width for rows in incoming])
                     source = as_bytes(column)
-                    for rank, (span, slot) in enumerate(zip(trade.spans, slots)):
+                    for rank, (span, slot) in enumerate(zip(request.spans, slots)):
                         piece = source[span.start * width : span.stop * width]
                         if rank == self.rank:
                             slot.copy_(piece)
@@ -253,3 +259,135 @@ def _next_windows(
     for stream, buffer in zip(streams, buffers):
         pieces = next(stream, [])
         yield from zip(pieces, buffer.split_with_sizes(list(map(len, pieces))))
+
+
+def ranges_per_column(columns: int, world: int) -> int:
+    return -(-_RANGES_PER_RANK * world // columns) if world > 1 else 1
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What a rank has after the shuffle. The counts are on the CPU, indexed by [column, range, series].
+
+    Attributes:
+        inside: How many values of all ranks lie strictly between a range's two cuts.
+        at_cut: How many equal its upper cut. A column's last range has none.
+        local_inside, local_at_cut: The same, for the values that this rank started with.
+        earlier_at_cut: How many of the lower ranks' values equal a cut.
+        cuts: Each column's cuts in ascending order, on the CPU.
+        pieces: What this rank received, in the order of sender, range and series. There may be none.
+        device: Where the pieces are.
+        sizes: The lengths of those pieces, indexed by [sender, range of this rank, series].
+        first_range: The number of this rank's first range, counting through all columns.
+    """
+
+    inside: Tensor
+    at_cut: Tensor
+    local_inside: Tensor
+    local_at_cut: Tensor
+    earlier_at_cut: Tensor
+    cuts: Tensor
+    pieces: Sequence[Tensor]
+    device: torch.device
+    sizes: Tensor
+    first_range: int
+
+    def ranges(self, pieces: Sequence[Tensor]) -> Iterator[tuple[int, int, list[Sequence[Tensor]]]]:
+        """For each of this rank's ranges: its column, its number there, and each series' piece by sender.
+
+        `pieces` are the shard's own, or tensors of the same lengths.
+        """
+        _, owned, series = self.sizes.shape
+        for index in range(owned):
+            column, number = divmod(self.first_range + index, self.inside.shape[1])
+            yield column, number, [pieces[index * series + one :: owned * series] for one in range(series)]
+
+
+def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) -> Rounds[Shard]:
+    """Send every value to the rank that owns its range. This empties `columns`, to free their memory.
+
+    Each column is cut into ranges at sampled quantiles, and the ranges of all columns, end to end, are split
+    evenly among the ranks. With many columns a range is a whole column. Values that equal a cut do not
+    travel: every rank learns their count. A value that fills more than a range is sure to be a cut, so ties
+    overload no rank.
+
+    A column comes as one or more series, such as its positives and its negatives, which share its cuts.
+
+    Args:
+        columns: Each column's series. They hold no nan, and are sorted unless each column is one range.
+        longest: The most values that a column can have on all ranks together.
+    """
+    count, series = len(columns), len(columns[0])
+    dtype, device = columns[0][0].dtype, columns[0][0].device
+    ranges = ranges_per_column(count, peers.world)
+    local = torch.zeros((count, ranges, series, 2), dtype=torch.int64, device=CPU)  # inside, and at the cut
+    if ranges == 1:
+        cuts = torch.empty((count, 0), dtype=dtype, device=CPU)
+        local[:, 0, :, 0] = torch.tensor([[len(one) for one in column] for column in columns], device=CPU)
+    else:
+        cuts = yield from _choose_cuts(peers, columns, ranges, longest)
+        local[:] = _count_ranges(columns, cuts)
+    everyone = torch.stack([counts.cpu() for counts in (yield from peers.all_gather(local))])
+
+    firsts = [rank * count * ranges // peers.world for rank in range(peers.world + 1)]
+    sizes = everyone[..., 0].flatten(1, 2)
+    sent = sizes[peers.rank].sum(1).tolist()
+    first, last = firsts[peers.rank : peers.rank + 2]
+    pieces = _without_cut_values(columns, local)
+    columns.clear()
+    if peers.world > 1:  # one process keeps its pieces, and so needs no room for a copy
+        outgoing = arrays.join(pieces, dtype, device)
+        del pieces
+        counts = [sum(sent[low:high]) for low, high in itertools.pairwise(firsts)]
+        (received,) = yield from peers.all_to_all([outgoing], counts)
+        pieces = list(received.split(sizes[:, first:last].flatten().tolist())) if last > first else []
+    total = everyone.sum(0)
+    return Shard(
+        inside=total[..., 0],
+        at_cut=total[..., 1],
+        local_inside=local[..., 0],
+        local_at_cut=local[..., 1],
+        earlier_at_cut=everyone[: peers.rank, ..., 1].sum(0),
+        cuts=cuts,
+        pieces=pieces,
+        device=device,
+        sizes=sizes[:, first:last],
+        first_range=first,
+    )
+
+
+def _choose_cuts(peers: Peers, columns: list[list[Tensor]], ranges: int, longest: int) -> Rounds[Tensor]:
+    """Each column's cuts in ascending order, on the CPU. They are the same on every rank."""
+    stride = max(1, longest // (ranges * _SAMPLES_PER_RANGE))
+    # Ranks with like data would all sample the same quantiles if they started at the same place.
+    start = stride * peers.rank // peers.world
+    samples = [torch.cat([one[start::stride] for one in column]) for column in columns]
+    everyone = yield from peers.all_gather((torch.cat(samples).cpu(), [len(sample) for sample in samples]))
+    cuts = []
+    for parts in zip(*(joined.cpu().split(lengths) for joined, lengths in everyone)):
+        pooled = arrays.sort(torch.cat(parts))
+        indices = [number * len(pooled) // ranges for number in range(1, ranges)]
+        cuts.append(pooled[indices] if len(pooled) else pooled.new_zeros(ranges - 1))
+    return torch.stack(cuts)
+
+
+def _count_ranges(columns: list[list[Tensor]], cuts: Tensor) -> Tensor:
+    """For each column, range and series: how many values are inside the range, and at its upper cut."""
+    edges = [
+        torch.stack(arrays.search(series, column_cuts), dim=1).flatten()
+        for column, column_cuts in zip(columns, cuts.to(columns[0][0].device))
+        for series in column
+    ]
+    lengths = torch.tensor([[len(series)] for column in columns for series in column], device=CPU)
+    bounds = torch.cat([torch.zeros_like(lengths), torch.stack(edges).cpu(), lengths, lengths], dim=1)
+    counts = bounds.cummax(1).values.diff(dim=1)  # of equal cuts, the first takes the tied values
+    return counts.view(len(columns), len(columns[0]), -1, 2).transpose(1, 2)
+
+
+def _without_cut_values(columns: list[list[Tensor]], counts: Tensor) -> list[Tensor]:
+    """The values that travel, in the order of column, range and series."""
+    pieces = []
+    for column, lengths in zip(columns, counts.transpose(1, 2).flatten(2).tolist()):
+        insides = [one.split_with_sizes(sizes)[::2] for one, sizes in zip(column, lengths)]
+        pieces += [piece for one_range in zip(*insides) for piece in one_range]
+    return pieces
