@@ -21,7 +21,7 @@ from metricsync import (
     SyncTimeoutError,
     TransportError,
 )
-from metricsync.comm import channel_for, delivery, posting
+from metricsync.comm import channel_for, posting
 from metricsync.comm.store import JobStore
 from metricsync.compat.torch_names import group_store
 
@@ -183,7 +183,7 @@ def test_different_states_are_refused(ranks):
 
 
 def out_of_memory():
-    full = mock.patch.object(delivery, "allocate", side_effect=MemoryError("no room"))
+    full = mock.patch("metricsync.comm.collective.allocate", side_effect=MemoryError("no room"))
     if rank() == 1:
         full.start()
     message = refusal(TransportError, metricsync.all_cat, torch.ones(3_000_000))
