@@ -160,7 +160,9 @@ class BoundMetric(TrackedMetric):
 
     def capture_states(self) -> Captured:
         """For a `sync`, which needs the merged states themselves."""
-        return self._capture(self.call and self.call.stack, False, "the call needs the states themselves", "")
+        return self._capture(
+            self.call.stack if self.call else None, False, "the call needs the states themselves", ""
+        )
 
     def obstacle_to_lending(self, channel: Channel) -> Availability | None:
         if not self.would_sync() or channel_if_open(self.metric.process_group) is not channel:

@@ -37,7 +37,7 @@ class _GatherAfterMeeting(OurGather):
         if not self._has_met and (channel := channel_for(group)):
             bound = self._bound
             channel.info.note_device(bound.metric.device)
-            whole = bound.history.summary(bound.call and bound.call.stack)
+            whole = bound.history.summary(bound.call.stack if bound.call else None)
             without_states = Captured(
                 bound.identity, History(call_stack=whole.call_stack, cached_reads=whole.cached_reads)
             )
