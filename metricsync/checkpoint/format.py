@@ -22,7 +22,7 @@ from torchmetrics.wrappers import MetricTracker
 from metricsync.compat.torch_names import is_virtual
 from metricsync.errors import StateError, VersionError
 from metricsync.search import NO_KEY, Link, find_metrics, items_of, walk
-from metricsync.wire.records import build_record, is_record, record
+from metricsync.wire import build_record, is_record, record
 
 Containers = Mapping[str, object]
 Saveable = Metric | MetricTracker  # a collection has no state but its members'

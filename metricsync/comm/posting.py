@@ -14,7 +14,7 @@ from metricsync.comm.delivery import Delivery
 from metricsync.comm.topic import Label, Topic
 from metricsync.errors import TransportError
 from metricsync.tensors import CPU, SMALL_BYTES, allocate, from_bytes, move_small_ones, to_bytes
-from metricsync.wire import Message, align, manifest
+from metricsync.wire import MOST_MANIFEST_BYTES, Message, align
 
 # The start of a record: whether the message is on an accelerator, `chunk_bytes`, and the sizes of the
 # manifest and the body. The manifest follows if it is small enough, and then the body if that is too.
@@ -68,7 +68,7 @@ def _read_records(
     delivery = Delivery(channel, label, message, any(on_accelerator), min(chunk_sizes), dst, body_sizes)
     if len(records) > _MOST_RANKS_WITH_SIZES:
         manifest_sizes, delivery.body_sizes = _move_sizes(delivery)
-    if max(manifest_sizes) > manifest.MOST_BYTES:
+    if max(manifest_sizes) > MOST_MANIFEST_BYTES:
         raise TransportError(f"A rank announced a manifest of {max(manifest_sizes):,} bytes, over the limit.")
     inline = [record[HEADER.size :] for record in records]
     if all(inline):

@@ -23,7 +23,7 @@ from metricsync.comm.rollcall import RollCall
 from metricsync.comm.store import JobStore
 from metricsync.comm.topic import make_topic
 from metricsync.errors import SyncTimeoutError
-from metricsync.testing.pool import RankPool
+from metricsync.testing import RankPool
 
 _PROCESSES = 2
 _ROUNDS = 5  # after the first, and before the one with a rank absent

@@ -17,7 +17,7 @@ import metricsync
 from metricsync.compat.torch_names import accelerator_type
 from metricsync.errors import by_rank
 from metricsync.tensors import CPU
-from metricsync.testing.pool import RankPool, RanksFailed
+from metricsync.testing import RankPool, RanksFailed
 
 _DEADLINE = 3600
 

@@ -16,7 +16,8 @@ from standin_device import Runtime, needs_support
 
 from metricsync.__main__ import main
 from metricsync.comm import Delivery, GroupTransport
-from metricsync.tools.checks import Job, Skipped, accelerator
+from metricsync.tools import checks
+from metricsync.tools.checks import Job, Skipped
 
 pytestmark = needs_support
 
@@ -41,18 +42,18 @@ def test_it_finds_the_accelerator_and_its_backend(ranks):
 
 
 FAULTS = {
-    accelerator.thread_that_never_sets_its_device: mock.patch.object(GroupTransport, "note_device"),
-    accelerator.host_state_stays_on_the_host: mock.patch.object(
+    checks.thread_that_never_sets_its_device: mock.patch.object(GroupTransport, "note_device"),
+    checks.host_state_stays_on_the_host: mock.patch.object(
         Delivery, "_home", lambda self: self.channel.info.accelerator()
     ),
-    accelerator.few_copies_for_a_collection: mock.patch.multiple(
-        "metricsync.wire.message", move_small_ones=lambda pieces, device: pieces, _JOINABLE=()
+    checks.few_copies_for_a_collection: mock.patch.multiple(
+        "metricsync.wire", move_small_ones=lambda pieces, device: pieces, _JOINABLE=()
     ),
-    accelerator.no_all_to_all_for_a_modest_state: mock.patch(
+    checks.no_all_to_all_for_a_modest_state: mock.patch(
         "metricsync.comm.collective._ACCELERATOR_ALL_TO_ALL_BYTES", 0
     ),
-    accelerator.out_of_memory_fails_every_rank: mock.patch("metricsync.comm.posting.allocate"),
-    accelerator.buffers_wait_for_their_stream: mock.patch("metricsync.comm.collective.wait_for_stream"),
+    checks.out_of_memory_fails_every_rank: mock.patch("metricsync.comm.posting.allocate"),
+    checks.buffers_wait_for_their_stream: mock.patch("metricsync.comm.collective.wait_for_stream"),
 }
 
 
@@ -69,12 +70,12 @@ def run_with_its_fault(check):
 @pytest.mark.parametrize(
     ("check", "complaint"),
     [
-        (accelerator.host_state_stays_on_the_host, "MiB of the device"),
-        (accelerator.few_copies_for_a_collection, "made 20 copies to the host"),
-        (accelerator.no_all_to_all_for_a_modest_state, "took an all-to-all"),
-        (accelerator.out_of_memory_fails_every_rank, "did not hear that rank 1"),
-        (accelerator.buffers_wait_for_their_stream, "reused while it was being sent"),
-        (accelerator.thread_that_never_sets_its_device, "got a tensor on standin:0"),
+        (checks.host_state_stays_on_the_host, "MiB of the device"),
+        (checks.few_copies_for_a_collection, "made 20 copies to the host"),
+        (checks.no_all_to_all_for_a_modest_state, "took an all-to-all"),
+        (checks.out_of_memory_fails_every_rank, "did not hear that rank 1"),
+        (checks.buffers_wait_for_their_stream, "reused while it was being sent"),
+        (checks.thread_that_never_sets_its_device, "got a tensor on standin:0"),
     ],
 )
 def test_each_check_notices_its_fault(ranks, check, complaint):
@@ -86,7 +87,7 @@ def test_each_check_notices_its_fault(ranks, check, complaint):
 def test_what_cannot_be_measured_is_skipped():
     job = Job(*join("gloo"))
     with pytest.raises(Skipped, match="collectives run on the host"):
-        accelerator.buffers_wait_for_their_stream(job)
+        checks.buffers_wait_for_their_stream(job)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Skipped, match="peak memory"):
         patch.delattr(Runtime, "max_memory_allocated")
-        accelerator.host_state_stays_on_the_host(job)
+        checks.host_state_stays_on_the_host(job)

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
-from metricsync import TransportError
+from metricsync import TransportError, wire
 from metricsync.tensors import as_bytes, from_bytes
-from metricsync.wire import Unsendable, manifest, pack
+from metricsync.wire import Unsendable, pack
 
 DTYPES = [
-    dtype for dtype, name in manifest.DTYPE_NAMES.items() if name.startswith(("float", "bfloat", "complex"))
+    dtype for dtype, name in wire.DTYPE_NAMES.items() if name.startswith(("float", "bfloat", "complex"))
 ]
 DTYPES += [
     torch.bool,
@@ -65,7 +65,7 @@ def bits(value):
 
 
 def arrive(message, body):
-    parsed = manifest.parse_manifest(message.manifest, message.size)
+    parsed = wire.parse_manifest(message.manifest, message.size)
     return parsed.build([leaf.view(body) for leaf in parsed.leaves])
 
 
@@ -138,7 +138,7 @@ def parse_watching_memory(head, size):
     tracemalloc.start()
     try:
         with Allocations() as allocations:
-            return manifest.parse_manifest(head, size)
+            return wire.parse_manifest(head, size)
     finally:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
@@ -191,7 +191,7 @@ def test_malformed_manifests_are_refused(head):
 
 def test_an_oversized_manifest_is_refused_on_both_sides():
     head = pack("x" * 2000).manifest
-    with mock.patch.object(manifest, "MOST_BYTES", 1000):
+    with mock.patch.object(wire, "MOST_MANIFEST_BYTES", 1000):
         with pytest.raises(TransportError, match="limit"):
             parse_watching_memory(head, 0)
         with pytest.raises(Unsendable, match="limit"):
@@ -209,7 +209,7 @@ def test_a_value_that_only_repeats_itself_is_refused_without_being_walked():
 
 def test_what_is_nested_as_deeply_as_allowed_arrives():
     nested = [torch.ones(1)]
-    for _ in range(manifest.MOST_DEPTH - 1):
+    for _ in range(wire.MOST_DEPTH - 1):
         nested = [nested]
     message = pack(nested)
     assert bits(arrive(message, from_bytes(message.body()))) == bits(nested)

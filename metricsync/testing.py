@@ -1,9 +1,16 @@
-"""Spawned gloo ranks that run one function after another, each time under a deadline."""
+"""Real gloo ranks for anyone's tests, which run one function after another, each time under a deadline.
+
+With `pytest_plugins = ["metricsync.testing"]` in conftest.py:
+
+>>> def test_total(ranks):
+...     assert ranks.run(evaluate, world=3) == [expected] * 3
+"""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import importlib.util
 import multiprocessing
 import os
 import pickle
@@ -12,7 +19,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -23,6 +30,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
+from metricsync.compat.torch_names import collectives_started
 from metricsync.errors import name_ranks
 from metricsync.matching import live_metrics
 from metricsync.settings import configure
@@ -231,3 +239,22 @@ def _answer(pipe: Connection, function: Callable[..., Any], *args: Any) -> bool:
         reply, returned = pickle.dumps(("raised", None, traceback.format_exc())), False
     pipe.send_bytes(reply)
     return returned
+
+
+__all__ = ["Outcome", "RankPool", "RanksFailed", "collectives_started", "run"]
+
+
+def run(function: Callable[..., Any], *args: Any, **options: Any) -> list[Any]:
+    """`RankPool.run` on ranks that last for this one call."""
+    with RankPool() as pool:
+        return pool.run(function, *args, **options)
+
+
+if importlib.util.find_spec("pytest"):
+    import pytest
+
+    @pytest.fixture(scope="session")
+    def ranks() -> Iterator[RankPool]:
+        """A pool for the whole session. Each pytest-xdist worker has its own."""
+        with RankPool() as pool:
+            yield pool
