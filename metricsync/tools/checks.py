@@ -165,8 +165,8 @@ def large_state(job: Job) -> None:
 
 
 def reordered_computes(job: Job) -> None:
-    totals = [metricsync.wrap(SumMetric(process_group=job.group)).to(job.device) for _ in range(3)]
-    for index, total in enumerate(totals):
+    totals = {index: metricsync.wrap(SumMetric(process_group=job.group)).to(job.device) for index in range(3)}
+    for index, total in totals.items():
         total.update(10**index)
     found = {index % 3: totals[index % 3].compute().item() for index in range(job.rank, job.rank + 3)}
     assert_close(found, {index: float(job.world * 10**index) for index in range(3)})
