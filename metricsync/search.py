@@ -31,7 +31,7 @@ _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 LOGGED_HPARAMS = "_hparams_initial"  # Lightning's copy of a module's hyperparameters, for loggers
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {LOGGED_HPARAMS}
 _METRIC_ATTRIBUTES = MODULE_ATTRIBUTES | tm.BOOKKEEPING | tm.SHADOWED | tm.SETTINGS
-# Their objects lead to the whole program, or to data, and not to the holder's own metrics.
+# Their objects lead to the whole program, or to data, and not to the container's own metrics.
 _FRAMEWORKS = {"accelerate", "builtins", "lightning", "lightning_fabric", "logging", "metricsync", "numpy",
                "pytorch_lightning", "torch", "transformers"}  # fmt: skip
 # Of torch's attributes, a copy of a module gets its own submodules and these. It shares the hooks.
@@ -48,22 +48,22 @@ _WORD = re.compile(r"(?!None$|True$|False$)[^\W\d][^.]*")
 
 
 class Link(NamedTuple):
-    """From a holder to one thing that it holds."""
+    """From a container to one thing that it holds."""
 
     key: object  # an attribute's name, a dict's key, or None in a sequence
-    position: int  # among the holder's items
+    position: int  # among the container's items
     name: str | None  # the key as text, or None if there is no key or it has no text that lasts
 
     def __str__(self) -> str:
         return str(self.position) if self.name is None else self.name
 
 
-class Place(NamedTuple):
-    """A module, and how the walk came to it."""
+class Node(NamedTuple):
+    """A module in the tree that `walk` goes through, and how the walk came to it."""
 
     module: nn.Module
-    parent: Place | None  # the nearest module around it
-    way: str | tuple[Link, ...]  # from there: its name as a submodule, or the links through plain holders
+    parent: Node | None  # the nearest module around it
+    way: str | tuple[Link, ...]  # from there: its name as a submodule, or the links through containers
 
     @property
     def links(self) -> tuple[Link, ...]:
@@ -89,55 +89,55 @@ Items = Callable[[object], Iterable[tuple[object, object]]]
 
 
 def walk(
-    holders: Mapping[str, object],
+    containers: Mapping[str, object],
     submodules: Submodules = children,
     only_submodules: bool = False,
     items: Items | None = None,
-) -> list[Place]:
-    """Every module in the holders once, parents first, at the first path that leads to it.
+) -> list[Node]:
+    """Every module in the containers once, parents first, at the first path that leads to it.
 
-    A path starts with its holder's name, unless that is empty. The order is the same on every rank.
+    A path starts with its container's name, unless that is empty. The order is the same on every rank.
     `submodules` and `items` say what to follow from a module and from a plain container.
     """
     search = _Walk(submodules, only_submodules, items or items_of)
-    for name, holder in holders.items():
+    for name, container in containers.items():
         links: tuple[Link, ...] = (Link(name, 0, name),) if name else ()
-        if isinstance(holder, nn.Module):
-            search.enter(holder, links, None)
+        if isinstance(container, nn.Module):
+            search.enter(container, links, None)
         else:
-            search.plain_holders.append((holder, links, None))
+            search.plain_containers.append((container, links, None))
     # Submodules come first, so that a second reference in a plain container does not change a path.
-    while waiting := search.plain_holders or search.plain_metrics:
-        holder, links, parent = waiting.popleft()
-        search.look_in(holder, links, parent, _DEEPEST)
-    return search.places
+    while waiting := search.plain_containers or search.plain_metrics:
+        container, links, parent = waiting.popleft()
+        search.look_in(container, links, parent, _DEEPEST)
+    return search.nodes
 
 
-def find_metrics(holders: Mapping[str, object]) -> list[Found]:
+def find_metrics(containers: Mapping[str, object]) -> list[Found]:
     """Every metric, collection and tracker that `walk` finds."""
     found, inside = [], set()
-    for place in walk(holders):
-        is_inner = place.parent is not None and id(place.parent.module) in inside
-        if isinstance(place.module, (Metric, MetricCollection, MetricTracker)):
-            found.append(Found(place.path, place.module, is_inner))
+    for node in walk(containers):
+        is_inner = node.parent is not None and id(node.parent.module) in inside
+        if isinstance(node.module, (Metric, MetricCollection, MetricTracker)):
+            found.append(Found(node.path, node.module, is_inner))
         elif not is_inner:
             continue
-        inside.add(id(place.module))
+        inside.add(id(node.module))
     return found
 
 
-def metrics_in(holder: object) -> list[Metric]:
-    """The holder, if it is a Metric, and all those inside it."""
-    return [place.module for place in walk({"": holder}) if isinstance(place.module, Metric)]
+def metrics_in(container: object) -> list[Metric]:
+    """The container, if it is a Metric, and all those inside it."""
+    return [node.module for node in walk({"": container}) if isinstance(node.module, Metric)]
 
 
-def leading_to_metrics(places: list[Place]) -> set[int]:
-    """The ids of the metrics and collections among a walk's places, and of the modules around them."""
-    holders: set[int] = set()
-    for place in reversed(places):  # children before their parents
-        if isinstance(place.module, (Metric, MetricCollection)) or id(place.module) in holders:
-            holders.update((id(place.module), id((place.parent or place).module)))
-    return holders
+def leading_to_metrics(nodes: list[Node]) -> set[int]:
+    """The ids of the metrics and collections among a walk's nodes, and of the modules around them."""
+    ancestors: set[int] = set()
+    for node in reversed(nodes):  # children before their parents
+        if isinstance(node.module, (Metric, MetricCollection)) or id(node.module) in ancestors:
+            ancestors.update((id(node.module), id((node.parent or node).module)))
+    return ancestors
 
 
 # Takes a value that leads to no metric, and the original of the nearest module that holds it.
@@ -147,7 +147,7 @@ CopyLeaf = Callable[[Any, nn.Module | None], object]
 def copy_metrics(
     root: _T,
     copy_leaf: CopyLeaf = lambda value, owner: value,
-    holders: Iterable[int] = (),
+    ancestors: Iterable[int] = (),
     shared: frozenset[str] = frozenset(),
 ) -> tuple[_T, list[tuple[nn.Module, nn.Module]]]:
     """Copy the metrics in `root`, and the modules, containers and objects that lead to them.
@@ -158,13 +158,13 @@ def copy_metrics(
     Args:
         copy_leaf: Gives what the copy holds in place of anything else, such as a tensor or a network. A list
             of tensors counts as one value, and comes as a new list.
-        holders: `leading_to_metrics` of a walk that the caller has made already.
+        ancestors: `leading_to_metrics` of a walk that the caller has made already.
         shared: The names of attributes to leave as they are.
 
     Returns:
         The copy of `root`, and each copied module as a pair of original and copy, children before parents.
     """
-    copier = _Copier(copy_leaf, set(holders), _TORCH_ATTRIBUTES | shared)
+    copier = _Copier(copy_leaf, set(ancestors), _TORCH_ATTRIBUTES | shared)
     return copier.copy(root, None), copier.modules
 
 
@@ -200,18 +200,18 @@ def key_text(key: object) -> str | None:
     return None if " at 0x" in (text := repr(key)) else text
 
 
-def items_of(holder: object) -> Iterable[tuple[object, object]]:
+def items_of(container: object) -> Iterable[tuple[object, object]]:
     """What a container or an object holds, each item behind its key. In a sequence, that is `NO_KEY`."""
-    if isinstance(holder, dict):
-        return holder.items()
-    if isinstance(holder, CONTAINERS):
-        return zip(itertools.repeat(NO_KEY), holder)
-    attributes = dict(getattr(holder, "__dict__", {}))
-    for name in _slots_of(type(holder)):
-        attributes[name] = getattr(holder, name, None)
+    if isinstance(container, dict):
+        return container.items()
+    if isinstance(container, CONTAINERS):
+        return zip(itertools.repeat(NO_KEY), container)
+    attributes = dict(getattr(container, "__dict__", {}))
+    for name in _slots_of(type(container)):
+        attributes[name] = getattr(container, name, None)
     names = attributes.keys() - MODULE_ATTRIBUTES
-    if isinstance(holder, Metric):
-        names -= {*_METRIC_ATTRIBUTES, *tm.state_names(holder)}
+    if isinstance(container, Metric):
+        names -= {*_METRIC_ATTRIBUTES, *tm.state_names(container)}
     return [(name, attributes[name]) for name in sorted(names)]
 
 
@@ -234,7 +234,7 @@ def is_built_in(module: nn.Module) -> bool:
     return type(module).__module__.startswith(("torchmetrics.", "metricsync."))
 
 
-def has_plain_holders(module: nn.Module) -> bool:
+def has_plain_containers(module: nn.Module) -> bool:
     """Whether a plain attribute may lead to a module. Every compute asks, so this is quicker than a walk."""
     attributes, is_metric = vars(module), isinstance(module, Metric)
     names = attributes.keys() - (_METRIC_ATTRIBUTES if is_metric else MODULE_ATTRIBUTES)
@@ -270,50 +270,52 @@ def _slots_of(cls: type) -> list[str]:
 
 class _Walk:
     def __init__(self, submodules: Submodules, only_submodules: bool, items: Items) -> None:
-        self.places: list[Place] = []
+        self.nodes: list[Node] = []
         # Those whose plain attributes are still to do.
-        self.plain_holders: deque[tuple[object, tuple[Link, ...], Place | None]] = deque()
-        self.plain_metrics: deque[tuple[object, tuple[Link, ...], Place | None]] = deque()
+        self.plain_containers: deque[tuple[object, tuple[Link, ...], Node | None]] = deque()
+        self.plain_metrics: deque[tuple[object, tuple[Link, ...], Node | None]] = deque()
         self._submodules, self._only_submodules, self._items = submodules, only_submodules, items
         self._seen: set[int] = set()
 
-    def enter(self, module: nn.Module, way: str | tuple[Link, ...], parent: Place | None) -> None:
+    def enter(self, module: nn.Module, way: str | tuple[Link, ...], parent: Node | None) -> None:
         if id(module) in self._seen:
             return
         self._seen.add(id(module))
-        self.places.append(place := Place(module, parent, way))
-        if not (self._only_submodules or is_built_in(module)) and has_plain_holders(module):
-            waiting = self.plain_metrics if isinstance(module, Metric) else self.plain_holders
-            waiting.append((module, (), place))
+        self.nodes.append(node := Node(module, parent, way))
+        if not (self._only_submodules or is_built_in(module)) and has_plain_containers(module):
+            waiting = self.plain_metrics if isinstance(module, Metric) else self.plain_containers
+            waiting.append((module, (), node))
         if inner := self._submodules(module):
             for name in sorted(inner):
                 if (child := inner[name]) is not None:
-                    self.enter(child, name, place)
+                    self.enter(child, name, node)
 
-    def look_in(self, holder: object, links: tuple[Link, ...], parent: Place | None, depth: int) -> None:
-        found_before = len(self.places)
-        for link, item in self._candidates(holder, lambda: len(self.places) > found_before):
+    def look_in(self, container: object, links: tuple[Link, ...], parent: Node | None, depth: int) -> None:
+        found_before = len(self.nodes)
+        for link, item in self._candidates(container, lambda: len(self.nodes) > found_before):
             if isinstance(item, nn.Module):
                 self.enter(item, (*links, link), parent)
             elif depth and id(item) not in self._seen:
                 self._seen.add(id(item))
                 self.look_in(item, (*links, link), parent, depth - 1)
 
-    def _candidates(self, holder: object, has_found_any: Callable[[], bool]) -> Iterator[tuple[Link, object]]:
+    def _candidates(
+        self, container: object, has_found_any: Callable[[], bool]
+    ) -> Iterator[tuple[Link, object]]:
         """A dict's come by their keys, since ranks may have filled it in different orders."""
-        items = enumerate(self._items(holder))
+        items = enumerate(self._items(container))
         for count in (_ITEMS_TRIED, None):
             some = itertools.islice(items, count)
             pairs = [(link_to(key, index), item) for index, (key, item) in some if may_hold_metrics(item)]
             yield from sorted(pairs, key=lambda pair: pair[0].name or "")
-            if isinstance(holder, CONTAINERS) and not has_found_any():
+            if isinstance(container, CONTAINERS) and not has_found_any():
                 return
 
 
 class _Copier:
-    def __init__(self, copy_leaf: CopyLeaf, holders: set[int], shared: frozenset[str]) -> None:
+    def __init__(self, copy_leaf: CopyLeaf, ancestors: set[int], shared: frozenset[str]) -> None:
         self.modules: list[tuple[nn.Module, nn.Module]] = []
-        self._copy_leaf, self._holders, self._shared = copy_leaf, holders, shared
+        self._copy_leaf, self._ancestors, self._shared = copy_leaf, ancestors, shared
         self._copies: dict[int, Any] = {}  # by the original's id
 
     def copy(self, value: object, owner: nn.Module | None) -> Any:
@@ -331,10 +333,10 @@ class _Copier:
 
     def _copy_object(self, value: Any, owner: nn.Module | None) -> object:
         if isinstance(value, nn.Module):
-            if id(value) not in self._holders:  # no walk has come this way, as into the template of a ByKey
-                self._holders |= leading_to_metrics(walk({"": value}))
+            if id(value) not in self._ancestors:  # no walk has come this way, as into the template of a ByKey
+                self._ancestors |= leading_to_metrics(walk({"": value}))
             return self._copy_module(value, owner)
-        if type(value) is MethodType and id(value.__self__) in self._holders:
+        if type(value) is MethodType and id(value.__self__) in self._ancestors:
             return MethodType(value.__func__, self.copy(value.__self__, owner))
         if not (may_hold_metrics(value) and metrics_in(value)):
             return self._copy_leaf(value, owner)
@@ -344,7 +346,7 @@ class _Copier:
         return duplicate
 
     def _copy_module(self, module: nn.Module, owner: nn.Module | None) -> object:
-        if id(module) not in self._holders:
+        if id(module) not in self._ancestors:
             return self._copy_leaf(module, owner)
         if (known := self._copies.get(id(module), module)) is not module:
             return known

@@ -53,7 +53,15 @@ from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, decline_child
 from metricsync.errors import SyncError, VersionError
 from metricsync.matching import Identity, Origin, find_keys, find_origin, live_metrics
-from metricsync.search import Link, Place, has_plain_holders, is_built_in, link_to_submodule, metrics_in, walk
+from metricsync.search import (
+    Link,
+    Node,
+    has_plain_containers,
+    is_built_in,
+    link_to_submodule,
+    metrics_in,
+    walk,
+)
 from metricsync.sharded import corrected_compute
 from metricsync.state import independent_draws
 from metricsync.sync_fn import GatherFunction, dist_sync_fn, is_ours
@@ -279,9 +287,9 @@ def restore(version: int, *fields: Any) -> _Placeholder:
         raise VersionError(
             f"This metric was pickled by a newer metricsync (format {version}). Upgrade metricsync."
         )
-    name, frames, place, path, cls, ordinal, _, _, nesting = fields[:9]
+    name, frames, call_site, path, cls, ordinal, _, _, nesting = fields[:9]
     local = fields[9] if version >= 2 else None
-    identity = Identity(Origin(name, frames, place), path, cls, ordinal)
+    identity = Identity(Origin(name, frames, call_site), path, cls, ordinal)
     return _Placeholder(identity, Nesting(nesting), local, keeps_identity=True)
 
 
@@ -409,9 +417,9 @@ def _bind_plain_members(bound: BoundMetric) -> None:
 
     Each takes its owner's ordinal, since the ranks may come to their owners in different orders.
     """
-    if is_built_in(bound.metric) or not (children(bound.metric) or has_plain_holders(bound.metric)):
+    if is_built_in(bound.metric) or not (children(bound.metric) or has_plain_containers(bound.metric)):
         return
-    if not any(awaits_binding(place.module) for place in walk({"": bound.metric})):
+    if not any(awaits_binding(node.module) for node in walk({"": bound.metric})):
         return
     owner, (_, options) = bound.identity, _wrapped.get(bound.metric, (None, BindOptions()))
     members = _members(_Member(bound.metric, owner.path, bound.nesting))
@@ -428,17 +436,17 @@ def awaits_binding(module: nn.Module) -> bool:
 
 
 def _members(root: _Member) -> Iterator[_Member]:
-    def member_at(place: Place) -> _Member:
-        if place.parent is None:
+    def member_at(node: Node) -> _Member:
+        if node.parent is None:
             return root
-        parent = found[id(place.parent)]
-        path = root.path + tuple(map(_path_text, place.links))
-        return _Member(place.module, path, _nesting_under(parent.module, parent.nesting), parent.module)
+        parent = found[id(node.parent)]
+        path = root.path + tuple(map(_path_text, node.links))
+        return _Member(node.module, path, _nesting_under(parent.module, parent.nesting), parent.module)
 
     found: dict[int, _Member] = {}
-    for place in walk({"": root.module}):
-        if place.module is not dist_sync_fn:
-            yield found.setdefault(id(place), member_at(place))
+    for node in walk({"": root.module}):
+        if node.module is not dist_sync_fn:
+            yield found.setdefault(id(node), member_at(node))
 
 
 def _path_text(link: Link) -> str:

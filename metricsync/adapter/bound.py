@@ -32,7 +32,7 @@ from metricsync.matching import (
     TrackedMetric,
     live_metrics,
 )
-from metricsync.search import Place, unbound_copy, walk
+from metricsync.search import Node, unbound_copy, walk
 from metricsync.state import Layout, draws_in_compute, layout_of, start_of
 from metricsync.sync_fn import is_ours
 from metricsync.tensors import CPU
@@ -265,18 +265,18 @@ def metrics_computed_with(module: nn.Module, dict_key: str = "") -> dict[BoundMe
 
     Given a `dict_key`, each comes with its own key beneath that one.
     """
-    places = places_computed_with(module, dict_key)
-    return {bound: dict_key and place.path for place in places if (bound := bound_of(place.module))}
+    nodes = nodes_computed_with(module, dict_key)
+    return {bound: dict_key and node.path for node in nodes if (bound := bound_of(node.module))}
 
 
 def members_to_prefetch(container: nn.Module) -> list[BoundMetric]:
     """The members of a collection or a wrapper that can share an exchange, and have no result yet."""
-    places = walk({"": container}, _computed_submodules, only_submodules=True)
-    members = (bound_of(place.module) for place in places)
+    nodes = walk({"": container}, _computed_submodules, only_submodules=True)
+    members = (bound_of(node.module) for node in nodes)
     return [bound for bound in members if bound and bound.can_prefetch() and bound.held_result() is None]
 
 
-def places_computed_with(module: nn.Module, dict_key: str = "") -> list[Place]:
+def nodes_computed_with(module: nn.Module, dict_key: str = "") -> list[Node]:
     return walk({dict_key: module}, _computed_submodules)
 
 

@@ -32,14 +32,14 @@ from metricsync.adapter.bound import (
     ItemCopies,
     Nesting,
     bound_of,
-    places_computed_with,
+    nodes_computed_with,
 )
 from metricsync.comm import Channel, Group, background_channel_for, make_topic
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, is_virtual, record_event, write_counts
 from metricsync.errors import StateError
 from metricsync.matching import Availability, Captured, Loans, SyncHistory
-from metricsync.search import LOGGED_HPARAMS, Place, copy_metrics, leading_to_metrics, walk
+from metricsync.search import LOGGED_HPARAMS, Node, copy_metrics, leading_to_metrics, walk
 from metricsync.state import draws_in_compute
 from metricsync.sync_fn import is_ours
 from metricsync.tensors import CPU, HostCopy
@@ -321,9 +321,9 @@ def _refuse_if_compute_names(networks: list[_WithheldNetwork], metric: Metric) -
     """Any use that does not show in the code is refused later, through the future."""
     attributes = vars(metric) | children(metric)
     used = {name: attributes.get(name) for name in _attributes_used_by_compute(type(metric))}
-    for place in walk(used):
-        if isinstance(place.module, _WithheldNetwork) and place.module in networks:
-            place.module.refuse()
+    for node in walk(used):
+        if isinstance(node.module, _WithheldNetwork) and node.module in networks:
+            node.module.refuse()
 
 
 @functools.lru_cache(maxsize=256)
@@ -356,16 +356,16 @@ def _attributes_of(variable: str, code: CodeType) -> Iterator[str]:
             yield from _attributes_of(variable, constant)
 
 
-def _bind_for_the_background(module: nn.Module) -> list[Place]:
-    places = places_computed_with(module)
-    for place in places:
-        if (bound := bound_of(place.module)) is None and awaits_binding(place.module):
+def _bind_for_the_background(module: nn.Module) -> list[Node]:
+    nodes = nodes_computed_with(module)
+    for node in nodes:
+        if (bound := bound_of(node.module)) is None and awaits_binding(node.module):
             wrap(module)
-            bound = bound_of(place.module)
-        if bound or isinstance(place.module, Metric):
-            _require_no_collectives(place.module, bound)
+            bound = bound_of(node.module)
+        if bound or isinstance(node.module, Metric):
+            _require_no_collectives(node.module, bound)
             settle_identities()
-    return places
+    return nodes
 
 
 def _require_no_collectives(module: nn.Module, bound: BoundMetric | None) -> None:

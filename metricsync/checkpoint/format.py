@@ -204,8 +204,8 @@ def metrics_by_path(containers: Containers, only: Collection[int] | None = None)
 
     A path must name the same metric in every run, in whatever order its dict was filled.
     """
-    places = walk(containers)
-    paths = {id(place.module): place.path for place in places if not any(map(_is_nameless, place.links))}
+    nodes = walk(containers)
+    paths = {id(node.module): node.path for node in nodes if not any(map(_is_nameless, node.links))}
 
     def text_of(link: Link) -> str:
         if isinstance(link.key, Tensor):  # as stored checkpoints have it
@@ -214,7 +214,7 @@ def metrics_by_path(containers: Containers, only: Collection[int] | None = None)
         return f"<{paths.get(id(link.key), '?')}>" if _is_nameless(link) else str(link)
 
     found: dict[str, Saveable] = {}
-    for module, links in ((place.module, place.links) for place in places):
+    for module, links in ((node.module, node.links) for node in nodes):
         if not isinstance(module, Saveable) or (only is not None and id(module) not in only):
             continue
         if found.setdefault(path := ".".join(map(text_of, links)), module) is not module:
@@ -264,13 +264,13 @@ def format_1_paths(containers: Containers) -> tuple[dict[str, Saveable], list[st
                 yield key, item
 
     metrics, guessed = {}, []
-    for place in walk(containers, items=items):
-        if isinstance(place.module, Saveable):
+    for node in walk(containers, items=items):
+        if isinstance(node.module, Saveable):
             keys = [
                 link.key if isinstance(link.key, _Format1Key) else _Format1Key(str(link))
-                for link in place.links
+                for link in node.links
             ]
-            metrics[path := ".".join(key.text for key in keys)] = place.module
+            metrics[path := ".".join(key.text for key in keys)] = node.module
             if any(key.is_guessed for key in keys):
                 guessed.append(path)
     return metrics, guessed

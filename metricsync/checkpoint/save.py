@@ -36,9 +36,9 @@ def save_states(
     containers: Containers, as_if_reset: Collection[int] = (), only: Collection[int] | None = None
 ) -> dict[str, Any]:
     """One exchange for each process group. `as_if_reset` and `only` hold the ids of metrics."""
-    for place in walk(containers):
-        if isinstance(place.module, MetricCollection):
-            tm_state.link_compute_groups(place.module)
+    for node in walk(containers):
+        if isinstance(node.module, MetricCollection):
+            tm_state.link_compute_groups(node.module)
     by_group: dict[dist.ProcessGroup | None, dict[str, Saveable]] = {}
     for path, module in metrics_by_path(containers, only).items():
         by_group.setdefault(group_of(module), {})[path] = module

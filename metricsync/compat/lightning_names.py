@@ -123,15 +123,15 @@ def data_parallel_group(trainer: Trainer) -> ProcessGroup | None:
     return group if group.size() < trainer.world_size else None
 
 
-def holders_of(trainer: Trainer) -> dict[str, Any]:
+def containers_of(trainer: Trainer) -> dict[str, Any]:
     """Everything that may hold metrics, under names that are equal on all ranks and from run to run."""
-    holders, counts = {"": trainer.lightning_module}, Counter[str]()
+    containers, counts = {"": trainer.lightning_module}, Counter[str]()
     for holder in (trainer.datamodule, *trainer.callbacks):
         if holder is not None:
             name = type(holder).__name__
-            holders[f"{name}[{counts[name]}]" if counts[name] else name] = holder
+            containers[f"{name}[{counts[name]}]" if counts[name] else name] = holder
             counts[name] += 1
-    return holders
+    return containers
 
 
 def user_callbacks(trainer: Trainer) -> list[object]:

@@ -21,7 +21,7 @@ from metricsync.adapter import bound_of, install, is_uncounted, metrics_computed
 from metricsync.adapter.bound import live_bound_metrics
 from metricsync.comm import channel_for, resolve_group
 from metricsync.compat import lightning_names as names
-from metricsync.compat.lightning_names import Trainer, data_parallel_group, holders_of
+from metricsync.compat.lightning_names import Trainer, containers_of, data_parallel_group
 from metricsync.compat.python_names import Patches
 from metricsync.compat.torchmetrics_names import after_construction
 from metricsync.compat.torchmetrics_names.states import own_defaults
@@ -112,7 +112,7 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
             self._patches.callback(settings.configure, timeout=settings.current.timeout)
             settings.configure(timeout=self.timeout)
         self._patches.callback(after_construction(keep_pickles_plain))
-        for found in find_metrics(holders_of(trainer)):
+        for found in find_metrics(containers_of(trainer)):
             keep_pickles_plain(found.module)
         self._patches.callback(install().uninstall)  # for metrics that are made and used between two searches
         if (group := data_parallel_group(trainer)) is not None:
@@ -252,7 +252,9 @@ def _bind_new_metrics(trainer: Trainer) -> None:
 
     So ranks may create them in any order, and on any line.
     """
-    found = [one for one in find_metrics(holders_of(trainer)) if not (one.is_inner or one.module in _handled)]
+    found = [
+        one for one in find_metrics(containers_of(trainer)) if not (one.is_inner or one.module in _handled)
+    ]
     submodules = set(map(id, trainer.lightning_module.modules())) if found else set()
     for path, module, _ in found:
         _handled[module] = True

@@ -16,7 +16,7 @@ from metricsync.adapter import bound_of, without_bindings
 from metricsync.checkpoint import StagedLoad, save_states
 from metricsync.comm import channel_for, resolve_group
 from metricsync.compat import lightning_names as names
-from metricsync.compat.lightning_names import Trainer, holders_of
+from metricsync.compat.lightning_names import Trainer, containers_of
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import StateError, SyncError, name_some
 from metricsync.matching import share
@@ -113,7 +113,7 @@ class SavedStates:
                 as_if_reset |= {id(one.module) for one in found if one.path in reset_between_epochs}
                 kept = [one for one in found if id(one.module) not in as_if_reset]
                 self._saved_with_data |= _paths_with_data(kept)
-            states = save_states(holders_of(trainer), as_if_reset, {id(one.module) for one in found})
+            states = save_states(containers_of(trainer), as_if_reset, {id(one.module) for one in found})
         return {STATES_KEY: states, RESETS_KEY: sorted(reset_between_epochs)}
 
     @property
@@ -141,7 +141,7 @@ class SavedStates:
         loaded, facts = self._load(trainer, load), []
         if self._every_metric and (unclaimed := load.unclaimed()):
             facts.append(f"its states of {name_some(unclaimed)} are dropped, as no such metric exists yet")
-        if unsaved := load.unsaved(holders_of(trainer), loaded):
+        if unsaved := load.unsaved(containers_of(trainer), loaded):
             facts.append(f"it has no state for {name_some(unsaved)}")
         if facts:
             warnings.warn(f"The checkpoint is of other metrics: {', and '.join(facts)}.", stacklevel=2)
@@ -149,7 +149,7 @@ class SavedStates:
     def _load(self, trainer: Trainer, load: StagedLoad) -> set[int] | None:
         """Returns the ids of the metrics that it has loaded into, or None if that is all of them."""
         if self._every_metric:
-            load.load_into(holders_of(trainer))
+            load.load_into(containers_of(trainer))
             return None
         metrics = [
             one.module for one in _metrics(trainer, every_metric=False) if isinstance(one.module, Metric)
@@ -159,7 +159,7 @@ class SavedStates:
             for metric in metrics
             for name in tm_state.own_defaults(metric).keys() - tm_state.persistent_states(metric)
         ]
-        load.load_into(holders_of(trainer), only := set(map(id, metrics)))
+        load.load_into(containers_of(trainer), only := set(map(id, metrics)))
         for metric, name, value in others:  # as on stock, a state that is not persistent stays as it was
             setattr(metric, name, value)
         return only
@@ -213,7 +213,7 @@ def restore_persistent_states(trainer: Trainer) -> None:
 
 def _metrics(trainer: Trainer, every_metric: bool) -> list[Found]:
     """All that the search finds, or only the persistent metrics and the collections that hold one."""
-    found = find_metrics(holders_of(trainer))
+    found = find_metrics(containers_of(trainer))
     return found if every_metric else [one for one in found if _is_persistent(one.module)]
 
 

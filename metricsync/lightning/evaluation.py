@@ -23,7 +23,7 @@ from torchmetrics import Metric
 from metricsync.adapter import bound_of, uncounted
 from metricsync.comm import channel_for, communication_count
 from metricsync.compat import lightning_names as names
-from metricsync.compat.lightning_names import Trainer, data_parallel_group, holders_of
+from metricsync.compat.lightning_names import Trainer, containers_of, data_parallel_group
 from metricsync.compat.python_names import Patches
 from metricsync.compat.torchmetrics_names.states import updates_undone
 from metricsync.data import Epoch, Step, count_padding, is_stream, length_of, random_states_kept
@@ -206,8 +206,8 @@ class EvaluationSync:
     @contextlib.contextmanager
     def _counting_once(self, step: Step, is_extra: bool) -> Iterator[None]:
         """Runs around each step of a padded batch, and around a filler."""
-        trainer, holders = self._trainer, holders_of(self._trainer)
-        found = find_metrics(holders)
+        trainer, containers = self._trainer, containers_of(self._trainer)
+        found = find_metrics(containers)
         local = local_metrics(found)
         local_states = Snapshot(() if step.real else local)
         if is_extra and self._snapshot is None and not self.user_skips_fillers:
@@ -234,9 +234,9 @@ class EvaluationSync:
                 stack.enter_context(padded.step(step.is_short, local))
             yield
         if padded and step.is_short and step.real:
-            padded.note_counted(find_metrics(holders))
+            padded.note_counted(find_metrics(containers))
         elif padded and not step.is_short:
-            padded.hand_over(find_metrics(holders))
+            padded.hand_over(find_metrics(containers))
             self._padded_batch = None
         if self.user_skips_fillers:
             local_states.restore()
