@@ -1,9 +1,12 @@
-"""Installed outside the checkout, the package syncs a metric. And private names stay in one place."""
+"""Installed outside the checkout, the package syncs a metric. And its source keeps to a few rules."""
 
 import ast
+import collections
+import graphlib
 import re
 import shutil
 
+import pytest
 from commands import PYTHON, ROOT, run_together
 
 SOURCES = sorted((ROOT / "metricsync").rglob("*.py"))
@@ -28,6 +31,7 @@ with metricsync.testing.RankPool("fork") as pool:
 """
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_a_clone_syncs(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(ROOT / "metricsync", source / "metricsync", ignore=shutil.ignore_patterns("__pycache__"))
@@ -52,3 +56,22 @@ def test_other_libraries_private_names_stay_in_one_place():
             if isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z]\w*", node.attr):
                 foreign += [f"{path}:{node.lineno}"] * (node.attr not in own)
     assert foreign == []
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_import_closes_a_circle():
+    """Those under TYPE_CHECKING and inside functions count too."""
+    trees = {module_name(path): ast.parse(path.read_text()) for path in SOURCES}
+    imports = collections.defaultdict(set)
+    for name, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                imports[name] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{name} has a relative import"
+                members = (f"{node.module}.{alias.name}" for alias in node.names)
+                imports[name] |= {member if member in trees else node.module for member in members}
+    graphlib.TopologicalSorter(imports).prepare()  # its error lists the circle
