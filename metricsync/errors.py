@@ -53,10 +53,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def by_rank(facts: Iterable[tuple[int, str]]) -> str:
     """One indented line for each distinct fact, behind the ranks that it holds for."""
-    holders: dict[str, list[int]] = {}
+    ranks_by_fact: dict[str, list[int]] = {}
     for rank, fact in facts:
-        holders.setdefault(fact, []).append(rank)
-    groups = list(holders.items())
+        ranks_by_fact.setdefault(fact, []).append(rank)
+    groups = list(ranks_by_fact.items())
     lines = [f"  {name_ranks(ranks)}: {fact}" for fact, ranks in groups[:_MOST_LINES]]
     if rest := [rank for _, ranks in groups[_MOST_LINES:] for rank in ranks]:
         lines.append(f"  {name_ranks(rest)}: {len(groups) - _MOST_LINES} more, not shown")

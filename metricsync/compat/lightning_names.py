@@ -126,10 +126,10 @@ def data_parallel_group(trainer: Trainer) -> ProcessGroup | None:
 def containers_of(trainer: Trainer) -> dict[str, Any]:
     """Everything that may hold metrics, under names that are equal on all ranks and from run to run."""
     containers, counts = {"": trainer.lightning_module}, Counter[str]()
-    for holder in (trainer.datamodule, *trainer.callbacks):
-        if holder is not None:
-            name = type(holder).__name__
-            containers[f"{name}[{counts[name]}]" if counts[name] else name] = holder
+    for container in (trainer.datamodule, *trainer.callbacks):
+        if container is not None:
+            name = type(container).__name__
+            containers[f"{name}[{counts[name]}]" if counts[name] else name] = container
             counts[name] += 1
     return containers
 

@@ -29,7 +29,7 @@ from metricsync.compat.torchmetrics_names.states import updates_undone
 from metricsync.data import Epoch, Step, count_padding, is_stream, length_of, random_states_kept
 from metricsync.errors import MismatchError, StateError, by_rank
 from metricsync.lightning.logged_values import StepValues, refuse_synced_values, settle
-from metricsync.lightning.rollback import PaddedBatch, Snapshot, local_metrics
+from metricsync.lightning.rollback import PaddedBatch, SavedAttributes, local_metrics
 from metricsync.matching import share
 from metricsync.search import find_metrics
 from metricsync.wire import record
@@ -60,7 +60,7 @@ class EvaluationSync:
         # These are about the running pass.
         self._next, self._index, self._is_last_step = Step(None), 0, False  # of the latest batch
         self._has_communicated = False  # in a step of the running loader
-        self._snapshot: Snapshot | None = None  # of the state after the last of Lightning's own steps
+        self._snapshot: SavedAttributes | None = None  # of the state after the last of Lightning's own steps
         self._padded_batch: PaddedBatch | None = None
         self._finished = 0  # how many loaders have been settled
         self._visited: set[int] = set()
@@ -209,9 +209,11 @@ class EvaluationSync:
         trainer, containers = self._trainer, containers_of(self._trainer)
         found = find_metrics(containers)
         local = local_metrics(found)
-        local_states = Snapshot(() if step.real else local)
+        local_states = SavedAttributes(() if step.real else local)
         if is_extra and self._snapshot is None and not self.user_skips_fillers:
-            self._snapshot = Snapshot([trainer.lightning_module, *names.user_callbacks(trainer), *local])
+            self._snapshot = SavedAttributes(
+                [trainer.lightning_module, *names.user_callbacks(trainer), *local]
+            )
         if step.is_short and self._padded_batch is None:
             self._padded_batch = PaddedBatch()
         padded = self._padded_batch

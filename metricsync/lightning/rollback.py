@@ -40,7 +40,7 @@ _MODULE_LIBRARIES = {"abc", "builtins", "torch", "typing"}
 _MOST_ARRAYS, _MOST_BYTES = 4096, 64 * 2**20
 
 
-class Snapshot:
+class SavedAttributes:
     """What some objects hold now: attributes, plain containers and objects, arrays and random generators.
 
     It leaves out parameters, the metrics that sync, and the objects of frameworks, such as data sets.

@@ -28,7 +28,7 @@ from metricsync.tensors import CPU, result_dtype
 _PROBES = 512  # points tried at once in the search along a segment
 
 
-class Layout(NamedTuple):
+class CurveLayout(NamedTuple):
     """How a metric's states become columns."""
 
     row_shape: tuple[int, ...]  # of the scores
@@ -249,7 +249,7 @@ def standardize(area: Tensor, max_fpr: float) -> Tensor:
     return (1 + (area - chance) / (max_fpr - chance)) / 2
 
 
-def build_curves(peers: Peers, shared: SharedStates, layout: Layout) -> Rounds[Curves]:
+def build_curves(peers: Peers, shared: SharedStates, layout: CurveLayout) -> Rounds[Curves]:
     """Shuffle all ranks' scores, so that this rank holds some segments of the curves."""
     preds, target = shared.states["preds"], shared.states["target"]
     if (preds.row_shape, target.row_shape) != (layout.row_shape, () if layout.by_class else layout.row_shape):
@@ -268,7 +268,7 @@ def build_curves(peers: Peers, shared: SharedStates, layout: Layout) -> Rounds[C
     return curves
 
 
-def _read_columns(shared: SharedStates, layout: Layout) -> list[list[Tensor]]:
+def _read_columns(shared: SharedStates, layout: CurveLayout) -> list[list[Tensor]]:
     """This rank's negated scores of the positives and of the negatives, for each column."""
     preds, count = shared.states["preds"], 1 if layout.pooled else layout.row_shape[0]
     keys = arrays.by_column(preds.batches, count, arrays.sorting_dtype(preds.dtype), shared.device).neg_()

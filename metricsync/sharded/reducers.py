@@ -26,8 +26,8 @@ from metricsync.sharded.algorithm import (
     stock_name,
 )
 from metricsync.sharded.curves import (
+    CurveLayout,
     Curves,
-    Layout,
     Points,
     Segment,
     Steps,
@@ -88,7 +88,7 @@ class _Options:
     min_specificity: float = 0.0
 
 
-def _auroc(options: _Options, curves: Curves, layout: Layout) -> Rounds[Computed]:
+def _auroc(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     max_fpr = options.max_fpr or 1.0
 
     def term(steps: Steps, negatives: int) -> Tensor:
@@ -102,7 +102,7 @@ def _auroc(options: _Options, curves: Curves, layout: Layout) -> Rounds[Computed
     return _average(options, curves, layout, areas.to(result_dtype()), [])
 
 
-def _average_precision(options: _Options, curves: Curves, layout: Layout) -> Rounds[Computed]:
+def _average_precision(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     areas = yield from curves.mean_over_positives(
         lambda steps, _: steps.true_positives / (steps.true_positives + steps.false_positives)
     )
@@ -114,19 +114,19 @@ def _average_precision(options: _Options, curves: Curves, layout: Layout) -> Rou
     return _average(options, curves, layout, areas.to(result_dtype()), warnings)
 
 
-def _roc(options: _Options, curves: Curves, layout: Layout) -> Rounds[Computed]:
+def _roc(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     by_column = [_roc_curve(points, curves) for points in (yield from curves.all_points())]
     value = _join_curves(options, layout, by_column, descending=True)
     return Computed(lambda: value, _roc_warnings(curves))
 
 
-def _precision_recall(options: _Options, curves: Curves, layout: Layout) -> Rounds[Computed]:
+def _precision_recall(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     by_column, warnings = _precision_recall_curves((yield from curves.all_points()), curves, layout)
     value = _join_curves(options, layout, by_column, descending=False)
     return Computed(lambda: value, warnings)
 
 
-def _recall_at_precision(options: _Options, curves: Curves, layout: Layout) -> Rounds[Computed]:
+def _recall_at_precision(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     limit, dtype = options.min_precision, _wide_dtype(curves)  # stock compares in that dtype
     found = yield from _best_corners(curves, lambda at: (at.precision.to(dtype) >= limit, at.recall))
     choose = functools.partial(names.recall_at_precision, limit=limit)
@@ -134,7 +134,7 @@ def _recall_at_precision(options: _Options, curves: Curves, layout: Layout) -> R
     return _choose(choose, by_column, curves, layout, warnings)
 
 
-def _precision_at_recall(options: _Options, curves: Curves, layout: Layout) -> Rounds[Computed]:
+def _precision_at_recall(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     limit = options.min_recall
     found = yield from _best_corners(curves, lambda at: (at.recall >= limit, at.precision))
     choose = functools.partial(names.precision_at_recall, limit=limit)
@@ -142,21 +142,21 @@ def _precision_at_recall(options: _Options, curves: Curves, layout: Layout) -> R
     return _choose(choose, by_column, curves, layout, warnings)
 
 
-def _sensitivity_at_specificity(options: _Options, curves: Curves, layout: Layout) -> Rounds[Computed]:
+def _sensitivity_at_specificity(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     limit = options.min_specificity
     found = yield from _best_corners(curves, lambda at: (~(1 - at.false_positive_rate < limit), at.recall))
     choose = functools.partial(names.sensitivity_at_specificity, limit=limit)
     return _choose(choose, [_roc_curve(one, curves) for one in found], curves, layout, _roc_warnings(curves))
 
 
-def _specificity_at_sensitivity(options: _Options, curves: Curves, layout: Layout) -> Rounds[Computed]:
+def _specificity_at_sensitivity(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     limit = options.min_sensitivity
     found = yield from _best_corners(curves, lambda at: (at.recall >= limit, -at.recall))
     choose = functools.partial(names.specificity_at_sensitivity, limit=limit)
     return _choose(choose, [_roc_curve(one, curves) for one in found], curves, layout, _roc_warnings(curves))
 
 
-def _equal_error_rate(options: _Options, curves: Curves, layout: Layout) -> Rounds[Computed]:
+def _equal_error_rate(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     if _has_macro_curve(options, layout):
         roc = yield from _roc(options, curves, layout)
         return Computed(lambda: names.equal_error_rate(*roc.finish()), roc.warnings)
@@ -169,7 +169,7 @@ def _equal_error_rate(options: _Options, curves: Curves, layout: Layout) -> Roun
     return _choose(names.equal_error_rate, by_column, curves, layout, _roc_warnings(curves))
 
 
-def _log_auc(options: _Options, curves: Curves, layout: Layout) -> Rounds[Computed]:
+def _log_auc(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     """Stock interpolates at the range's ends after an unstable sort. Where that matters, its code runs."""
     ends = low, high = options.fpr_range
 
@@ -225,7 +225,7 @@ def _log_auc_doubt(points: Points, ends: tuple[float, float]) -> float:
 class Reducer(NamedTuple):
     """One kind of metric, in its binary, multiclass and multilabel form."""
 
-    read: Callable[[_Options, Curves, Layout], Rounds[Computed]]
+    read: Callable[[_Options, Curves, CurveLayout], Rounds[Computed]]
     options: tuple[str, ...] = ()
     cost: int = 4  # the fixed cost for each column, in multiples of an area's
 
@@ -245,7 +245,7 @@ REDUCERS = {
 
 
 def _average(
-    options: _Options, curves: Curves, layout: Layout, areas: Tensor, warnings: list[str]
+    options: _Options, curves: Curves, layout: CurveLayout, areas: Tensor, warnings: list[str]
 ) -> Computed:
     if layout.pooled:
         areas = areas[0]
@@ -278,7 +278,11 @@ def _best_corners(curves: Curves, judge: Callable[[Points], tuple[Tensor, Tensor
 
 
 def _choose(
-    choose: Callable[..., Any], by_column: list[Curve], curves: Curves, layout: Layout, warnings: list[str]
+    choose: Callable[..., Any],
+    by_column: list[Curve],
+    curves: Curves,
+    layout: CurveLayout,
+    warnings: list[str],
 ) -> Computed:
     """Run torchmetrics' choice of a point on each column's candidates. It may raise, as in one process."""
     device = curves.device
@@ -327,13 +331,13 @@ def _starting_with(first: float, rest: Tensor) -> Tensor:
     return joined
 
 
-def _lacks_recall(curves: Curves, layout: Layout) -> list[bool]:
+def _lacks_recall(curves: Curves, layout: CurveLayout) -> list[bool]:
     """Stock finds no positives if every target is 0, whichever class it is scoring."""
     return [not (curves.totals[0][1] if layout.by_class else positives) for positives, _ in curves.totals]
 
 
 def _precision_recall_curves(
-    by_column: list[Points], curves: Curves, layout: Layout
+    by_column: list[Points], curves: Curves, layout: CurveLayout
 ) -> tuple[list[Curve], list[str]]:
     """Each column's curve, and the warnings."""
     found, lacks_recall = [], _lacks_recall(curves, layout)
@@ -347,11 +351,11 @@ def _precision_recall_curves(
     return found, [_NO_RECALL] * sum(lacks_recall)
 
 
-def _has_macro_curve(options: _Options, layout: Layout) -> bool:
+def _has_macro_curve(options: _Options, layout: CurveLayout) -> bool:
     return layout.by_class and options.average == "macro"
 
 
-def _join_curves(options: _Options, layout: Layout, by_column: list[Curve], descending: bool) -> object:
+def _join_curves(options: _Options, layout: CurveLayout, by_column: list[Curve], descending: bool) -> object:
     """The columns' curves as `compute` returns them. `descending` is the order of the thresholds."""
     if not by_column or layout.pooled:
         return by_column[0] if by_column else None
@@ -378,14 +382,14 @@ def _read_options(metric: Metric) -> _Options:
     return read_options(_Options, metric, form=form, kind=kind)
 
 
-def _layout(options: _Options) -> Layout:
+def _layout(options: _Options) -> CurveLayout:
     form, kind = options.form, options.kind
     if form == "Multilabel":
         pooled = kind in _AREAS and options.average == "micro"
-        return Layout((options.num_labels,), pooled=pooled, ignore_index=options.ignore_index)
+        return CurveLayout((options.num_labels,), pooled=pooled, ignore_index=options.ignore_index)
     if form == "Multiclass" and options.average != "micro":  # for that average, `update` pools the scores
-        return Layout((options.num_classes,), by_class=True)
-    return Layout((), pooled=True)
+        return CurveLayout((options.num_classes,), by_class=True)
+    return CurveLayout((), pooled=True)
 
 
 def _why_not(metric: Metric) -> str | None:
