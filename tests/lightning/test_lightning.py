@@ -46,6 +46,7 @@ def roc_beside_two_sums(cure):
     check_logged(trainer.callback_metrics, TRAINED)
 
 
+@pytest.mark.slow
 def test_a_roc_beside_two_sums_breaks_stock(ranks):
     outcomes = ranks.attempt(roc_beside_two_sums, None)
     assert all(outcome.status != "returned" for outcome in outcomes)

@@ -17,6 +17,7 @@ from metricsync.tools import check, launch
 ALL_WELL = "20 passed, 0 failed, 12 skipped"
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes():
     job = [*TORCHRUN, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     command = ["-m", "metricsync", "check", "--backend", "gloo"]

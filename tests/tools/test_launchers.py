@@ -6,6 +6,7 @@ from commands import PYTHON, ROOT, free_port, run_together
 SCRIPT = ROOT / "tests" / "tools" / "launched.py"
 
 
+@pytest.mark.slow
 def test_fabric():
     pytest.importorskip("lightning")
     assert run_together([PYTHON, SCRIPT], MASTER_PORT=str(free_port())).count("exact\n") == 2
