@@ -96,14 +96,14 @@ def _gather(
     label = f"{name}({'' if dst is None else f'dst={dst}'}{'sync_grads=True' * sync_grads}) at {call_site}"
     with channel.exchanging(lambda: label):
         what = f"{name} {index} {sync_grads}"
-        delivery = post_in_call_order(channel, what, lambda: label, lambda: _pack(label, value), index)
-        destination = _Destination(channel, delivery.message, delivery.manifests, chosen, pad_value)
+        pending = post_in_call_order(channel, what, lambda: label, lambda: _pack(label, value), index)
+        destination = _Destination(channel, pending.message, pending.manifests, chosen, pad_value)
         if name == "all_cat":
             destination.plan_joins()
-        delivery.move_into(destination.allocate)
+        pending.move_into(destination.allocate)
         number = channel.roll_call.commits  # the same on every rank, and different for every gather
-    log_exchange(lambda: label, sum(delivery.body_sizes), start)
-    if not delivery.receives:
+    log_exchange(lambda: label, sum(pending.body_sizes), start)
+    if not pending.receives:
         return None
     if sync_grads and torch.is_grad_enabled():
         destination.connect_gradients(_GatherCall(channel, label, number))
@@ -152,13 +152,13 @@ class _Destination:
         self._targets: list[list[Tensor]] = []
 
     def plan_joins(self) -> None:
-        outlines = [manifest.outline for manifest in self._manifests]
+        metadata = [manifest.metadata for manifest in self._manifests]
 
         def plan(parts: _Parts) -> None:
             if _rows_are_alike(parts):
                 self._joins.append(parts)
 
-        _join(list(enumerate(outlines)), self._channel.info.ranks, plan, self._pad_value)
+        _join(list(enumerate(metadata)), self._channel.transport.ranks, plan, self._pad_value)
 
     def allocate(self) -> list[list[Tensor]]:
         for parts in self._joins:
@@ -190,10 +190,10 @@ class _Destination:
                 return join_rows([part for _, part in parts], self._pad_value)
             return next(results) if isinstance(parts[0][1], Tensor) else next(results).numpy()
 
-        return _join(list(enumerate(self.values())), self._channel.info.ranks, next_result)
+        return _join(list(enumerate(self.values())), self._channel.transport.ranks, next_result)
 
     def connect_gradients(self, gather: _GatherCall) -> None:
-        me = self._channel.info.rank
+        me = self._channel.transport.rank
         sources = dict(zip(self._manifests[me].leaves, self._message.tensors))
         outputs, slots = [], []
         for position, parts in enumerate(self._joins):
@@ -220,7 +220,7 @@ class _Destination:
         if self._device is not None:
             return self._device
         if any(leaf.source == "device" for leaf in leaves):
-            return self._message.accelerator or self._channel.info.accelerator()
+            return self._message.accelerator or self._channel.transport.accelerator()
         return CPU
 
 
@@ -406,12 +406,12 @@ def _sum_over_ranks(gather: _GatherCall, grads: Sequence[Tensor]) -> list[Tensor
         )
         numbers, labels, on_accelerator = zip(*by_member.values())
         if len(set(numbers)) > 1:
-            facts = by_rank(zip(channel.info.ranks, labels))
+            facts = by_rank(zip(channel.transport.ranks, labels))
             raise MismatchError(
                 f"The ranks ran the backward passes of different gathers:\n{facts}\nUse the same loss on "
                 "each, and call backward() in the same order. Keep gathers with gradients on one device."
             )
-        device = channel.info.collective_device(any(on_accelerator))
+        device = channel.transport.collective_device(any(on_accelerator))
         with channel.confirming(label):
             flat = torch.cat([grad.reshape(-1).to(device, dtype) for grad in grads])
         run_collective(

@@ -88,11 +88,11 @@ class Leaf:
 
 @dataclass(slots=True)
 class Manifest:
-    """A peer's value without its bytes. `outline` is the value with a `Leaf` in each tensor's place."""
+    """A peer's value without its bytes. `metadata` is the value with a `Leaf` in each tensor's place."""
 
     tree: object
     leaves: list[Leaf]
-    outline: Any
+    metadata: Any
 
     def build(self, tensors: Sequence[Tensor]) -> Any:
         """The value, given one tensor for each leaf."""
@@ -112,8 +112,10 @@ def parse_manifest(text: bytes, body_size: int) -> Manifest:
         leaves = _place(table)
         needed = align(leaves[-1].stop) if leaves else 0
         if needed != body_size:
-            raise ValueError(f"it describes {needed:,} bytes, and its sender announced {body_size:,}")
-        return Manifest(tree, leaves, _build(tree, lambda kind, index: _outline(kind, leaves, index), 0))
+            raise ValueError(f"it describes {needed:,} bytes, and its sender gave a size of {body_size:,}")
+        return Manifest(
+            tree, leaves, _build(tree, lambda kind, index: _tensor_metadata(kind, leaves, index), 0)
+        )
     except (ValueError, TypeError, LookupError, RuntimeError, OverflowError, struct.error) as error:
         raise TransportError(
             f"A rank sent a damaged manifest ({error}). Install the same versions of metricsync and torch "
@@ -139,7 +141,7 @@ def _place(table: object) -> list[Leaf]:
     return leaves
 
 
-def _outline(kind: str, leaves: list[Leaf], index: object) -> Leaf | bytes:
+def _tensor_metadata(kind: str, leaves: list[Leaf], index: object) -> Leaf | bytes:
     if type(index) is not int or index < 0:
         raise ValueError("a tensor's number is impossible")
     leaf = leaves[index]

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from helpers import alone, logged, rank, same, world
 
-from metricsync.comm import channel_for, make_topic
+from metricsync.comm import channel_for, make_tag
 from metricsync.sharded import Peers, compute_in_shards, why_not_shardable
 from metricsync.sharded.computing import compute_whole
 
@@ -22,7 +22,7 @@ def in_shards(*metrics, group=None, dst=None):
     assert [why_not_shardable(metric) for metric in metrics] == [None] * len(metrics)
     channel, label = channel_for(group), lambda: "the test's metrics"
     with channel.exchanging(label):
-        channel.open(make_topic("test", label), b"")
+        channel.open(make_tag("test", label), b"")
         return compute_in_shards(Peers(channel, label, dst), metrics)
 
 

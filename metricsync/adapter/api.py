@@ -179,7 +179,7 @@ def prefetch(
     wanted = [bound for bound in metrics if bound.can_prefetch() and bound.held_result() is None]
     settle_before_exchange(wanted)
     for channel, members in by_channel(wanted):
-        if dst is None or dst in channel.info.ranks:  # another group has nothing to give `dst`
+        if dst is None or dst in channel.transport.ranks:  # another group has nothing to give `dst`
             captures = {bound: bound.capture(dict_key=metrics[bound]) for bound in members}
             request = Request(captures, dst=member_index(channel, dst))
             results |= fetch_with(channel, request)

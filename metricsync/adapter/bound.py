@@ -18,7 +18,7 @@ from torchmetrics.wrappers import MetricTracker
 
 from metricsync import settings, sharded
 from metricsync.callsite import CallStack
-from metricsync.comm import Channel, channel_for, channel_if_open, start_responder
+from metricsync.comm import Channel, channel_for, channel_if_open, start_stack_reporter
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children
 from metricsync.matching import (
@@ -95,7 +95,7 @@ class BoundMetric(TrackedMetric):
         self._warned: set[str] = set()
         for name in tm.state_names(metric):
             self.note_state(name)
-        start_responder()
+        start_stack_reporter()
 
     @property
     def updates(self) -> int:

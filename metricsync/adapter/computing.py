@@ -156,7 +156,7 @@ def by_channel(metrics: Iterable[BoundMetric]) -> list[tuple[Channel, list[Bound
     for bound in metrics:
         bound.note_channel(channel := bound.channel())
         if channel:
-            channel.info.note_device(bound.metric.device)  # which its states hide under compute_on_cpu
+            channel.transport.note_device(bound.metric.device)  # which its states hide under compute_on_cpu
             groups.setdefault(channel, []).append(bound)
     return sorted(groups.items(), key=lambda group: group[0].sort_key)
 
@@ -225,7 +225,7 @@ def merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] = 
     if is_own_group and isinstance(result := bound.result_for_sync(), Merged):
         return result
     if channel := bound.channel() if is_own_group else channel_for(group):
-        channel.info.note_device(bound.metric.device)
+        channel.transport.note_device(bound.metric.device)
     captured = bound.capture_states()
     if channel is None:
         return merge_alone(captured)

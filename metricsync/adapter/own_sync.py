@@ -36,7 +36,7 @@ class _GatherAfterMeeting(OurGather):
     def __call__(self, result: Tensor, group: Group = None) -> list[Tensor]:
         if not self._has_met and (channel := channel_for(group)):
             bound = self._bound
-            channel.info.note_device(bound.metric.device)
+            channel.transport.note_device(bound.metric.device)
             whole = bound.history.summary(bound.call.stack if bound.call else None)
             without_states = Captured(
                 bound.identity, History(call_stack=whole.call_stack, cached_reads=whole.cached_reads)
@@ -151,7 +151,7 @@ class _OwnSync:
 
     def _gather(self, name: str, channel: Channel) -> None:
         try:
-            lists = all_gather(list(getattr(self._metric, name)), channel.info.group)
+            lists = all_gather(list(getattr(self._metric, name)), channel.transport.group)
         except StateError as error:
             raise StateError(
                 f"{error}\nThat is state {name!r} of {type(self._metric).__name__}. To leave it on its "

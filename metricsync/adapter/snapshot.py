@@ -34,7 +34,7 @@ from metricsync.adapter.bound import (
     bound_of,
     nodes_computed_with,
 )
-from metricsync.comm import Channel, Group, background_channel_for, make_topic
+from metricsync.comm import Channel, Group, background_channel_for, make_tag
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, is_virtual, record_event, write_counts
 from metricsync.errors import StateError
@@ -261,10 +261,10 @@ class MetricsSnapshot:
     @contextlib.contextmanager
     def ready_to_compute(self) -> Iterator[Mapping[Any, nn.Module]]:
         """The copies by their keys, on the CPU and ready to compute."""
-        first = min(self.channels, key=lambda channel: channel.info.ranks, default=None)
+        first = min(self.channels, key=lambda channel: channel.transport.ranks, default=None)
         # A rank that failed here in silence would be one call ahead of the others from then on.
-        topic = make_topic("states on the host", lambda: "a compute in the background")
-        with first.before_opening(topic) if first else contextlib.nullcontext():
+        tag = make_tag("states on the host", lambda: "a compute in the background")
+        with first.before_opening(tag) if first else contextlib.nullcontext():
             for transfer in self._transfers:
                 transfer.finish()
         bindings = list(map(SnapshotBinding, self._bindings))

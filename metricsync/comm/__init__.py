@@ -15,7 +15,7 @@ from metricsync.comm.channel import (
     member_index,
 )
 from metricsync.comm.collective import ChunkedAllToAll, is_all_to_all_worthwhile, run_collective
-from metricsync.comm.delivery import Delivery
+from metricsync.comm.delivery import PendingGather
 from metricsync.comm.group import (
     Group,
     GroupTransport,
@@ -26,7 +26,7 @@ from metricsync.comm.group import (
 )
 from metricsync.comm.posting import post, post_follow_up
 from metricsync.comm.progress import device_progress, has_more_collectives
-from metricsync.comm.responder import before_job_ends, start_responder
+from metricsync.comm.responder import before_job_ends, start_stack_reporter
 from metricsync.comm.sliced_sum import sum_in_slices
-from metricsync.comm.topic import CallKind, Label, OthersHaveGonePast, Topic, make_topic
+from metricsync.comm.topic import CallKind, Label, OthersHaveGonePast, Tag, make_tag
 from metricsync.comm.tracing import log_exchange, run_eagerly

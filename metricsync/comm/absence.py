@@ -8,13 +8,13 @@ import random
 from collections.abc import Callable, Sequence
 
 from metricsync import settings
-from metricsync.comm.generation import Generation
+from metricsync.comm.generation import RunId
 from metricsync.comm.group import Transport
 from metricsync.comm.progress import Progress, find_ahead
-from metricsync.comm.responder import PROGRESS, STACK, farewell_key, question_key
+from metricsync.comm.responder import PROGRESS, STACK, question_key, tombstone_key
 from metricsync.comm.round import Round
 from metricsync.comm.store import JobStore, probe_seconds
-from metricsync.comm.topic import CallKind, Topic, is_optional
+from metricsync.comm.topic import CallKind, Tag, is_optional
 from metricsync.comm.verdict import LABEL, Log
 from metricsync.errors import by_rank, name_ranks
 
@@ -38,22 +38,22 @@ metricsync.configure(timeout=...).
   - It does not make this call. Call it on every rank."""
 
 
-class Absence:
+class Watchdog:
     """Finds out whether ranks have gone, and if not, where they are. Silence is never taken for death.
 
     All ranks here are global ranks.
     """
 
-    def __init__(self, store: JobStore, generation: Generation, info: Transport) -> None:
-        self.ranks = info.ranks
-        self._store, self._generation, self._info = store, generation, info
+    def __init__(self, store: JobStore, run_id: RunId, transport: Transport) -> None:
+        self.ranks = transport.ranks
+        self._store, self._run_id, self._info = store, run_id, transport
 
     @property
     def others(self) -> list[int]:
         return [rank for member, rank in enumerate(self.ranks) if member != self._info.rank]
 
     def find_gone(self, ranks: Sequence[int]) -> list[int]:
-        """On gloo, a closed connection shows any death. Elsewhere only a rank's own farewell does."""
+        """On gloo, a closed connection shows any death. Elsewhere only a rank's own tombstone does."""
         closed = [rank for rank in ranks if not self._info.is_connected_to(rank)]
         if closed or self._info.can_probe:
             return closed
@@ -61,10 +61,10 @@ class Absence:
 
     def find_left(self, ranks: Sequence[int]) -> list[int]:
         """Those that have destroyed their process group or exited, rather than been killed."""
-        # A farewell lists the rank's generations, so that one from an earlier life of the job is ignored.
-        prefix = self._generation.prefix.encode()
+        # A tombstone lists the rank's run ids, so that one from an earlier life of the job is ignored.
+        prefix = self._run_id.prefix.encode()
         return [
-            rank for rank in ranks if prefix in (self._store.read(farewell_key(self._store, rank)) or b"")
+            rank for rank in ranks if prefix in (self._store.read(tombstone_key(self._store, rank)) or b"")
         ]
 
     def ask_for_progress(self, ranks: Sequence[int]) -> None:
@@ -78,11 +78,11 @@ class Absence:
             return set()
         self._store.root.delete_key(self._answer_key)  # an answer that this loses is asked for again
         answers = {rank: Progress(*fields) for rank, fields in map(json.loads, lines.splitlines())}
-        return find_ahead(answers, self._generation.prefix)
+        return find_ahead(answers, self._run_id.prefix)
 
     @property
     def _answer_key(self) -> str:
-        return f"{self._generation.prefix}progress for {self._info.rank}"
+        return f"{self._run_id.prefix}progress for {self._info.rank}"
 
     def locate(self, ranks: Sequence[int], round_prefix: str) -> str:
         """Lines to add to a message, with the innermost frames of the user's code on each of these ranks."""
@@ -103,11 +103,11 @@ class Absence:
 class Wait:
     """The clock of one roll call. `timeout` is a function because users change a group's timeout."""
 
-    def __init__(self, store: JobStore, absence: Absence, topic: Topic, timeout: Callable[[], float]) -> None:
-        self.topic = topic
-        self._now, self._absence, self._timeout = store.now, absence, timeout
+    def __init__(self, store: JobStore, watchdog: Watchdog, tag: Tag, timeout: Callable[[], float]) -> None:
+        self.tag = tag
+        self._now, self._watchdog, self._timeout = store.now, watchdog, timeout
         self._start = store.now()
-        self._probe_seconds = probe_seconds(len(absence.ranks))  # each probe reads every arrival
+        self._probe_seconds = probe_seconds(len(watchdog.ranks))  # each probe reads every arrival
         self._next_probe = self._probe_seconds
         self._has_warned = False
         self._next_question = 2 * _OPTIONAL_TICK_SECONDS
@@ -115,8 +115,8 @@ class Wait:
         self.others_have_gone_past = False
 
     def tick(self, usual: float) -> float:
-        """The seconds to wait for the verdict before `reason_to_give_up` is called again."""
-        is_quick = self.topic.kind is CallKind.OPTIONAL and self._waited() < _LONGEST_PAUSE_BETWEEN_QUESTIONS
+        """The seconds to wait for the result before `reason_to_give_up` is called again."""
+        is_quick = self.tag.kind is CallKind.OPTIONAL and self._waited() < _LONGEST_PAUSE_BETWEEN_QUESTIONS
         return _OPTIONAL_TICK_SECONDS if is_quick else usual
 
     def has_expired(self) -> bool:
@@ -125,21 +125,21 @@ class Wait:
     def reason_to_give_up(self, round_: Round) -> str | None:
         """Called at each tick of the wait. An empty reason withdraws from the round, and fails no rank."""
         waited, timeout = self._waited(), self._timeout()
-        if not _is_investigator(round_.position) and waited < timeout + _GRACE_SECONDS:
+        if not _keeps_watch(round_.position) and waited < timeout + _GRACE_SECONDS:
             return None
-        if self.topic.kind is CallKind.OPTIONAL and self._have_others_gone_past(round_):
+        if self.tag.kind is CallKind.OPTIONAL and self._have_others_gone_past(round_):
             self.others_have_gone_past = True
             return ""
         warn_now = not self._has_warned and waited >= min(_WARN_SECONDS, timeout / 3)
         if not (warn_now or waited >= min(timeout, self._next_probe)):
             return None
         log = round_.read_log()
-        if round_.verdict:
+        if round_.result:
             return None
         absent = self._absent(log)
-        if gone := self._absence.find_gone(absent):
-            is_alone = self.topic.kind is CallKind.OPTIONAL and not self._in_earnest(log)
-            if is_alone and self._absence.find_left(gone) == gone:
+        if gone := self._watchdog.find_gone(absent):
+            is_alone = self.tag.kind is CallKind.OPTIONAL and not self._in_earnest(log)
+            if is_alone and self._watchdog.find_left(gone) == gone:
                 self.others_have_gone_past = True
                 return ""
             return (
@@ -150,10 +150,10 @@ class Wait:
         # Probing many ranks takes time, which must stay a small part of the wait.
         self._next_probe = waited + max(self._probe_seconds, 10 * (self._waited() - waited))
         if waited >= timeout:
-            places = self._absence.locate(absent, round_.prefix)
-            advice = _CAUSES + "".join(f"\n  - {line}" for line in self.topic.advice().splitlines())
+            stacks = self._watchdog.locate(absent, round_.prefix)
+            advice = _CAUSES + "".join(f"\n  - {line}" for line in self.tag.advice().splitlines())
             headline = f"Gave up after {timeout:g} s of waiting for {name_ranks(absent)}."
-            return f"{headline}\n{self._asked(log)}{places}\n{advice}"
+            return f"{headline}\n{self._asked(log)}{stacks}\n{advice}"
         if warn_now:
             self._warn(round_, log, absent)
         return None
@@ -164,52 +164,52 @@ class Wait:
         One rank that is further on shows that the call is not one that all ranks make. But if a rank has come
         for it without an answer of its own, only that rank's progress counts.
         """
-        absence, waited = self._absence, self._waited()
-        ahead = absence.find_ahead() if self._has_asked else set()
+        watchdog, waited = self._watchdog, self._waited()
+        ahead = watchdog.find_ahead() if self._has_asked else set()
         if not ahead and waited < self._next_question:
             return False
         log = round_.read_log()
-        if round_.verdict:
+        if round_.result:
             return False
         witnesses = self._in_earnest(log) or self._absent(log)
         if not ahead.isdisjoint(witnesses):
             return True
         if not self._has_asked:
-            absence.find_ahead()  # this discards the answers that came too late for an earlier call
-        absence.ask_for_progress(witnesses)
+            watchdog.find_ahead()  # this discards the answers that came too late for an earlier call
+        watchdog.ask_for_progress(witnesses)
         self._has_asked, self._next_question = True, waited + min(waited, _LONGEST_PAUSE_BETWEEN_QUESTIONS)
         return False
 
     def _in_earnest(self, log: Log) -> list[int]:
-        """The ranks that have come for this topic and cannot do without it."""
+        """The ranks that have come for this tag and cannot do without it."""
         return [
-            self._absence.ranks[member]
+            self._watchdog.ranks[member]
             for member, entry in log.arrivals.items()
-            if entry.tag == self.topic.tag and not is_optional(entry.content)
+            if entry.digest == self.tag.digest and not is_optional(entry.content)
         ]
 
     def _absent(self, log: Log) -> list[int]:
-        return [rank for member, rank in enumerate(self._absence.ranks) if member not in log.arrivals]
+        return [rank for member, rank in enumerate(self._watchdog.ranks) if member not in log.arrivals]
 
     def _waited(self) -> float:
         return self._now() - self._start
 
     def _warn(self, round_: Round, log: Log, absent: list[int]) -> None:
-        self._has_warned, label = True, self.topic.label()
-        if self.topic.tag not in log.labels:  # whoever gives up first can then say what this rank wanted
-            round_.append(LABEL, self.topic.tag, label[:_LONGEST_LABEL].encode(errors="backslashreplace"))
-        places = self._absence.locate(absent, round_.prefix)
+        self._has_warned, label = True, self.tag.label()
+        if self.tag.digest not in log.labels:  # whoever gives up first can then say what this rank wanted
+            round_.append(LABEL, self.tag.digest, label[:_LONGEST_LABEL].encode(errors="backslashreplace"))
+        stacks = self._watchdog.locate(absent, round_.prefix)
         text = "%s has waited %.3g s for %s, and gives up at %g s.%s"
-        logger.warning(text, label, self._waited(), name_ranks(absent), self._timeout(), places)
+        logger.warning(text, label, self._waited(), name_ranks(absent), self._timeout(), stacks)
 
     def _asked(self, log: Log) -> str:
-        labels = {**log.labels, self.topic.tag: self.topic.label()[:_LONGEST_LABEL]}
+        labels = {**log.labels, self.tag.digest: self.tag.label()[:_LONGEST_LABEL]}
         return by_rank(
-            (self._absence.ranks[member], "asked for " + labels.get(entry.tag, "something else"))
+            (self._watchdog.ranks[member], "asked for " + labels.get(entry.digest, "something else"))
             for member, entry in sorted(log.arrivals.items())
         )
 
 
-def _is_investigator(position: int) -> bool:
+def _keeps_watch(position: int) -> bool:
     """The first eight ranks to arrive, then the 16th, the 32nd and so on. All would swamp the store."""
     return position <= 8 or position.bit_count() == 1

@@ -23,12 +23,12 @@ from metricsync import settings
 from metricsync.comm.channel import Channel, make_roll_call
 from metricsync.comm.collective import TICK, finishes_in_a_tick, watch
 from metricsync.comm.connections import ends_within, in_thread, spare_files
-from metricsync.comm.generation import Generation
+from metricsync.comm.generation import RunId
 from metricsync.comm.group import PROBE_TAG, Group, GroupTransport, Transport, never_free, resolve_group
 from metricsync.comm.responder import note_training_thread
 from metricsync.comm.rollcall import check_store_file, naming_lost_store
 from metricsync.comm.store import JobStore, job_store
-from metricsync.comm.topic import Label, make_topic
+from metricsync.comm.topic import Label, make_tag
 from metricsync.compat import torch_names
 from metricsync.errors import TransportError
 from metricsync.tensors import CPU
@@ -78,14 +78,16 @@ class PrivateTransport(Transport):
     def collective_device(self, any_on_accelerator: bool) -> torch.device:
         return CPU
 
-    def start_all_gather(self, inbox: Tensor, outbox: Tensor) -> dist.Work:
-        self._work = self._connected().allgather([list(inbox.view(len(self.ranks), -1))], [outbox])
+    def start_all_gather(self, receive_buffer: Tensor, send_buffer: Tensor) -> dist.Work:
+        self._work = self._connected().allgather(
+            [list(receive_buffer.view(len(self.ranks), -1))], [send_buffer]
+        )
         return self._work
 
     def start_all_to_all(
-        self, inbox: Tensor, outbox: Tensor, receives: list[int], sends: list[int]
+        self, receive_buffer: Tensor, send_buffer: Tensor, receives: list[int], sends: list[int]
     ) -> dist.Work:
-        self._work = self._connected().alltoall_base(inbox, outbox, receives, sends)
+        self._work = self._connected().alltoall_base(receive_buffer, send_buffer, receives, sends)
         return self._work
 
     def is_connected_to(self, rank: int) -> bool:
@@ -120,52 +122,52 @@ class BackgroundChannel(Channel):
     """The ranks confirm each collective, so they agree on whether the private group must be built again."""
 
     in_background = True
-    info: PrivateTransport
+    transport: PrivateTransport
 
     @contextlib.contextmanager
     def running_collective(self, label: Label) -> Iterator[float]:
         try:
-            if not self.info.is_attached:
+            if not self.transport.is_attached:
                 self._connect(label)
             with self.confirming(label):
                 try:
                     yield self.timeout()
                 except Exception:
-                    self.info.abandon()  # frees the ranks that are still in it, before waiting for them
+                    self.transport.abandon()  # frees the ranks that are still in it, before waiting for them
                     raise
         except BaseException:
-            self.info.abandon()
+            self.transport.abandon()
             raise
         finally:
-            self.info.forget_collective()
+            self.transport.forget_collective()
 
     def _connect(self, label: Label) -> None:
-        store, info = self.roll_call.store, self.info
+        store, transport = self.roll_call.store, self.transport
         with self.before_follow_up(label), _naming_remedy(label):
-            _check_room(store, info)
+            _check_room(store, transport)
             address = _address_towards(*store.address) if store.address else ""
-        addresses = self.follow_up(make_topic("addresses", label), address.encode())
+        addresses = self.follow_up(make_tag("addresses", label), address.encode())
         with self.confirming(label), _naming_remedy(label):
             device = torch_names.gloo_device(*_choose_interface(address, addresses))
         with self.confirming(label), _naming_remedy(label):
             self._build_gloo(device)
 
     def _build_gloo(self, device: object) -> None:
-        store, info = self.roll_call.store, self.info
-        prefix = f"{self.roll_call.generation.prefix}gloo {self.roll_call.commits}"
-        seconds = _CONNECT_SECONDS + len(info.ranks) / 10
+        store, transport = self.roll_call.store, self.transport
+        prefix = f"{self.roll_call.run_id.prefix}gloo {self.roll_call.commits}"
+        seconds = _CONNECT_SECONDS + len(transport.ranks) / 10
 
         def build() -> torch_names.Gloo:
             # gloo blocks on this connection until every rank has come.
             connection = dist.PrefixStore(
                 prefix, store.connections.connect() if store.address else store.root
             )
-            return torch_names.make_gloo(connection, info.rank, len(info.ranks), device, seconds)
+            return torch_names.make_gloo(connection, transport.rank, len(transport.ranks), device, seconds)
 
         building = in_thread("connect", build)
         try:
             watch(self, lambda: ends_within(building, TICK.total_seconds()), min(seconds, self.timeout()))
-            info.attach(building.result())
+            transport.attach(building.result())
         except Exception:
             self._release_peers()
             raise
@@ -183,9 +185,9 @@ def _naming_remedy(label: Label) -> Iterator[None]:
         ) from error
 
 
-def _check_room(store: JobStore, info: Transport) -> None:
-    is_host = store.is_in_rank_zero and info.ranks[info.rank] == 0
-    needed = len(info.ranks) * (1 + is_host) + _SPARE_FILES
+def _check_room(store: JobStore, transport: Transport) -> None:
+    is_host = store.is_in_rank_zero and transport.ranks[transport.rank] == 0
+    needed = len(transport.ranks) * (1 + is_host) + _SPARE_FILES
     if spare_files() < needed:
         raise OSError(f"they need room for {needed} more open files, so raise `ulimit -n`")
 
@@ -227,13 +229,13 @@ def background_channel_for(group: Group) -> Channel | None:
 
 
 def _make_channel(group: dist.ProcessGroup) -> Channel:
-    info = PrivateTransport(GroupTransport(group))
+    transport = PrivateTransport(GroupTransport(group))
     store, label = job_store(dist.group.WORLD or group), lambda: "metrics in the background"
     check_store_file(store, label)
     with naming_lost_store(label):
         store = store.background
     name = f"{store.prefix}background {torch_names.group_name(group)}/"
-    generation = Generation(store, store.root, info.rank, info.ranks, name)
-    roll_call = make_roll_call(store, generation, info)
+    run_id = RunId(store, store.root, transport.rank, transport.ranks, name)
+    roll_call = make_roll_call(store, run_id, transport)
     roll_call.waits_only_once = True
-    return BackgroundChannel(info, roll_call)
+    return BackgroundChannel(transport, roll_call)

@@ -13,14 +13,14 @@ from typing import TypeVar, cast
 
 import torch.distributed as dist
 
-from metricsync.comm.absence import Absence
-from metricsync.comm.generation import Generation
+from metricsync.comm.absence import Watchdog
+from metricsync.comm.generation import RunId
 from metricsync.comm.group import Group, GroupTransport, Transport, own_rank, resolve_group
 from metricsync.comm.progress import track
-from metricsync.comm.responder import note_training_thread, start_responder
+from metricsync.comm.responder import note_training_thread, start_stack_reporter
 from metricsync.comm.rollcall import RollCall
 from metricsync.comm.store import JobStore, job_store
-from metricsync.comm.topic import CallKind, Label, OthersHaveGonePast, Topic, make_topic
+from metricsync.comm.topic import CallKind, Label, OthersHaveGonePast, Tag, make_tag
 from metricsync.compat import torch_names
 from metricsync.errors import (
     MismatchError,
@@ -60,12 +60,12 @@ class Channel:
 
     in_background = False
 
-    def __init__(self, info: Transport, roll_call: RollCall, group_name: str = "") -> None:
-        self.info, self.roll_call = info, roll_call
+    def __init__(self, transport: Transport, roll_call: RollCall, group_name: str = "") -> None:
+        self.transport, self.roll_call = transport, roll_call
         # A call that uses several channels takes them in this order, which is the same on every rank.
         # Otherwise two ranks could each wait for the other on a different one.
-        self.sort_key = info.ranks, group_name
-        self.ranks_agreed = False  # whether every rank came to the latest opening round with one topic
+        self.sort_key = transport.ranks, group_name
+        self.ranks_agreed = False  # whether every rank came to the latest opening round with one tag
         self.open_exchange: Label | None = None  # what the ranks have met for, until that exchange ends
         self.collectives_run = 0
         self._call_kinds: set[bytes] = set()  # the marks of the latest opening round
@@ -86,7 +86,7 @@ class Channel:
         return cast(_State, self._states[cls])
 
     def timeout(self) -> float:
-        return self._timeout or self.info.timeout()
+        return self._timeout or self.transport.timeout()
 
     @contextlib.contextmanager
     def exchanging(self, label: Label, timeout: float | None = None) -> Iterator[None]:
@@ -117,7 +117,7 @@ class Channel:
 
     def interruption_key(self) -> str:
         """Set by a rank that leaves the exchange after its latest round, for those in a collective."""
-        return f"{self.roll_call.generation.prefix}interrupted after {self.roll_call.commits}"
+        return f"{self.roll_call.run_id.prefix}interrupted after {self.roll_call.commits}"
 
     def _note_interruption(self, error: BaseException, label: Label) -> None:
         if not self.in_background:  # there no call is tried again, so the next one is the same everywhere
@@ -130,32 +130,34 @@ class Channel:
 
     def _release_peers(self) -> None:
         with contextlib.suppress(RuntimeError):
-            self.roll_call.store.set(self.interruption_key(), b"%d" % self.info.ranks[self.info.rank])
+            self.roll_call.store.set(
+                self.interruption_key(), b"%d" % self.transport.ranks[self.transport.rank]
+            )
 
-    def open(self, topic: Topic, record: bytes) -> list[bytes] | None:
-        """Every rank's record in rank order, or None if the ranks came with different topics.
+    def open(self, tag: Tag, record: bytes) -> list[bytes] | None:
+        """Every rank's record in rank order, or None if the ranks came with different tags.
 
         An optional call raises `OthersHaveGonePast` if another rank is found to be further on in the program.
         """
         if failure := _deferred_failure:
             if not self.in_background:  # nobody may look at a future, so the next blocking sync raises too
                 fail_next_sync(None)
-            with self.before_opening(topic):
+            with self.before_opening(tag):
                 raise StateError(failure)
         if self._has_unfinished_collective or self._interruption:
-            with self.before_opening(topic):
+            with self.before_opening(tag):
                 raise OrderError(self._interruption) if self._interruption else _unfinished_collective()
         while True:
             try:
-                records = self._call(_OPENING, topic, topic.kind.value + record)
+                records = self._call(_OPENING, tag, tag.kind.value + record)
             except OthersHaveGonePast:
                 self._count_when_left_behind = communication_count()
                 raise
             if self._call_kinds != {CallKind.OPTIONAL.value, CallKind.IN_ORDER.value}:
-                self.open_exchange = topic.label
+                self.open_exchange = tag.label
                 return records
             # The ranks that came for something that cannot be reordered have gone past the optional calls.
-            if topic.kind is CallKind.OPTIONAL:
+            if tag.kind is CallKind.OPTIONAL:
                 raise OthersHaveGonePast
 
     def is_left_behind(self) -> bool:
@@ -170,41 +172,41 @@ class Channel:
             return False
         return not (self.ranks_agreed and self._call_kinds == {optional})
 
-    def follow_up(self, topic: Topic, record: bytes = b"") -> list[bytes]:
+    def follow_up(self, tag: Tag, record: bytes = b"") -> list[bytes]:
         """Every rank's record in rank order."""
-        if (records := self._call(_FOLLOW_UP, topic, _OK + record)) is None:
+        if (records := self._call(_FOLLOW_UP, tag, _OK + record)) is None:
             raise _out_of_step()
         return records
 
-    def before_opening(self, topic: Topic) -> contextlib.AbstractContextManager[None]:
+    def before_opening(self, tag: Tag) -> contextlib.AbstractContextManager[None]:
         """If the block raises, go to the opening round with the error, so that every rank raises it."""
-        return _OnError(functools.partial(self._report, _OPENING, topic))
+        return _OnError(functools.partial(self._report, _OPENING, tag))
 
     def before_follow_up(self, label: Label) -> contextlib.AbstractContextManager[None]:
         """If the block raises, take the error to the next follow-up round, so that every rank raises it."""
-        return _OnError(functools.partial(self._report, _FOLLOW_UP, make_topic("failed", label)))
+        return _OnError(functools.partial(self._report, _FOLLOW_UP, make_tag("failed", label)))
 
     @contextlib.contextmanager
     def confirming(self, label: Label) -> Iterator[None]:
         """Run the block, and then hold a round to learn that it worked on every rank."""
         with self.before_follow_up(label):
             yield
-        self.follow_up(make_topic("confirm", label))
+        self.follow_up(make_tag("confirm", label))
 
-    def _report(self, kind: bytes, topic: Topic, error: Exception) -> None:
-        topic = topic._replace(kind=CallKind.IN_ORDER)  # the other ranks must hear of it
-        self._call(kind, topic, _FAILED + _encode_error(error, topic.label))  # raises
+    def _report(self, kind: bytes, tag: Tag, error: Exception) -> None:
+        tag = tag._replace(kind=CallKind.IN_ORDER)  # the other ranks must hear of it
+        self._call(kind, tag, _FAILED + _encode_error(error, tag.label))  # raises
 
-    def _call(self, kind: bytes, topic: Topic, record: bytes) -> list[bytes] | None:
+    def _call(self, kind: bytes, tag: Tag, record: bytes) -> list[bytes] | None:
         if kind == _OPENING:
             self.ranks_agreed = False
-        verdict = self.roll_call.call(topic, kind + record, self.timeout)
-        if self.in_background and kind == _OPENING and any(one[:1] != kind for one in verdict.records):
+        result = self.roll_call.call(tag, kind + record, self.timeout)
+        if self.in_background and kind == _OPENING and any(one[:1] != kind for one in result.records):
             # Some ranks were still in the previous call. They fail that one, and then come to this one.
-            return self._call(kind, topic, record)
-        records, same_topic = verdict.records, len(verdict.tags) == 1
+            return self._call(kind, tag, record)
+        records, same_tag = result.records, len(result.digests) == 1
         if kind == _OPENING:
-            self.ranks_agreed, self._interruption = same_topic, None
+            self.ranks_agreed, self._interruption = same_tag, None
         marks = {record[:2] for record in set(records)}
         if any(mark[:1] != kind for mark in marks):
             raise _out_of_step()
@@ -212,12 +214,12 @@ class Channel:
             self._call_kinds = {mark[1:] for mark in marks}
         if kind + _FAILED in marks:
             raise self._common_error(records)
-        return [record[2:] for record in records] if same_topic else None
+        return [record[2:] for record in records] if same_tag else None
 
     def _common_error(self, records: Sequence[bytes]) -> SyncError:
         failures = [
             (rank, record[2:].decode(errors="replace").partition(" "))
-            for rank, record in zip(self.info.ranks, records)
+            for rank, record in zip(self.transport.ranks, records)
             if record[1:2] == _FAILED
         ]
         first_class, _, _ = failures[0][1]
@@ -279,16 +281,16 @@ def channel_for(group: Group) -> Channel | None:
 
 
 def _make_channel(group: dist.ProcessGroup) -> Channel:
-    info, store = GroupTransport(group), job_store(dist.group.WORLD or group)
-    generation = Generation(store, torch_names.group_store(group), info.rank, info.ranks)
-    track(roll_call := make_roll_call(store, generation, info))
-    return Channel(info, roll_call, torch_names.group_name(group))
+    transport, store = GroupTransport(group), job_store(dist.group.WORLD or group)
+    run_id = RunId(store, torch_names.group_store(group), transport.rank, transport.ranks)
+    track(roll_call := make_roll_call(store, run_id, transport))
+    return Channel(transport, roll_call, torch_names.group_name(group))
 
 
-def make_roll_call(store: JobStore, generation: Generation, info: Transport) -> RollCall:
-    start_responder()
-    host = info.ranks.index(0) if store.is_in_rank_zero and 0 in info.ranks else None
-    return RollCall(store, generation, Absence(store, generation, info), info.rank, host)
+def make_roll_call(store: JobStore, run_id: RunId, transport: Transport) -> RollCall:
+    start_stack_reporter()
+    host = transport.ranks.index(0) if store.is_in_rank_zero and 0 in transport.ranks else None
+    return RollCall(store, run_id, Watchdog(store, run_id, transport), transport.rank, host)
 
 
 def channel_if_open(group: Group) -> Channel | None:
@@ -310,9 +312,11 @@ def member_index(channel: Channel | None, dst: int | None) -> int | None:
         if operator.index(dst) != own_rank():
             raise ValueError(f"dst={dst!r}, but the only rank is {own_rank()}.")
         return None
-    if operator.index(dst) not in channel.info.ranks:
-        raise ValueError(f"dst={dst!r}: give one of the group's global {name_ranks(channel.info.ranks)}.")
-    return channel.info.ranks.index(operator.index(dst))
+    if operator.index(dst) not in channel.transport.ranks:
+        raise ValueError(
+            f"dst={dst!r}: give one of the group's global {name_ranks(channel.transport.ranks)}."
+        )
+    return channel.transport.ranks.index(operator.index(dst))
 
 
 def communication_count() -> int:

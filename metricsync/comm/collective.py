@@ -42,7 +42,7 @@ def all_gather(channel: Channel, label: Label, receive_buffer: Tensor, send_buff
         channel,
         label,
         receive_buffer.device,
-        lambda: channel.info.start_all_gather(receive_buffer, send_buffer),
+        lambda: channel.transport.start_all_gather(receive_buffer, send_buffer),
     )
 
 
@@ -59,7 +59,7 @@ def all_to_all(
         channel,
         label,
         receive_buffer.device,
-        lambda: channel.info.start_all_to_all(receive_buffer, send_buffer, receives, sends),
+        lambda: channel.transport.start_all_to_all(receive_buffer, send_buffer, receives, sends),
     )
 
 
@@ -134,7 +134,7 @@ def run_collective(
     start: Callable[[dist.ProcessGroup], dist.Work | None],
 ) -> None:
     """Any other collective on the job's process group. `start` begins it with `async_op=True`."""
-    group = channel.info.group
+    group = channel.transport.group
     _run(channel, label, device, lambda: start(group))
 
 
@@ -143,15 +143,15 @@ def _run(channel: Channel, label: Label, device: torch.device, start: Callable[[
     with channel.running_collective(label) as seconds:
         try:
             if work := start():
-                if device.type == "cpu" and channel.info.has_gloo:
+                if device.type == "cpu" and channel.transport.has_gloo:
                     watch(channel, lambda: finishes_in_a_tick(work), seconds)
                 work.wait()
             if device.type != "cpu":  # there `wait` only orders the streams, and returns at once
                 wait_for_stream(device)
-                raise_if_aborted(work, channel.info.group, device)
+                raise_if_aborted(work, channel.transport.group, device)
         except RuntimeError as error:
-            absence, cause = channel.roll_call.absence, str(error).partition("\n")[0][:300]
-            if channel.info.can_probe and (gone := absence.find_gone(absence.others)):
+            watchdog, cause = channel.roll_call.watchdog, str(error).partition("\n")[0][:300]
+            if channel.transport.can_probe and (gone := watchdog.find_gone(watchdog.others)):
                 cause = f"The connection to {name_ranks(gone)} is closed"
             outlook = "" if channel.in_background else " The process group may no longer work."
             raise TransportError(
@@ -162,11 +162,11 @@ def _run(channel: Channel, label: Label, device: torch.device, start: Callable[[
 
 def watch(channel: Channel, is_done_after_a_tick: Callable[[], bool], seconds: float) -> None:
     """gloo can miss a peer's death in the middle of a large send, and would then wait out its timeout."""
-    absence, store, strikes = channel.roll_call.absence, channel.roll_call.store, 0
+    watchdog, store, strikes = channel.roll_call.watchdog, channel.roll_call.store, 0
     deadline = time.monotonic() + seconds
     try:
         while not is_done_after_a_tick():
-            if absence.find_gone(absence.others):
+            if watchdog.find_gone(watchdog.others):
                 strikes += 1
             elif rank := store.read(channel.interruption_key()):
                 raise RuntimeError(f"Rank {rank.decode(errors='replace')} was interrupted before it")
@@ -175,7 +175,7 @@ def watch(channel: Channel, is_done_after_a_tick: Callable[[], bool], seconds: f
             if time.monotonic() > deadline:
                 raise RuntimeError(f"It did not finish within {seconds:g} s")
     except BaseException:
-        channel.info.abandon()
+        channel.transport.abandon()
         raise
 
 

@@ -25,7 +25,7 @@ import torch.distributed as dist
 
 from metricsync.compat.torch_names import clone_store
 
-_MOST_CONNECTIONS = 4  # the responder's, a helper's, and two for the background
+_MOST_CONNECTIONS = 4  # the reporter's, a helper's, and two for the background
 _LONGEST_WAIT = timedelta(days=20)  # the store counts milliseconds in 32 bits
 _CONNECT_SECONDS = 10.0
 _IDLE_SECONDS = 60.0  # NATs drop a connection that has been idle for a few minutes

@@ -32,7 +32,7 @@ Fill = Callable[[Tensor, int], None]
 
 
 @dataclass
-class Delivery:
+class PendingGather:
     """The ranks' messages after their roll call. The manifests are known; the bodies may have yet to move.
 
     Every rank calls `move` or `move_into` once, unless the manifests give all of them cause to stop.
@@ -51,7 +51,7 @@ class Delivery:
 
     @property
     def receives(self) -> bool:
-        return self.dst in (None, self.channel.info.rank)
+        return self.dst in (None, self.channel.transport.rank)
 
     @property
     def identical(self) -> bool:
@@ -68,7 +68,7 @@ class Delivery:
     @property
     def device(self) -> torch.device:
         """Where collectives run."""
-        return self.channel.info.collective_device(self.any_on_accelerator)
+        return self.channel.transport.collective_device(self.any_on_accelerator)
 
     @property
     def step(self) -> int:
@@ -87,13 +87,15 @@ class Delivery:
             receive = None if self._has_bodies() else self.prepare_gather(self.body_sizes, home, self.dst)
             if self.receives and self.any_on_accelerator:
                 copied_whole = home != CPU and self.device == CPU and max(self.body_sizes) <= self.step
-                allocate((spare_bytes + size * copied_whole,), torch.uint8, self.channel.info.accelerator())
+                allocate(
+                    (spare_bytes + size * copied_whole,), torch.uint8, self.channel.transport.accelerator()
+                )
         if receive:
             self.bodies = receive(self.message.fill)
 
     def values(self) -> list[Any]:
         """Each rank's value. Its tensors are views of the received bytes or, for this rank, the originals."""
-        me, bodies = self.channel.info.rank, self._bodies_on(self._home())
+        me, bodies = self.channel.transport.rank, self._bodies_on(self._home())
         return [
             manifest.build(
                 self.message.tensors if rank == me else [leaf.view(body) for leaf in manifest.leaves]
@@ -106,12 +108,12 @@ class Delivery:
         if self.inline_bodies is not None:
             return self.inline_bodies
         bodies = list(map(to_bytes, self._bodies_on(CPU)))
-        bodies[self.channel.info.rank] = self.message.body()
+        bodies[self.channel.transport.rank] = self.message.body()
         return b"".join(bodies)
 
     def move_into(self, make_targets: Callable[[], list[list[Tensor]]]) -> None:
         """Write each rank's tensors straight into the contiguous targets that the function allocates."""
-        me = self.channel.info.rank
+        me = self.channel.transport.rank
         with self.allocating(self.gathered_bytes(self.body_sizes)):
             targets = make_targets() if self.receives else []
             transfer = None if self._has_bodies() else _Transfer(self, self.body_sizes, self.dst)
@@ -138,7 +140,7 @@ class Delivery:
 
         Bytes that take several steps collect on `home`. Others stay where the collective put them.
         """
-        me, in_steps = self.channel.info.rank, max(sizes) > self.step
+        me, in_steps = self.channel.transport.rank, max(sizes) > self.step
         buffers = [torch.empty(0, dtype=torch.uint8, device=CPU)] * len(sizes)
         if in_steps and dst in (None, me):
             buffers = [allocate((size * (rank != me),), torch.uint8, home) for rank, size in enumerate(sizes)]
@@ -172,7 +174,7 @@ class Delivery:
         leaves = self.message.leaves if self.identical else [x for m in self.manifests for x in m.leaves]
         host_bytes = sum(leaf.stop - leaf.start for leaf in leaves if leaf.source != "device")
         on_host = host_bytes * (len(self.body_sizes) if self.identical else 1) > SMALL_BYTES
-        return CPU if on_host else self.channel.info.accelerator()
+        return CPU if on_host else self.channel.transport.accelerator()
 
     def _has_bodies(self) -> bool:
         return self.inline_bodies is not None or self.bodies is not None
@@ -190,21 +192,21 @@ class _Transfer:
     Building it allocates all the staging memory, so that a rank can fail before any collective starts.
     """
 
-    def __init__(self, delivery: Delivery, sizes: Sequence[int], dst: int | None) -> None:
-        channel, device = delivery.channel, delivery.device
-        delivery.message.prepare_to_fill(device)
-        self._label, self._sizes, self._step = delivery.label, sizes, delivery.step
-        me, world = channel.info.rank, len(sizes)
+    def __init__(self, pending: PendingGather, sizes: Sequence[int], dst: int | None) -> None:
+        channel, device = pending.channel, pending.device
+        pending.message.prepare_to_fill(device)
+        self._label, self._sizes, self._step = pending.label, sizes, pending.step
+        me, world = channel.transport.rank, len(sizes)
         padding_is_cheap = dst is None and max(sizes) * world <= 2 * sum(sizes)
         ring_is_faster = padding_is_cheap and (device.type != "cpu" or world > _MOST_DIRECT_RANKS)
         self._chunks = ChunkedAllToAll(
             channel,
-            delivery.label,
+            pending.label,
             device,
             sends=[sizes[me] if rank != me and dst in (None, rank) else 0 for rank in range(world)],
             receives=[size if rank != me and dst in (None, me) else 0 for rank, size in enumerate(sizes)],
             longest=max(sizes),
-            step=delivery.step,
+            step=pending.step,
             as_all_gather=ring_is_faster or not is_all_to_all_worthwhile(device, sum(sizes)),
         )
 

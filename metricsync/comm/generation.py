@@ -1,10 +1,10 @@
 """Gives a group's rounds a prefix on the store that no other group or earlier job has used.
 
 Under torchrun the store outlives restarts, and nothing that the ranks know in common tells two lives of a job
-apart. So the first rank to come writes a random name, the generation, under a well-known key, and each rank
-takes a seat in it. A rank that finds its seat taken has found a dead job's generation, and replaces it.
+apart. So the first rank to come writes a random name, the run id, under a well-known key, and each rank
+takes a slot in it. A rank that finds its slot taken has found a dead job's run id, and replaces it.
 
-A generation is trusted after two rounds have committed in it. A dead rank's arrival can count towards the
+A run_id is trusted after two rounds have committed in it. A dead rank's arrival can count towards the
 first, but not towards the second, which no rank enters before it has seen the first commit.
 """
 
@@ -20,13 +20,13 @@ from metricsync.comm.store import JobStore, random_prefix, read_key
 _COMMITS_TO_TRUST = 2
 
 
-class Generation:
+class RunId:
     """The well-known key lies in `group_store`. If that has no prefix for this group, give a `name`."""
 
     def __init__(
         self, store: JobStore, group_store: Store, rank: int, ranks: Sequence[int], name: str = ""
     ) -> None:
-        self.prefix = ""  # until this rank has a seat
+        self.prefix = ""  # until this rank has a slot
         self._store, self._group_store, self._rank = store, group_store, rank
         # Some torch releases give sibling groups one store prefix, so the key names the members too.
         members = hashlib.blake2b(str(list(ranks)).encode(), digest_size=8).hexdigest()
@@ -37,7 +37,7 @@ class Generation:
     def is_trusted(self) -> bool:
         return self._commits >= _COMMITS_TO_TRUST
 
-    def take_seat(self) -> None:
+    def take_slot(self) -> None:
         stale = ""
         while True:
             prefix = self._group_store.compare_set(self._pointer, stale, random_prefix()).decode()
@@ -47,7 +47,7 @@ class Generation:
                 stale = prefix
             else:
                 self.prefix, self._commits = prefix, 0
-                self._store.generations.append(prefix)
+                self._store.run_ids.append(prefix)
                 return
 
     def was_replaced(self) -> bool:
@@ -56,5 +56,5 @@ class Generation:
     def note_commit(self) -> None:
         self._commits += 1
         if self.is_trusted:
-            self._group_store.delete_key(self._pointer)  # first, or a later job could find a free seat
+            self._group_store.delete_key(self._pointer)  # first, or a later job could find a free slot
             self._store.delete_later(f"{self.prefix}seat {self._rank}")

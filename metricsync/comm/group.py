@@ -108,10 +108,10 @@ class Transport(Protocol):
     def collective_device(self, any_on_accelerator: bool) -> torch.device:
         """Where collectives run. Ranks that agree on the argument pick the same backend."""
 
-    def start_all_gather(self, inbox: Tensor, outbox: Tensor) -> dist.Work | None: ...
+    def start_all_gather(self, receive_buffer: Tensor, send_buffer: Tensor) -> dist.Work | None: ...
 
     def start_all_to_all(
-        self, inbox: Tensor, outbox: Tensor, receives: list[int], sends: list[int]
+        self, receive_buffer: Tensor, send_buffer: Tensor, receives: list[int], sends: list[int]
     ) -> dist.Work | None: ...
 
     def is_connected_to(self, rank: int) -> bool:
@@ -190,13 +190,15 @@ class GroupTransport(Transport):
             return self.accelerator()
         return CPU
 
-    def start_all_gather(self, inbox: Tensor, outbox: Tensor) -> dist.Work | None:
-        return torch_names.start_all_gather(inbox, outbox, self.group)
+    def start_all_gather(self, receive_buffer: Tensor, send_buffer: Tensor) -> dist.Work | None:
+        return torch_names.start_all_gather(receive_buffer, send_buffer, self.group)
 
     def start_all_to_all(
-        self, inbox: Tensor, outbox: Tensor, receives: list[int], sends: list[int]
+        self, receive_buffer: Tensor, send_buffer: Tensor, receives: list[int], sends: list[int]
     ) -> dist.Work | None:
-        work: dist.Work | None = dist.all_to_all_single(inbox, outbox, receives, sends, self.group, True)
+        work: dist.Work | None = dist.all_to_all_single(
+            receive_buffer, send_buffer, receives, sends, self.group, True
+        )
         return work
 
     def is_connected_to(self, rank: int) -> bool:

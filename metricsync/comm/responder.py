@@ -1,7 +1,7 @@
 """A thread on each rank that tells waiting ranks where this one is, and the end of the job.
 
 It sleeps in the store's `wait`, on a connection of its own, so it costs a healthy job nothing. It has to end
-before the store does, or torch prints a warning: a rank that hosts the store first stops all the responders.
+before the store does, or torch prints a warning: a rank that hosts the store first stops all the reporters.
 """
 
 from __future__ import annotations
@@ -42,11 +42,11 @@ def question_key(store: JobStore, rank: int) -> str:
     return f"{store.prefix}question {rank}"
 
 
-def farewell_key(store: JobStore, rank: int) -> str:
+def tombstone_key(store: JobStore, rank: int) -> str:
     return f"{store.prefix}farewell {rank}"
 
 
-class _Responder:
+class StackReporter:
     def __init__(self, store: JobStore, rank: int, world: int) -> None:
         self._store, self._rank, self._world = store, rank, world
         self._connection = store.root
@@ -54,7 +54,7 @@ class _Responder:
         self._stopping = threading.Event()
         self._has_ended = False  # from then on, the store may have gone
         self._lock = threading.RLock()
-        self.thread = threading.Thread(target=self._run, name="metricsync responder", daemon=True)
+        self.thread = threading.Thread(target=self._run, name="metricsync reporter", daemon=True)
 
     def stop(self) -> None:
         store, deadline = self._store, time.monotonic() + _STOP_SECONDS
@@ -62,8 +62,8 @@ class _Responder:
         with contextlib.suppress(RuntimeError):
             with self._lock:
                 self._stopping.set()
-                if not self._has_ended and store.generations and not store.is_deleted():
-                    store.set(farewell_key(store, self._rank), " ".join(store.generations).encode())
+                if not self._has_ended and store.run_ids and not store.is_deleted():
+                    store.set(tombstone_key(store, self._rank), " ".join(store.run_ids).encode())
                 if not self._has_ended and not store.is_file:  # one that polls has seen the event
                     for rank in range(self._world) if is_host else [self._rank]:
                         store.append(question_key(store, rank), _STOP)
@@ -148,11 +148,11 @@ def _describe_training() -> str:
     if not settings.current.stacks:
         return "does not send its stack."
     for innermost in filter(None, map(thread_frame, (_training_thread, threading.main_thread()))):
-        if places := [
+        if stacks := [
             f"{frame.f_code.co_name} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
             for frame in itertools.islice(user_frames(innermost), _FRAMES_SHOWN)
         ]:
-            return "is in " + ", called from ".join(places)
+            return "is in " + ", called from ".join(stacks)
     return "is in none of the program's own code."
 
 
@@ -161,8 +161,8 @@ _starting = threading.Lock()
 _watcher: threading.Thread | None = None
 
 
-def start_responder() -> None:
-    """Start this rank's responder unless it has one: now, or as soon as there is a process group."""
+def start_stack_reporter() -> None:
+    """Start this rank's reporter unless it has one: now, or as soon as there is a process group."""
     global _watcher
     note_training_thread()
     group = dist.group.WORLD
@@ -182,23 +182,23 @@ def _start_with_group() -> None:
     while dist.group.WORLD is None:
         time.sleep(0.5)
     with contextlib.suppress(RuntimeError, ValueError):  # the group has been destroyed again
-        start_responder()
+        start_stack_reporter()
 
 
 def _start_for(group: dist.ProcessGroup) -> None:
     if group.size() > 1 and not WITHOUT_STORE & set(backends_of(group).values()):
-        responder = _Responder(job_store(group), group.rank(), group.size())
-        responder.thread.start()
-        _at_end_of_job(responder.stop)
+        reporter = StackReporter(job_store(group), group.rank(), group.size())
+        reporter.thread.start()
+        _at_end_of_job(reporter.stop)
 
 
 def before_job_ends(callback: Callable[[], object]) -> None:
     """Call this once, when the present default group is destroyed or else when the process exits.
 
-    The store, the responders and the background channels still work then.
+    The store, the reporters and the background channels still work then.
     """
     if dist.group.WORLD is not None:
-        start_responder()
+        start_stack_reporter()
     _at_end_of_job(callback)
 
 

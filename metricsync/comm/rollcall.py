@@ -10,12 +10,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from metricsync.comm.absence import TICK_SECONDS, Absence, Wait
-from metricsync.comm.generation import Generation
+from metricsync.comm.absence import TICK_SECONDS, Wait, Watchdog
+from metricsync.comm.generation import RunId
 from metricsync.comm.round import Round
 from metricsync.comm.store import JobStore
-from metricsync.comm.topic import CallKind, Label, OthersHaveGonePast, Topic
-from metricsync.comm.verdict import ARRIVAL, Verdict
+from metricsync.comm.topic import CallKind, Label, OthersHaveGonePast, Tag
+from metricsync.comm.verdict import ARRIVAL, RoundResult
 from metricsync.errors import SyncTimeoutError, TransportError, VersionError, by_rank
 
 # Ranks compare this in the handshake. Change the number whenever what they exchange afterwards changes.
@@ -28,9 +28,9 @@ class RollCall:
     """One rank's end of a group's rounds. `host` is the member whose process serves the store, if any is."""
 
     def __init__(
-        self, store: JobStore, generation: Generation, absence: Absence, rank: int, host: int | None
+        self, store: JobStore, run_id: RunId, watchdog: Watchdog, rank: int, host: int | None
     ) -> None:
-        self.store, self.generation, self.absence = store, generation, absence
+        self.store, self.run_id, self.watchdog = store, run_id, watchdog
         self.commits = 0  # how many calls have committed, whether or not this rank stayed to see it
         self.is_waiting = False
         self.thread: threading.Thread | None = None
@@ -45,117 +45,117 @@ class RollCall:
 
     @property
     def prefix(self) -> str:
-        return self.generation.prefix
+        return self.run_id.prefix
 
     @property
     def ranks(self) -> Sequence[int]:
-        return self.absence.ranks
+        return self.watchdog.ranks
 
     def leave(self) -> None:
         """From any thread: end the present wait and all later ones, and tell the other ranks why."""
         self._has_left = True
 
-    def call(self, topic: Topic, record: bytes, timeout: Callable[[], float]) -> Verdict:
-        """Post a record, and return the verdict of the round in which every rank did.
+    def call(self, tag: Tag, record: bytes, timeout: Callable[[], float]) -> RoundResult:
+        """Post a record, and return the result of the round in which every rank did.
 
         An optional call may raise `OthersHaveGonePast` instead. It has then aborted its round, which a rank
         that comes later skips, so the ranks still meet in the same round next time.
         """
-        self.thread, self.is_waiting = threading.current_thread(), topic.kind is not CallKind.OPTIONAL
+        self.thread, self.is_waiting = threading.current_thread(), tag.kind is not CallKind.OPTIONAL
         try:
-            check_store_file(self.store, topic.label)
-            wait = Wait(self.store, self.absence, topic, timeout)
-            while not self.generation.is_trusted:
+            check_store_file(self.store, tag.label)
+            wait = Wait(self.store, self.watchdog, tag, timeout)
+            while not self.run_id.is_trusted:
                 self._shake_hands(wait)
-            while (verdict := self._take_part(wait, record)).abort is not None:
-                _raise_if_involved(verdict, topic)
+            while (result := self._take_part(wait, record)).abort is not None:
+                _raise_if_involved(result, tag)
                 if wait.others_have_gone_past:
                     raise OthersHaveGonePast
-            return verdict
+            return result
         except TransportError:
-            if topic.kind is CallKind.OPTIONAL and self.store.is_closing:
+            if tag.kind is CallKind.OPTIONAL and self.store.is_closing:
                 raise OthersHaveGonePast from None
             raise
         finally:
             self.is_waiting = False
 
     def _shake_hands(self, wait: Wait) -> None:
-        """One round towards trusting the generation."""
-        generation = self.generation
-        with naming_lost_store(wait.topic.label):
-            if not generation.prefix:
-                generation.take_seat()
+        """One round towards trusting the run id."""
+        run_id = self.run_id
+        with naming_lost_store(wait.tag.label):
+            if not run_id.prefix:
+                run_id.take_slot()
                 self._next_round, self._timed_out, self._doubts_aborts = 0, None, True
         round_ = self._new_round()
-        verdict = self._take_part(wait, PROTOCOL.encode(), round_)
-        if verdict.abort is None:
-            if len(set(verdict.records)) > 1:
+        result = self._take_part(wait, PROTOCOL.encode(), round_)
+        if result.abort is None:
+            if len(set(result.records)) > 1:
                 facts = by_rank(
-                    zip(self.absence.ranks, (r.decode(errors="replace") for r in verdict.records))
+                    zip(self.watchdog.ranks, (r.decode(errors="replace") for r in result.records))
                 )
                 raise VersionError(f"{_OTHER_RELEASE}\n{facts}")
-            with naming_lost_store(wait.topic.label):
-                generation.note_commit()
-        elif self._was_replaced(wait, verdict, came_late=round_.position > verdict.arrived):
-            generation.prefix = ""
+            with naming_lost_store(wait.tag.label):
+                run_id.note_commit()
+        elif self._was_replaced(wait, result, came_late=round_.position > result.arrived):
+            run_id.prefix = ""
         else:
-            if self.waits_only_once and _is_involved(verdict, wait.topic):
+            if self.waits_only_once and _is_involved(result, wait.tag):
                 self._doubts_aborts = False
-            _raise_if_involved(verdict, wait.topic)
+            _raise_if_involved(result, wait.tag)
 
-    def _was_replaced(self, wait: Wait, verdict: Verdict, came_late: bool) -> bool:
+    def _was_replaced(self, wait: Wait, result: RoundResult, came_late: bool) -> bool:
         """An abort from before this rank came may be a dead job's, which a live rank will replace."""
-        in_doubt = came_late and self._doubts_aborts and _is_involved(verdict, wait.topic)
+        in_doubt = came_late and self._doubts_aborts and _is_involved(result, wait.tag)
         with contextlib.suppress(RuntimeError):  # the host gave up and left, so the abort was real
-            while not self.generation.was_replaced():
+            while not self.run_id.was_replaced():
                 if not in_doubt or self._has_left:
                     return False
-                if wait.has_expired() or self.absence.find_gone(self.absence.others):
+                if wait.has_expired() or self.watchdog.find_gone(self.watchdog.others):
                     return False
                 self.store.sleep(self._handshake_tick())
             return True
         return False
 
     def _new_round(self) -> Round:
-        prefix = f"{self.generation.prefix}{self._next_round}/"
-        return Round(self.store, prefix, self._rank, len(self.absence.ranks), self._host)
+        prefix = f"{self.run_id.prefix}{self._next_round}/"
+        return Round(self.store, prefix, self._rank, len(self.watchdog.ranks), self._host)
 
-    def _take_part(self, wait: Wait, record: bytes, round_: Round | None = None) -> Verdict:
+    def _take_part(self, wait: Wait, record: bytes, round_: Round | None = None) -> RoundResult:
         round_ = round_ or self._new_round()
         try:
             if reason := self._reason_not_to_wait():
-                round_.abort(wait.topic.tag, reason)
+                round_.abort(wait.tag.digest, reason)
             else:
-                round_.append(ARRIVAL, wait.topic.tag, record)
+                round_.append(ARRIVAL, wait.tag.digest, record)
             round_.count_in()
-            self.store.delete_garbage(keep=_SPARE_KEYS if round_.verdict else 0)
-            return self._await_verdict(round_, wait)
+            self.store.delete_garbage(keep=_SPARE_KEYS if round_.result else 0)
+            return self._await_result(round_, wait)
         except BaseException as error:  # Ctrl-C too, or the others would take this arrival for a promise
-            with naming_lost_store(wait.topic.label):
-                if round_.verdict is None:
-                    round_.abort(wait.topic.tag, self._reason_for_leaving(wait.topic, error))
+            with naming_lost_store(wait.tag.label):
+                if round_.result is None:
+                    round_.abort(wait.tag.digest, self._reason_for_leaving(wait.tag, error))
             raise
         finally:
             self._next_round += 1
-            if round_.verdict and round_.verdict.abort is None and self.generation.is_trusted:
+            if round_.result and round_.result.abort is None and self.run_id.is_trusted:
                 self.is_waiting = False  # first, or it would seem to wait for the next call
                 self.commits += 1
-            with contextlib.suppress(RuntimeError):  # the verdict stands even if the host has gone
+            with contextlib.suppress(RuntimeError):  # the result stands even if the host has gone
                 round_.leave()
 
-    def _await_verdict(self, round_: Round, wait: Wait) -> Verdict:
-        while round_.verdict is None:
-            round_.wait(wait.tick(TICK_SECONDS) if self.generation.is_trusted else self._handshake_tick())
-            if round_.verdict is None and (reason := self._reason_to_abort(round_, wait)) is not None:
-                round_.abort(wait.topic.tag, reason)
-        return round_.verdict
+    def _await_result(self, round_: Round, wait: Wait) -> RoundResult:
+        while round_.result is None:
+            round_.wait(wait.tick(TICK_SECONDS) if self.run_id.is_trusted else self._handshake_tick())
+            if round_.result is None and (reason := self._reason_to_abort(round_, wait)) is not None:
+                round_.abort(wait.tag.digest, reason)
+        return round_.result
 
     def _reason_to_abort(self, round_: Round, wait: Wait) -> str | None:
-        if not self.generation.is_trusted and self.generation.was_replaced():
+        if not self.run_id.is_trusted and self.run_id.was_replaced():
             return ""
         if self._has_left:
-            rank = self.absence.ranks[self._rank]
-            return f"Rank {rank} left the job while it waited to sync {wait.topic.label()}. Look in its log."
+            rank = self.watchdog.ranks[self._rank]
+            return f"Rank {rank} left the job while it waited to sync {wait.tag.label()}. Look in its log."
         if (reason := wait.reason_to_give_up(round_)) and self.waits_only_once:
             self._timed_out = round_, reason.partition("\n")[0]
         return reason
@@ -172,27 +172,27 @@ class RollCall:
         self._timed_out = None
         return None
 
-    def _reason_for_leaving(self, topic: Topic, error: BaseException) -> str:
-        if not self.generation.is_trusted:  # no record has been posted yet, so the others lose nothing
+    def _reason_for_leaving(self, tag: Tag, error: BaseException) -> str:
+        if not self.run_id.is_trusted:  # no record has been posted yet, so the others lose nothing
             return ""
         return (
-            f"Rank {self.absence.ranks[self._rank]} was interrupted by {type(error).__name__} while it "
-            f"waited to sync {topic.label()}. Nothing was synced. To go on, call again on every rank."
+            f"Rank {self.watchdog.ranks[self._rank]} was interrupted by {type(error).__name__} while it "
+            f"waited to sync {tag.label()}. Nothing was synced. To go on, call again on every rank."
         )
 
     def _handshake_tick(self) -> float:
         # Every rank polls during a handshake. Together they do so a few thousand times a second at most.
-        return max(TICK_SECONDS, len(self.absence.ranks) / 1000)
+        return max(TICK_SECONDS, len(self.watchdog.ranks) / 1000)
 
 
-def _is_involved(verdict: Verdict, topic: Topic) -> bool:
-    return bool(verdict.abort) and topic.tag in verdict.tags
+def _is_involved(result: RoundResult, tag: Tag) -> bool:
+    return bool(result.abort) and tag.digest in result.digests
 
 
-def _raise_if_involved(verdict: Verdict, topic: Topic) -> None:
-    """If the others gave up on this very topic, fail as they did. Otherwise they have moved on, as we do."""
-    if _is_involved(verdict, topic):
-        raise SyncTimeoutError(verdict.abort)
+def _raise_if_involved(result: RoundResult, tag: Tag) -> None:
+    """If the others gave up on this very tag, fail as they did. Otherwise they have moved on, as we do."""
+    if _is_involved(result, tag):
+        raise SyncTimeoutError(result.abort)
 
 
 def check_store_file(store: JobStore, label: Label) -> None:

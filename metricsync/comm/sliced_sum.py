@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from metricsync.comm.collective import all_gather, all_to_all, is_all_to_all_worthwhile
-from metricsync.comm.delivery import Delivery
+from metricsync.comm.delivery import PendingGather
 from metricsync.tensors import add_in_order, allocate
 
 
 def sum_in_slices(
-    delivery: Delivery,
+    pending: PendingGather,
     own: Tensor | None,
     senders: Sequence[bool],
     shape: tuple[int, ...],
@@ -32,13 +32,13 @@ def sum_in_slices(
 
     With a `dst`, ranks other than that one get an empty tensor.
     """
-    channel, label, device = delivery.channel, delivery.label, delivery.device
-    world, me, length = len(senders), channel.info.rank, math.prod(shape)
+    channel, label, device = pending.channel, pending.label, pending.device
+    world, me, length = len(senders), channel.transport.rank, math.prod(shape)
     if not is_all_to_all_worthwhile(device, world * length * dtype.itemsize):
-        return _sum_gathered_chunks(delivery, own, senders, shape, dtype, home)
-    widest = min(-(-length // world), delivery.step // dtype.itemsize)  # of the slices in one step
-    with delivery.allocating(length * dtype.itemsize), torch.inference_mode(False), torch.no_grad():
-        total = allocate((length if delivery.receives else 0,), dtype, home)
+        return _sum_gathered_chunks(pending, own, senders, shape, dtype, home)
+    widest = min(-(-length // world), pending.step // dtype.itemsize)  # of the slices in one step
+    with pending.allocating(length * dtype.itemsize), torch.inference_mode(False), torch.no_grad():
+        total = allocate((length if pending.receives else 0,), dtype, home)
         flat = total[:0] if own is None else own.detach().reshape(-1)
         slices = allocate((world * widest,), dtype, device)
         needs_staging = home != device or (flat.device, flat.dtype) != (device, dtype) or flat.is_inference()
@@ -63,7 +63,7 @@ def sum_in_slices(
             [w * senders[me] for w in widths],
         )
 
-        sends = [width * (delivery.dst in (None, rank)) for rank in range(world)]
+        sends = [width * (pending.dst in (None, rank)) for rank in range(world)]
         if width:
             first, *others = receive_buffer.view(-1, width).unbind()
             first = first if wide == dtype else widened[:width].copy_(first)
@@ -71,27 +71,27 @@ def sum_in_slices(
             copies = slices[: sum(sends)].view(-1, width)
             copies[0], copies[1:] = slice_total, slice_total
         receive_buffer = staging[: len(total[span])] if needs_staging else total[span]
-        receives = [w * delivery.receives for w in widths]
+        receives = [w * pending.receives for w in widths]
         all_to_all(
             channel, label, _byte_rows(receive_buffer), _byte_rows(slices[: sum(sends)]), receives, sends
         )
         if needs_staging:
             total[span].copy_(receive_buffer)
-    return total.view(shape) if delivery.receives else total
+    return total.view(shape) if pending.receives else total
 
 
 def _sum_gathered_chunks(
-    delivery: Delivery,
+    pending: PendingGather,
     own: Tensor | None,
     senders: Sequence[bool],
     shape: tuple[int, ...],
     dtype: torch.dtype,
     home: torch.device,
 ) -> Tensor:
-    world, length, device = len(senders), math.prod(shape), delivery.device
-    widest = min(length, delivery.step // dtype.itemsize)
-    with delivery.allocating(length * dtype.itemsize), torch.inference_mode(False), torch.no_grad():
-        total = allocate((length if delivery.receives else 0,), dtype, home)
+    world, length, device = len(senders), math.prod(shape), pending.device
+    widest = min(length, pending.step // dtype.itemsize)
+    with pending.allocating(length * dtype.itemsize), torch.inference_mode(False), torch.no_grad():
+        total = allocate((length if pending.receives else 0,), dtype, home)
         flat = None if own is None else own.detach().reshape(-1)
         send_buffer, receive_buffer = (
             allocate((widest,), dtype, device),
@@ -104,13 +104,13 @@ def _sum_gathered_chunks(
         sent, received = send_buffer[:width], receive_buffer[: world * width]
         if flat is not None:
             sent.copy_(flat[start : start + width])
-        all_gather(delivery.channel, delivery.label, received.view(torch.uint8), sent.view(torch.uint8))
-        if delivery.receives:
+        all_gather(pending.channel, pending.label, received.view(torch.uint8), sent.view(torch.uint8))
+        if pending.receives:
             first, *others = itertools.compress(received.view(world, width), senders)
             total[start : start + width] = add_in_order(
                 [running[:width].copy_(first), *others], in_place=True
             )
-    return total.view(shape) if delivery.receives else total
+    return total.view(shape) if pending.receives else total
 
 
 def _byte_rows(flat: Tensor) -> Tensor:

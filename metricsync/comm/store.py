@@ -52,7 +52,7 @@ class JobStore:
         self.is_in_rank_zero = self.address is not None and not in_launcher
         self.is_closing = False  # its host has said that it is leaving, so its loss is no failure
         self.connections = Connections(store)
-        self.generations: deque[str] = deque(maxlen=256)  # the latest that this rank has joined
+        self.run_ids: deque[str] = deque(maxlen=256)  # the latest that this rank has joined
         self._garbage: deque[str] = deque()
         self._checks = _Checks()
 
@@ -80,8 +80,8 @@ class JobStore:
             if self._rank == 0:
                 self.connections.allowance = self._affordable()
                 self.set(key, b"%d" % self.connections.allowance)
-            elif told := self.read(key):
-                self.connections.allowance = int(told)
+            elif published := self.read(key):
+                self.connections.allowance = int(published)
 
     def _affordable(self) -> int:
         return affordable_connections(self._world, is_host=self.is_in_rank_zero and self._rank == 0)

@@ -28,18 +28,18 @@ class OthersHaveGonePast(Exception):
     """Ends an optional call that the other ranks will not make. It never reaches the user."""
 
 
-class Topic(NamedTuple):
-    tag: bytes  # equal on ranks that came for the same thing
+class Tag(NamedTuple):
+    digest: bytes  # equal on ranks that came for the same thing
     label: Label
     advice: Callable[[], str] = str  # further likely causes of a timeout, one to a line
     kind: CallKind = CallKind.IN_ORDER
 
 
-def make_topic(subject: Hashable, label: Label, advice: Callable[[], str] = str) -> Topic:
+def make_tag(subject: Hashable, label: Label, advice: Callable[[], str] = str) -> Tag:
     """The subject is text, or a tuple of values that print alike on every rank."""
-    return Topic(_tag_of(subject), label, advice)
+    return Tag(_digest_of(subject), label, advice)
 
 
 @functools.lru_cache(maxsize=256)
-def _tag_of(subject: Hashable) -> bytes:
+def _digest_of(subject: Hashable) -> bytes:
     return hashlib.blake2b(ascii(subject).encode(), digest_size=8).digest()

@@ -200,8 +200,8 @@ def raise_if_aborted(work: dist.Work | None, group: dist.ProcessGroup, device: t
     its own copy of the work, which shares only its future result with ours.
     """
     if not HAS_WORK_RESULTS:  # before 2.6 nothing shows, but an aborted communicator refuses to go on
-        inbox, outbox = torch.empty(group.size(), device=device), torch.empty(1, device=device)
-        if probe := start_all_gather(inbox, outbox, group):
+        receive_buffer, send_buffer = torch.empty(group.size(), device=device), torch.empty(1, device=device)
+        if probe := start_all_gather(receive_buffer, send_buffer, group):
             probe.wait()
         wait_for_stream(device)
     failure = 0

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from metricsync.comm import (
     CallKind,
     Channel,
-    Delivery,
     OthersHaveGonePast,
-    Topic,
+    PendingGather,
+    Tag,
     log_exchange,
-    make_topic,
+    make_tag,
     post,
     post_follow_up,
 )
@@ -21,7 +21,7 @@ from metricsync.errors import SyncError
 from metricsync.exchange import sharding
 from metricsync.exchange.known_keys import KnownKeys
 from metricsync.exchange.merging import move_and_merge
-from metricsync.exchange.payload import Announced, announced_payloads, check_payloads
+from metricsync.exchange.payload import Metadata, check_payloads, metadata_of
 from metricsync.exchange.rereads import Rereads
 from metricsync.exchange.staging import Staged, stage
 from metricsync.matching import (
@@ -82,67 +82,69 @@ def exchange(channel: Channel, request: Request[TrackedMetric]) -> dict[TrackedM
 
 
 def _take_steps(channel: Channel, request: Request[TrackedMetric]) -> dict[TrackedMetric, Result]:
-    start, topic = time.perf_counter(), request.topic()
+    start, tag = time.perf_counter(), request.tag()
     metrics, captures = list(request.metrics), list(request.metrics.values())
     rereads = channel.state(Rereads)
     if rereads.is_reread(request):
         if rereads.needs_no_call(channel, request):
             return dict.fromkeys(metrics, Unchanged())
-        topic = topic._replace(kind=CallKind.OPTIONAL)
+        tag = tag._replace(kind=CallKind.OPTIONAL)
     elif request.purpose is Purpose.TOTAL:
-        topic = topic._replace(kind=CallKind.ANY_ORDER)
+        tag = tag._replace(kind=CallKind.ANY_ORDER)
 
     # 1. Stage: describe this rank's states as one message.
-    report_void_loans(channel, topic)
-    with channel.before_opening(topic):
+    report_void_loans(channel, tag)
+    with channel.before_opening(tag):
         staged = stage(channel, captures)
 
     # 2. Agree: meet the other ranks, settle what travels, and check that the states can be merged.
     try:
-        delivery = _meet(channel, request, topic, staged)
+        pending = _meet(channel, request, tag, staged)
     except OthersHaveGonePast:
         return dict.fromkeys(metrics, Unchanged())
-    if delivery is None:  # the ranks came for different metrics
+    if pending is None:  # the ranks came for different metrics
         metrics, dst = negotiate(channel, request)
         captures = [request.metrics.get(metric) or metric.capture() for metric in metrics]
-        staged, delivery = _stage_again(channel, request, captures, dst)
-    while (announced := _read_payloads(metrics, captures, staged, delivery)) is None:  # twice at most
-        staged, delivery = _stage_again(channel, request, captures, delivery.dst)
+        staged, pending = _stage_again(channel, request, captures, dst)
+    while (metadata := _read_payloads(metrics, captures, staged, pending)) is None:  # twice at most
+        staged, pending = _stage_again(channel, request, captures, pending.dst)
     results: list[Result] = [Unchanged()] * len(metrics)
-    if not all(payload.has_cached_value for payloads in announced for payload in payloads):
-        in_shards = sharding.choose(announced)
-        if sharding.lacks_states(announced, in_shards):
-            staged, delivery = _stage_again(channel, request, captures, delivery.dst, in_shards)
-            announced = _read_payloads(metrics, captures, staged, delivery)
-            assert announced is not None  # the ranks have just learnt the same keys
+    if not all(payload.has_cached_value for payloads in metadata for payload in payloads):
+        in_shards = sharding.choose(metadata)
+        if sharding.lacks_states(metadata, in_shards):
+            staged, pending = _stage_again(channel, request, captures, pending.dst, in_shards)
+            metadata = _read_payloads(metrics, captures, staged, pending)
+            assert metadata is not None  # the ranks have just learnt the same keys
 
         # 3. Move: fetch the other ranks' bytes, unless they were few enough to come in the roll call.
         # 4. Merge: give each metric a result, from which its `compute` gets the merged states or the value.
-        results = list(move_and_merge(captures, announced, staged, delivery))
-        for index, value in sharding.compute(delivery, captures, in_shards).items():
+        results = list(move_and_merge(captures, metadata, staged, pending))
+        for index, value in sharding.compute(pending, captures, in_shards).items():
             results[index] = value
 
     if request.purpose is Purpose.TOTAL:
         rereads.note_exchange(channel, metrics)
-        for metric, (own, payloads) in dict(zip(metrics, zip(staged.payloads, announced))).items():
+        for metric, (own, payloads) in dict(zip(metrics, zip(staged.payloads, metadata))).items():
             if own.layout:
                 has_data = any(not payload.idle for payload in payloads)
                 metric.history.note_exchange(metric.updates, idle=own.idle, any_rank_had_data=has_data)
     log_exchange(
         lambda: ", ".join(captured.identity.label for captured in captures),
-        sum(delivery.body_sizes),
+        sum(pending.body_sizes),
         start,
-        lambda: sharding.describe_paths(captures, announced),
+        lambda: sharding.describe_paths(captures, metadata),
     )
     return dict(zip(metrics, results))
 
 
-def _meet(channel: Channel, request: Request[TrackedMetric], topic: Topic, staged: Staged) -> Delivery | None:
+def _meet(
+    channel: Channel, request: Request[TrackedMetric], tag: Tag, staged: Staged
+) -> PendingGather | None:
     """Open the exchange, and open it again for as long as other ranks turn out to be only rereading."""
     while True:
-        delivery = post(channel, topic, staged.message, request.dst)
+        pending = post(channel, tag, staged.message, request.dst)
         if not (channel.has_unsettled_optional_calls() and channel.state(Rereads).settle(channel, request)):
-            return delivery
+            return pending
 
 
 def _stage_again(
@@ -151,27 +153,27 @@ def _stage_again(
     captures: Sequence[Captured],
     dst: int | None,
     in_shards: set[int] | None = None,
-) -> tuple[Staged, Delivery]:
+) -> tuple[Staged, PendingGather]:
     with channel.before_follow_up(request.label):
         staged = stage(channel, captures, in_shards)
-    return staged, post_follow_up(channel, make_topic("states", request.label), staged.message, dst)
+    return staged, post_follow_up(channel, make_tag("states", request.label), staged.message, dst)
 
 
 def _read_payloads(
-    metrics: Sequence[TrackedMetric], captures: Sequence[Captured], staged: Staged, delivery: Delivery
-) -> Announced | None:
+    metrics: Sequence[TrackedMetric], captures: Sequence[Captured], staged: Staged, pending: PendingGather
+) -> Metadata | None:
     """Raises if they cannot be merged. None if every rank must send again, with its keys in full."""
-    if staged.reducer and delivery.identical:  # this rank's payloads speak for all
+    if staged.reducer and pending.identical:  # this rank's payloads speak for all
         return [[payload] for payload in staged.payloads]
-    announced, known_keys = announced_payloads(delivery), delivery.channel.state(KnownKeys)
-    if not known_keys.learn(announced):
+    metadata, known_keys = metadata_of(pending), pending.channel.state(KnownKeys)
+    if not known_keys.learn(metadata):
         return None
-    announced = known_keys.expand(announced)
-    if not delivery.identical:  # equal manifests cannot conflict
-        for metric, captured, payloads in zip(metrics, captures, announced):
+    metadata = known_keys.expand(metadata)
+    if not pending.identical:  # equal manifests cannot conflict
+        for metric, captured, payloads in zip(metrics, captures, metadata):
             try:
-                check_payloads(delivery.channel, captured, payloads)
+                check_payloads(pending.channel, captured, payloads)
             except SyncError:
                 metric.history.forget_cached_reads()  # every rank has heard of them now
                 raise
-    return announced
+    return metadata

@@ -12,7 +12,7 @@ import hashlib
 from collections.abc import Callable
 from typing import TypeGuard
 
-from metricsync.exchange.payload import Announced, Payload
+from metricsync.exchange.payload import Metadata, Payload
 from metricsync.state import Form, Keyed
 
 _MOST_BYTES = 4 * 2**20
@@ -34,9 +34,9 @@ class KnownKeys:
         short = _with_keys(payload, lambda text: digest if (digest := _digest(text)) in self._texts else text)
         return short._replace(known_keys=self._version)
 
-    def learn(self, announced: Announced) -> bool:
+    def learn(self, metadata: Metadata) -> bool:
         """Take note of the new lists in every rank's payloads. False if the ranks know different lists."""
-        keyed = [payload for payloads in announced for payload in payloads if payload.known_keys is not None]
+        keyed = [payload for payloads in metadata for payload in payloads if payload.known_keys is not None]
         if len({payload.known_keys for payload in keyed}) > 1:
             self.forget()
             return False
@@ -53,13 +53,13 @@ class KnownKeys:
                 self._bytes += len(text) + _BYTES_PER_LIST
         return True
 
-    def expand(self, announced: Announced) -> Announced:
+    def expand(self, metadata: Metadata) -> Metadata:
         """The payloads of the exchange that was learnt last, with their keys in full."""
         return [
             payloads
             if payloads[0].known_keys is None
             else [_with_keys(payload, lambda text: self._texts.get(text, text)) for payload in payloads]
-            for payloads in announced
+            for payloads in metadata
         ]
 
 

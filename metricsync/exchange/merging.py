@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metricsync.comm import Delivery, sum_in_slices
+from metricsync.comm import PendingGather, sum_in_slices
 from metricsync.compat.torch_names import finished
 from metricsync.errors import MismatchError, StateError
 from metricsync.exchange.fused import MOST_FUSED_BYTES
 from metricsync.exchange.known_keys import KnownKeys
-from metricsync.exchange.payload import Announced, Payload, values_of_state
+from metricsync.exchange.payload import Metadata, Payload, values_of_state
 from metricsync.exchange.staging import Staged, encode
 from metricsync.matching import Captured, Merged
 from metricsync.state import CompactTensor, Form, JoinedList, Shape, Sum, holds_plain_items, read
@@ -25,18 +25,18 @@ from metricsync.wire import Leaf, Unsendable, check_size, copy_value
 
 
 def move_and_merge(
-    captures: Sequence[Captured], announced: Announced, staged: Staged, delivery: Delivery
+    captures: Sequence[Captured], metadata: Metadata, staged: Staged, pending: PendingGather
 ) -> list[Merged]:
-    sums = _move(captures, announced, delivery)
-    if not delivery.receives:
+    sums = _move(captures, metadata, pending)
+    if not pending.receives:
         return [Merged(dict)] * len(captures)
-    if staged.reducer and delivery.identical and sum(delivery.body_sizes) < MOST_FUSED_BYTES:
-        totals = staged.reducer.reduce(delivery.joined_bodies())
+    if staged.reducer and pending.identical and sum(pending.body_sizes) < MOST_FUSED_BYTES:
+        totals = staged.reducer.reduce(pending.joined_bodies())
         return [Merged(partial(staged.reducer.states_of, index, totals)) for index in range(len(captures))]
-    received = delivery.channel.state(KnownKeys).expand(list(zip(*delivery.values())))
+    received = pending.channel.state(KnownKeys).expand(list(zip(*pending.values())))
     return [
         Merged(
-            partial(_merge, captured, delivery.channel.info.ranks, payloads, set(own_sums)),
+            partial(_merge, captured, pending.channel.transport.ranks, payloads, set(own_sums)),
             own_sums,
             _plain_states(captured, payloads),
             [payload.updates or 0 for payload in payloads if not payload.idle]
@@ -95,20 +95,20 @@ def _plain_states(captured: Captured, payloads: Sequence[Payload]) -> tuple[str,
 
 
 def _move(
-    captures: Sequence[Captured], announced: Announced, delivery: Delivery
+    captures: Sequence[Captured], metadata: Metadata, pending: PendingGather
 ) -> list[Mapping[str, Tensor]]:
     """Fetch the messages' bodies, and then add up the large float sums that were left out of them.
 
     Metrics merge one at a time, so an accelerator needs room for the largest beside the bodies.
     """
     spare_bytes = 0
-    if delivery.any_on_accelerator:
-        is_fused = not any(payload.forms for payloads in announced for payload in payloads)
-        spare_bytes = 2 * max(delivery.body_sizes) if is_fused else max(map(_merged_bytes, announced))
-    delivery.move(spare_bytes)
-    sums = [_sum_apart(captured, payloads, delivery) for captured, payloads in zip(captures, announced)]
-    if any(sums) and delivery.any_on_accelerator:
-        with delivery.channel.confirming(delivery.label):  # a metric may get a copy of its totals
+    if pending.any_on_accelerator:
+        is_fused = not any(payload.forms for payloads in metadata for payload in payloads)
+        spare_bytes = 2 * max(pending.body_sizes) if is_fused else max(map(_merged_bytes, metadata))
+    pending.move(spare_bytes)
+    sums = [_sum_apart(captured, payloads, pending) for captured, payloads in zip(captures, metadata)]
+    if any(sums) and pending.any_on_accelerator:
+        with pending.channel.confirming(pending.label):  # a metric may get a copy of its totals
             largest = max(sums, key=lambda totals: sum(t.nbytes for t in totals.values() if not t.is_cpu))
             _copies = [torch.empty_like(total) for total in largest.values()]
     return sums
@@ -132,7 +132,9 @@ def _device_bytes(form: Form | Leaf) -> int:
     return sum(_device_bytes(item) for item in value if isinstance(item, Leaf))
 
 
-def _sum_apart(captured: Captured, payloads: Sequence[Payload], delivery: Delivery) -> Mapping[str, Tensor]:
+def _sum_apart(
+    captured: Captured, payloads: Sequence[Payload], pending: PendingGather
+) -> Mapping[str, Tensor]:
     sums: dict[str, Tensor] = {}
     if not all(payload.forms for payload in payloads):
         return sums
@@ -142,8 +144,10 @@ def _sum_apart(captured: Captured, payloads: Sequence[Payload], delivery: Delive
         if isinstance(reduction, Sum) and any(isinstance(form, Shape) for form in forms):
             tensors = [value for value in map(read, forms) if isinstance(value, CompactTensor)]
             dtype, own = common_dtype(t.dtype for t in tensors), captured.values[index]
-            sent = finished(own) if isinstance(own, Tensor) and senders[delivery.channel.info.rank] else None
-            total = sum_in_slices(delivery, sent, senders, tensors[0].shape, dtype, captured.device_of(own))
+            sent = (
+                finished(own) if isinstance(own, Tensor) and senders[pending.channel.transport.rank] else None
+            )
+            total = sum_in_slices(pending, sent, senders, tensors[0].shape, dtype, captured.device_of(own))
             sums[name] = _with_own_graph(reduction.finish(total, len(forms), dtype), sent)
     return sums
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from metricsync.comm import Channel, Delivery
+from metricsync.comm import Channel, PendingGather
 from metricsync.errors import MismatchError, by_rank
 from metricsync.matching import Captured, History, find_epoch_conflict, share
 from metricsync.state import Form, RankValue, read
@@ -37,11 +37,11 @@ class Payload(NamedTuple):
     generator_state: Tensor | None = None  # the sender's, if the class's `compute` draws random numbers
 
 
-Announced = Sequence[Sequence[Payload]]  # for each metric, every rank's payload without its data
+Metadata = Sequence[Sequence[Payload]]  # for each metric, every rank's payload without its data
 
 
-def announced_payloads(delivery: Delivery) -> Announced:
-    return list(zip(*[manifest.outline for manifest in delivery.manifests]))
+def metadata_of(pending: PendingGather) -> Metadata:
+    return list(zip(*[manifest.metadata for manifest in pending.manifests]))
 
 
 def values_of_state(ranks: Sequence[int], payloads: Sequence[Payload], index: int) -> list[RankValue]:
@@ -50,10 +50,10 @@ def values_of_state(ranks: Sequence[int], payloads: Sequence[Payload], index: in
 
 def check_payloads(channel: Channel, captured: Captured, payloads: Sequence[Payload]) -> None:
     """Raise if the metric cannot be merged. Every rank has the same manifests, and so finds the same."""
-    if conflict := _find_conflict(captured, channel.info.ranks, payloads):
+    if conflict := _find_conflict(captured, channel.transport.ranks, payloads):
         # Labels can differ between ranks, and the error's text must not.
         labels = share(channel, "labels", lambda: captured.identity.label)
-        raise MismatchError(f"{labels[channel.info.ranks[0]]}: {conflict}")
+        raise MismatchError(f"{labels[channel.transport.ranks[0]]}: {conflict}")
 
 
 def _find_conflict(captured: Captured, ranks: Sequence[int], payloads: Sequence[Payload]) -> str | None:

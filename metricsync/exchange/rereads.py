@@ -113,7 +113,7 @@ class Rereads:
         for exchange_id in {exchange_id for rank in current for exchange_id in rereads[rank].ids}:
             if (metric := metrics.get(exchange_id)) and metric not in request.metrics:
                 self._reread_by_others[metric] = _users_collectives(channel)
-        if channel.info.ranks[channel.info.rank] in passed | current:
+        if channel.transport.ranks[channel.transport.rank] in passed | current:
             raise OthersHaveGonePast
         return bool(passed | current)
 

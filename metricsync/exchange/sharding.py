@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from metricsync import sharded
-from metricsync.comm import Delivery
+from metricsync.comm import PendingGather
 from metricsync.errors import name_some
-from metricsync.exchange.payload import Announced, Payload, ShardOffer
+from metricsync.exchange.payload import Metadata, Payload, ShardOffer
 from metricsync.matching import Captured, Shardable, Value
 
 
@@ -24,30 +24,30 @@ def make_offers(captures: Sequence[Captured]) -> dict[int, ShardOffer]:
     }
 
 
-def choose(announced: Announced) -> set[int]:
+def choose(metadata: Metadata) -> set[int]:
     """The same on every rank, as it depends on the manifests alone."""
-    return {index for index, one in enumerate(announced) if one[0].offer and not _reason_to_gather(one)}
+    return {index for index, one in enumerate(metadata) if one[0].offer and not _reason_to_gather(one)}
 
 
-def lacks_states(announced: Announced, chosen: set[int]) -> bool:
+def lacks_states(metadata: Metadata, chosen: set[int]) -> bool:
     """Whether a rank has left out the states of a metric that is to be gathered."""
-    gathered = (payloads for index, payloads in enumerate(announced) if index not in chosen)
+    gathered = (payloads for index, payloads in enumerate(metadata) if index not in chosen)
     return any(payload.offer and not payload.forms for payloads in gathered for payload in payloads)
 
 
-def compute(delivery: Delivery, captures: Sequence[Captured], chosen: set[int]) -> dict[int, Value]:
+def compute(pending: PendingGather, captures: Sequence[Captured], chosen: set[int]) -> dict[int, Value]:
     metrics = {i: one.metric for i in sorted(chosen) if isinstance(one := captures[i].shardable, Shardable)}
     if not metrics:
         return {}
-    peers = sharded.Peers(delivery.channel, delivery.label, delivery.dst)
+    peers = sharded.Peers(pending.channel, pending.label, pending.dst)
     outcomes = sharded.compute_in_shards(peers, list(metrics.values()))
     return {index: Value(outcome.replay) for index, outcome in zip(metrics, outcomes)}
 
 
-def describe_paths(captures: Sequence[Captured], announced: Announced) -> str:
+def describe_paths(captures: Sequence[Captured], metadata: Metadata) -> str:
     """For the debug log: which path each metric took, and why."""
     paths: dict[str, list[str]] = {}
-    for captured, own, payloads in zip(captures, _shardables(captures), announced):
+    for captured, own, payloads in zip(captures, _shardables(captures), metadata):
         reason = own if isinstance(own, str) else _reason_to_gather(payloads)
         path = (
             f"Gathered, because {reason}" if reason else "Computed in shards, being larger than shard_above"

@@ -44,7 +44,7 @@ def stage(channel: Channel, captures: Sequence[Captured], in_shards: set[int] | 
     if template := templates.get(key):
         return Staged(template.message.with_tensors(tensors), template.payloads, template.reducer)
 
-    offers, world = make_offers(captures), len(channel.info.ranks)
+    offers, world = make_offers(captures), len(channel.transport.ranks)
     if in_shards is None:
         in_shards = {index for index, offer in offers.items() if offer.size * world > offer.limit}
     encoded: dict[tuple[int, type], Form] = {}  # so that metrics that share a state encode and send it once

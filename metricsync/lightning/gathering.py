@@ -57,7 +57,7 @@ def _gather_collection(
 
 def _gather(tensors: dict[str, Tensor], group: Group, sync_grads: bool) -> dict[str, Tensor]:
     channel = channel_for(group)
-    ranks = channel.info.ranks if channel else [own_rank()]
+    ranks = channel.transport.ranks if channel else [own_rank()]
     by_owner: dict[int, dict[str, Tensor]] = dict(
         zip(ranks, all_gather(tensors, group, sync_grads=sync_grads))
     )

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from metricsync.comm import Channel, Delivery, Label, Topic, make_topic, own_rank, post, post_follow_up
+from metricsync.comm import Channel, Label, PendingGather, Tag, make_tag, own_rank, post, post_follow_up
 from metricsync.compat.torch_names import write_counts
 from metricsync.errors import OrderError, StateError, SyncError, SyncTimeoutError, by_rank
 from metricsync.matching import decision
@@ -65,16 +65,16 @@ def negotiate(channel: Channel, request: Request[TrackedMetric]) -> tuple[list[T
 
 def post_in_call_order(
     channel: Channel, what: str, label: Label, make_message: Callable[[], Message], dst: int | None = None
-) -> Delivery:
+) -> PendingGather:
     """Open an exchange that no loan can serve: every rank must have come for the same `what`."""
-    topic = make_topic(f"{what} {_thread_name(threading.current_thread())}", label)
-    report_void_loans(channel, topic)
-    with channel.before_opening(topic):
+    tag = make_tag(f"{what} {_thread_name(threading.current_thread())}", label)
+    report_void_loans(channel, tag)
+    with channel.before_opening(tag):
         message = make_message()
-    if delivery := post(channel, topic, message, dst):
-        return delivery
+    if pending := post(channel, tag, message, dst):
+        return pending
     decision.check_purposes(_share_requests(channel, Purpose.GATHER, label, dst, [], what))
-    return post_follow_up(channel, make_topic(what, label), message, dst)  # only the threads' names differed
+    return post_follow_up(channel, make_tag(what, label), message, dst)  # only the threads' names differed
 
 
 def share(channel: Channel | None, what: str, make_value: Callable[[], _Value]) -> dict[int, _Value]:
@@ -101,11 +101,11 @@ def _share_outcome(channel: Channel, what: str, failure: str | None, value: obje
         if label := channel.open_exchange:
             with channel.before_follow_up(label):
                 message = pack((failure, value))
-            delivery = post_follow_up(channel, make_topic(what, label), message)
+            pending = post_follow_up(channel, make_tag(what, label), message)
         else:
-            delivery = post_in_call_order(channel, what, lambda: what, lambda: pack((failure, value)))
-        delivery.move()
-    return dict(zip(channel.info.ranks, delivery.values()))
+            pending = post_in_call_order(channel, what, lambda: what, lambda: pack((failure, value)))
+        pending.move()
+    return dict(zip(channel.transport.ranks, pending.values()))
 
 
 def _share_requests(
@@ -114,7 +114,7 @@ def _share_requests(
     this = _thread_name(threading.current_thread())
     others = tuple(sorted({_thread_name(thread) for thread in threading.enumerate()} - {"", this}))
     own = RankRequest(
-        channel.info.ranks[channel.info.rank], purpose, label(), dst, refs, gather, this, others
+        channel.transport.ranks[channel.transport.rank], purpose, label(), dst, refs, gather, this, others
     )
     return list(share(channel, "requests", lambda: own).values())
 
@@ -130,7 +130,7 @@ def _answer_and_decide(
 ) -> tuple[list[TrackedMetric], Decision]:
     asked_here = request.metrics.keys()
     numbers = {metric: number for number, metric in enumerate(asked_here)}
-    own = {ref.key: metric for ref, metric in zip(requests[channel.info.rank].metrics, asked_here)}
+    own = {ref.key: metric for ref, metric in zip(requests[channel.transport.rank].metrics, asked_here)}
     by_class: dict[str, dict[tuple[str, int], TrackedMetric]] = {}
 
     def answer(ref: MetricRef) -> Answer:
@@ -158,7 +158,7 @@ def _answer_and_decide(
     try:
         agreed = decision.decide(requests, list(share(channel, "answers", answer_all).values()))
         numbered = list(numbers)
-        return [numbered[number] for number in agreed.copies[channel.info.rank]], agreed
+        return [numbered[number] for number in agreed.copies[channel.transport.rank]], agreed
     finally:  # or the traceback would keep discarded metrics alive
         numbers.clear()
         by_class.clear()
@@ -440,13 +440,13 @@ def _void_loan(label: str) -> OrderError:
     )
 
 
-def report_void_loans(channel: Channel, topic: Topic) -> None:
+def report_void_loans(channel: Channel, tag: Tag) -> None:
     """Call this before opening an exchange. If a loan is void, it fails that exchange on every rank."""
     loans = channel.state(Loans)
     if loans.is_empty():
         return
     try:
-        with channel.before_opening(topic):
+        with channel.before_opening(tag):
             loans.raise_if_void()
     except SyncError as error:
         if not isinstance(error, SyncTimeoutError):

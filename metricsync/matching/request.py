@@ -12,7 +12,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from metricsync.callsite import is_in_trainer_without_callback
-from metricsync.comm import Topic, make_topic
+from metricsync.comm import Tag, make_tag
 from metricsync.errors import name_some
 from metricsync.matching.identity import Identity
 from metricsync.state import Layout, holds_no_data
@@ -96,9 +96,9 @@ class Request(Generic[_Metric_co]):
         names = name_some([captured.identity.label for captured in self.metrics.values()])
         return f"one step of {names}" if self.purpose is Purpose.STEP else names
 
-    def topic(self) -> Topic:
+    def tag(self) -> Tag:
         names = [captured.identity.text + captured.dict_key for captured in self.metrics.values()]
-        return make_topic((self.purpose.value, self.dst, *names), self.label, _causes_of_absence)
+        return make_tag((self.purpose.value, self.dst, *names), self.label, _causes_of_absence)
 
 
 class Merged(NamedTuple):

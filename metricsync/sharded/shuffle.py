@@ -84,8 +84,8 @@ class Peers:
 
     def __init__(self, channel: Channel | None, label: Label = str, dst: int | None = None) -> None:
         self._channel, self._label, self.dst = channel, label, dst
-        self.rank = channel.info.rank if channel else 0
-        self.global_ranks: Sequence[int] = channel.info.ranks if channel else [0]
+        self.rank = channel.transport.rank if channel else 0
+        self.global_ranks: Sequence[int] = channel.transport.ranks if channel else [0]
         self.world = len(self.global_ranks)
         self.needs_values = dst in (None, self.rank)
 
@@ -180,7 +180,7 @@ class Peers:
             for request, *values in zip(requests, *(turn.values[number] for turn in turns), strict=True):
                 request.answer = values
         if with_rows := [request for requests in waiting.values() for request in requests if request.columns]:
-            device = self._channel.info.collective_device(any(turn.on_accelerator for turn in turns))
+            device = self._channel.transport.collective_device(any(turn.on_accelerator for turn in turns))
             is_asked_for = all(turn.has_shard_above for turn in turns)
             if is_asked_for or is_all_to_all_worthwhile(device, sum(turn.row_bytes for turn in turns)):
                 self._move_rows(self._channel, with_rows, device, min(turn.chunk_bytes for turn in turns))

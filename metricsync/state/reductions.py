@@ -4,7 +4,7 @@
 >>> total.combine([torch.tensor(1), torch.tensor(2)])
 tensor(3)
 
-A sync calls `encode` on each rank's value, `find_conflict` on their outlines, and `merge` on what arrives.
+A sync calls `encode` on each rank's value, `find_conflict` on their metadata, and `merge` on what arrives.
 A checkpoint that resumes on fewer ranks calls `fold`. For tensors both end in `combine`, which is the
 arithmetic. Lists are joined in rank order instead.
 

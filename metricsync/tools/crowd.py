@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, cast
 
 import torch.distributed as dist
 
-from metricsync.comm.absence import Absence
-from metricsync.comm.generation import Generation
+from metricsync.comm.absence import Watchdog
+from metricsync.comm.generation import RunId
 from metricsync.comm.posting import HEADER
 from metricsync.comm.rollcall import RollCall
 from metricsync.comm.store import JobStore
-from metricsync.comm.topic import make_topic
+from metricsync.comm.topic import make_tag
 from metricsync.errors import SyncTimeoutError
 from metricsync.testing import RankPool
 
@@ -133,10 +133,8 @@ class _Rank:
         shared, for_waiting = cast(list[dist.Store], self.connections)
         store = JobStore(shared, rank, world)
         store.connections.allowance, store.connections.connect = 1, lambda: for_waiting
-        generation = Generation(store, shared, rank, self.ranks)
-        self.roll_call = RollCall(
-            store, generation, Absence(store, generation, cast(Any, self)), rank, host=0
-        )
+        run_id = RunId(store, shared, rank, self.ranks)
+        self.roll_call = RollCall(store, run_id, Watchdog(store, run_id, cast(Any, self)), rank, host=0)
 
     def is_connected_to(self, rank: int) -> bool:
         return True
@@ -164,7 +162,7 @@ def _as_separate_processes() -> Iterator[None]:
 def _simulate(port: int, world: int) -> list[_Report]:
     """Runs this process's share of the ranks, each as a thread."""
     members = [_Rank(port, rank, world) for rank in range(dist.get_rank(), world, _PROCESSES)]
-    topic, record = make_topic("crowd", lambda: "a simulated metric"), bytes(2 + HEADER.size)
+    tag, record = make_tag("crowd", lambda: "a simulated metric"), bytes(2 + HEADER.size)
     clock = dist.TCPStore("127.0.0.1", port)
     reports: list[_Report] = []
     marks: list[tuple[float, float]] = []
@@ -187,11 +185,11 @@ def _simulate(port: int, world: int) -> list[_Report]:
     def take_part(member: _Rank) -> None:
         for _ in range(1 + _ROUNDS):
             gate.wait()
-            member.roll_call.call(topic, record, lambda: 300)
+            member.roll_call.call(tag, record, lambda: 300)
         gate.wait()
         if member.rank != world - 1:
             with contextlib.suppress(SyncTimeoutError):
-                member.roll_call.call(topic, record, lambda: _timeout(world))
+                member.roll_call.call(tag, record, lambda: _timeout(world))
         gate.wait()
 
     with _as_separate_processes(), ThreadPoolExecutor(len(members)) as threads:

@@ -63,17 +63,17 @@ class Group(dist.ProcessGroup):
     def allreduce(self, tensors, options):
         return self._run("all_reduce", tensors, lambda tensor: self._gloo.allreduce([tensor], options))
 
-    def all_gather_single(self, inbox, outbox, options):
-        def start(inbox, outbox):
-            return self._gloo.allgather([list(inbox.view(self.size(), -1))], [outbox])
+    def all_gather_single(self, receive_buffer, send_buffer, options):
+        def start(receive_buffer, send_buffer):
+            return self._gloo.allgather([list(receive_buffer.view(self.size(), -1))], [send_buffer])
 
-        return self._run("all_gather", [inbox, outbox], start)
+        return self._run("all_gather", [receive_buffer, send_buffer], start)
 
-    def all_to_all_single(self, inbox, outbox, receives, sends, options):
-        def start(inbox, outbox):
-            return self._gloo.alltoall_base(inbox, outbox, receives, sends, options)
+    def all_to_all_single(self, receive_buffer, send_buffer, receives, sends, options):
+        def start(receive_buffer, send_buffer):
+            return self._gloo.alltoall_base(receive_buffer, send_buffer, receives, sends, options)
 
-        return self._run("all_to_all", [inbox, outbox], start)
+        return self._run("all_to_all", [receive_buffer, send_buffer], start)
 
     _allgather_base, alltoall_base = all_gather_single, all_to_all_single  # their names before torch 2.13
 

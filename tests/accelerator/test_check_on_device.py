@@ -15,7 +15,7 @@ from standin_backend import join
 from standin_device import Runtime, needs_support
 
 from metricsync.__main__ import main
-from metricsync.comm import Delivery, GroupTransport
+from metricsync.comm import GroupTransport, PendingGather
 from metricsync.tools import checks
 from metricsync.tools.checks import Job, Skipped
 
@@ -44,7 +44,7 @@ def test_it_finds_the_accelerator_and_its_backend(ranks):
 FAULTS = {
     checks.thread_that_never_sets_its_device: mock.patch.object(GroupTransport, "note_device"),
     checks.host_state_stays_on_the_host: mock.patch.object(
-        Delivery, "_home", lambda self: self.channel.info.accelerator()
+        PendingGather, "_home", lambda self: self.channel.transport.accelerator()
     ),
     checks.few_copies_for_a_collection: mock.patch.multiple(
         "metricsync.wire", move_small_ones=lambda pieces, device: pieces, _JOINABLE=()

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from helpers import exactly, rank, world
 
-from metricsync.comm import make_topic, post
+from metricsync.comm import make_tag, post
 from metricsync.wire import pack
 
-TOPIC = make_topic("rows", lambda: "rows")
+TAG = make_tag("rows", lambda: "rows")
 SMALL, LARGE = 3, 100_000  # rows that fit in a roll call, and rows that need a collective
 
 
@@ -18,12 +18,12 @@ def rows_of(owner, size):
 
 
 def check_gather(channel, size, dst=None):
-    expected = [rows_of(owner, size) for owner in channel.info.ranks]
-    with channel.exchanging(TOPIC.label):
-        delivery = post(channel, TOPIC, pack(expected[channel.info.rank]), dst)
-        delivery.move()
-        if delivery.receives:
-            exactly(delivery.values(), expected)
+    expected = [rows_of(owner, size) for owner in channel.transport.ranks]
+    with channel.exchanging(TAG.label):
+        pending = post(channel, TAG, pack(expected[channel.transport.rank]), dst)
+        pending.move()
+        if pending.receives:
+            exactly(pending.values(), expected)
 
 
 def start_again(connect=lambda port: dist.TCPStore("127.0.0.1", port)):

@@ -48,8 +48,8 @@ def test_a_dead_rank_is_named_long_before_the_timeout(ranks, warm, late):
 @on_ranks(deadline=20)
 def test_without_gloo_a_rank_that_leaves_says_so():
     total, store = total_of_one(), job_store(dist.group.WORLD)
-    channel_for(None).info.can_probe = False
-    store.set(responder.farewell_key(store, 1), b"metricsync/an earlier life/")
+    channel_for(None).transport.can_probe = False
+    store.set(responder.tombstone_key(store, 1), b"metricsync/an earlier life/")
     time.sleep(1.3 * rank())
     assert total.compute() == 2
     total.update(1)
@@ -141,13 +141,13 @@ def test_threads_and_connections_do_not_grow_with_the_groups_and_end_with_the_jo
 
     def our_threads():
         names = (thread.name for thread in set(threading.enumerate()) - earlier)
-        return sorted(name for name in names if name in ("metricsync responder", "metricsync wait"))
+        return sorted(name for name in names if name in ("metricsync reporter", "metricsync wait"))
 
     for turn in range(6):
         group = dist.new_group()
         time.sleep(0.02 * (rank() == turn % 2))
         metricsync.all_gather(None, group)
-    assert our_threads() == ["metricsync responder", "metricsync wait"]
+    assert our_threads() == ["metricsync reporter", "metricsync wait"]
     del group
     dist.barrier()
     dist.destroy_process_group()
@@ -158,7 +158,7 @@ def test_threads_and_connections_do_not_grow_with_the_groups_and_end_with_the_jo
 
 
 @on_ranks()
-def test_a_wait_and_an_idle_responder_do_not_poll_the_store():
+def test_a_wait_and_an_idle_reporter_do_not_poll_the_store():
     total = total_of_one()
     for turn in range(4):  # by when both threads have a connection of their own
         time.sleep(0.1 * (rank() == turn % 2))

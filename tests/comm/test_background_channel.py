@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from comm_helpers import LARGE, SMALL, TOPIC, check_gather, eventually, start_again
+from comm_helpers import LARGE, SMALL, TAG, check_gather, eventually, start_again
 from helpers import on_ranks, rank, refusal
 
 import metricsync
@@ -22,7 +22,7 @@ from metricsync.comm import (
     background_channel_for,
     before_job_ends,
     communication_count,
-    make_topic,
+    make_tag,
     post,
     posting,
 )
@@ -41,7 +41,7 @@ def test_it_starts_nothing_on_the_jobs_group_and_needs_gloo_only_for_large_messa
             check_gather(channel, SMALL)
         check_gather(channel, LARGE)
     assert make_gloo.call_count == 1 and communication_count() == before
-    refusal(TransportError, lambda: channel.info.group)
+    refusal(TransportError, lambda: channel.transport.group)
 
 
 @on_ranks(deadline=20)
@@ -141,7 +141,7 @@ def test_a_collective_is_held_to_the_timeout_of_its_own_exchange():
 
     with mock.patch.object(background.PrivateTransport, "start_all_to_all", start_late):
         check_gather(channel, LARGE)
-        with channel.exchanging(TOPIC.label, timeout=0.95):
+        with channel.exchanging(TAG.label, timeout=0.95):
             assert "did not finish within 0.95 s" in refusal(TransportError, check_gather, channel, LARGE)
     check_gather(channel, LARGE)
 
@@ -149,11 +149,11 @@ def test_a_collective_is_held_to_the_timeout_of_its_own_exchange():
 @on_ranks(deadline=20)
 def test_a_rank_that_leaves_a_call_halfway_loses_only_that_call():
     channel = background_channel_for(None)
-    with pytest.raises(MemoryError if rank() else OrderError), channel.exchanging(TOPIC.label):
-        post(channel, TOPIC, pack(None))
+    with pytest.raises(MemoryError if rank() else OrderError), channel.exchanging(TAG.label):
+        post(channel, TAG, pack(None))
         if rank():
             raise MemoryError
-        channel.follow_up(make_topic("more", TOPIC.label))
+        channel.follow_up(make_tag("more", TAG.label))
     check_gather(channel, SMALL)
 
 

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from helpers import on_ranks, rank, refusal, world
 
 from metricsync import SyncTimeoutError
-from metricsync.comm import channel_for, communication_count, make_topic
+from metricsync.comm import channel_for, communication_count, make_tag
 
 
 @on_ranks()
@@ -16,11 +16,11 @@ def test_each_channel_keeps_one_state_of_each_class():
 
 
 @on_ranks(deadline=20)
-def test_an_exchange_has_its_own_timeout_and_its_topic_gives_advice():
-    channel, topic = channel_for(None), make_topic("tea", lambda: "tea", lambda: "No cup.\nNo water.")
+def test_an_exchange_has_its_own_timeout_and_its_tag_gives_advice():
+    channel, tag = channel_for(None), make_tag("tea", lambda: "tea", lambda: "No cup.\nNo water.")
     if rank() == 0:
-        with channel.exchanging(topic.label, timeout=0.2), channel.exchanging(topic.label):
-            message = refusal(SyncTimeoutError, channel.open, topic, b"")
+        with channel.exchanging(tag.label, timeout=0.2), channel.exchanging(tag.label):
+            message = refusal(SyncTimeoutError, channel.open, tag, b"")
         assert message.startswith("Gave up after 0.2 s") and message.endswith("\n  - No cup.\n  - No water.")
     assert channel.timeout() == 1770
     dist.barrier()

@@ -76,7 +76,7 @@ def test_the_ranks_take_at_most_half_of_the_hosts_spare_files(world, is_host, ea
 def test_threads_that_come_and_go_share_one_connection():
     with counted_clones() as clone:
         take_turns_to_be_late(4)
-        eventually(lambda: clone.call_count >= 2)  # the responder's, and the one for waiting
+        eventually(lambda: clone.call_count >= 2)  # the reporter's, and the one for waiting
         before = clone.call_count
         for _ in range(4):
             with ThreadPoolExecutor(1) as thread:
@@ -117,7 +117,7 @@ def lose_idle_connections():
     if rank():
         relay.forget()
     # Only the first ranks to arrive read the log while they wait. The others rely on their connection.
-    with mock.patch("metricsync.comm.absence._is_investigator", return_value=False):
+    with mock.patch("metricsync.comm.absence._keeps_watch", return_value=False):
         take_turns_to_be_late(4)
         with mock.patch.object(connections, "_IDLE_SECONDS", 0.5):
             check_gather(channel, SMALL)
@@ -135,7 +135,7 @@ def test_connections_are_clones_so_that_they_keep_the_stores_options():
     assert JobStore(server).connections.open().result().timeout == timedelta(seconds=123)
 
 
-def test_jobs_that_share_a_store_do_not_ask_each_others_responders():
+def test_jobs_that_share_a_store_do_not_ask_each_others_reporters():
     shared = dist.HashStore()
     first, again, other = (
         responder.question_key(JobStore(dist.PrefixStore(job, shared)), 1) for job in ("a", "a", "b")

@@ -133,7 +133,7 @@ def test_a_rank_that_dies_in_the_collective(ranks):
 
 def host_leaves_at_once():
     total, read = total_of_one(warm=True), JobStore.read
-    if rank():  # it arrives first, and is slow to read the verdict
+    if rank():  # it arrives first, and is slow to read the result
         JobStore.read = lambda store, key: time.sleep(0.4) or read(store, key)
     else:
         time.sleep(0.2)
@@ -228,11 +228,11 @@ def test_a_restarted_job_ignores_what_a_failed_one_left(ranks, tmp_path):
 
 @on_ranks()
 def test_the_default_timeout_is_just_under_the_groups():
-    assert channel_for(None).info.timeout() == 1770
+    assert channel_for(None).transport.timeout() == 1770
     group = dist.new_group(timeout=timedelta(seconds=50))
-    assert channel_for(group).info.timeout() == 45
+    assert channel_for(group).transport.timeout() == 45
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=20), group)
-    assert channel_for(group).info.timeout() == 18
+    assert channel_for(group).transport.timeout() == 18
 
 
 @on_ranks(world=1)
@@ -251,11 +251,11 @@ def test_a_bad_or_destroyed_group_is_named():
     dist.destroy_process_group(group)
     assert "has been destroyed" in refusal(TransportError, metricsync.all_gather, None, group)
     group = dist.new_group()
-    info = channel_for(group).info
+    transport = channel_for(group).transport
     dist.destroy_process_group(group)
     del group
     gc.collect()
-    assert "Sync before destroying it" in refusal(TransportError, info.timeout)
+    assert "Sync before destroying it" in refusal(TransportError, transport.timeout)
 
 
 @on_ranks()

@@ -16,7 +16,7 @@ from torchmetrics import CatMetric, SumMetric
 
 import metricsync
 from metricsync import MismatchError, OrderError, SyncTimeoutError, TransportError
-from metricsync.comm import Delivery, channel_for, make_topic
+from metricsync.comm import PendingGather, channel_for, make_tag
 from metricsync.exchange import flow
 
 
@@ -74,7 +74,7 @@ def test_a_rank_interrupted_before_a_collective_frees_the_others():
     group, rows = dist.new_group(), torch.ones(100_000)
     if rank():
         with (
-            mock.patch.object(Delivery, "move_into", side_effect=KeyboardInterrupt),
+            mock.patch.object(PendingGather, "move_into", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             metricsync.all_cat(rows, group)
@@ -183,6 +183,6 @@ def test_backward_passes_in_different_orders_are_refused():
 @pytest.mark.parametrize("opens", [False, True])
 @on_ranks()
 def test_rounds_of_different_exchanges_never_pair(opens):
-    channel, topic = channel_for(None), make_topic("same" if opens else f"own {rank()}", str)
+    channel, tag = channel_for(None), make_tag("same" if opens else f"own {rank()}", str)
     call = channel.open if opens and rank() else channel.follow_up
-    assert "left an exchange halfway" in refusal(OrderError, call, topic, b"")
+    assert "left an exchange halfway" in refusal(OrderError, call, tag, b"")

@@ -7,13 +7,13 @@ import torch.distributed as dist
 
 from metricsync.comm import round as round_module
 from metricsync.comm.absence import Wait
-from metricsync.comm.generation import Generation
+from metricsync.comm.generation import RunId
 from metricsync.comm.round import Round
 from metricsync.comm.store import JobStore
-from metricsync.comm.topic import make_topic
+from metricsync.comm.topic import make_tag
 from metricsync.comm.verdict import ARRIVAL
 
-TOPIC = make_topic("a metric", lambda: "a metric")
+TAG = make_tag("a metric", lambda: "a metric")
 
 
 @pytest.fixture
@@ -21,20 +21,20 @@ def store():
     return JobStore(dist.HashStore())
 
 
-def arrive(store, rank, world, topic=TOPIC):
+def arrive(store, rank, world, tag=TAG):
     round_ = Round(store, "round/", rank, world, host=0)
-    round_.append(ARRIVAL, topic.tag, b"")
+    round_.append(ARRIVAL, tag.digest, b"")
     round_.count_in()
     return round_
 
 
-def waiting(store, world, topic=TOPIC):
+def waiting(store, world, tag=TAG):
     """A wait of ten minutes, for ranks that are alive and silent."""
-    absence = mock.Mock(ranks=range(world), **{"find_gone.return_value": [], "locate.return_value": ""})
-    return Wait(store, absence, topic, lambda: 600), absence
+    watchdog = mock.Mock(ranks=range(world), **{"find_gone.return_value": [], "locate.return_value": ""})
+    return Wait(store, watchdog, tag, lambda: 600), watchdog
 
 
-def test_a_rank_without_a_verdict_does_not_count_as_having_read_it(store):
+def test_a_rank_without_a_result_does_not_count_as_having_read_it(store):
     arrive(store, 0, world=2).leave()
     assert store.read("round/left") is None
 
@@ -57,11 +57,11 @@ def test_the_last_reader_releases_the_host(store):
 def test_few_ranks_look_for_the_absent_and_only_once_a_second(store, position, probes):
     store.now = mock.Mock(return_value=0)
     *_, round_ = [arrive(store, rank, world=20) for rank in range(position)]
-    wait, absence = waiting(store, world=20)
+    wait, watchdog = waiting(store, world=20)
     for tick in range(32):
         store.now.return_value = tick / 8
         assert wait.reason_to_give_up(round_) is None
-    assert absence.find_gone.call_count == probes
+    assert watchdog.find_gone.call_count == probes
     store.now.return_value = 606  # every rank gives up in the end, in case those few have died
     assert "Gave up after 600 s" in wait.reason_to_give_up(round_)
 
@@ -70,17 +70,17 @@ def test_few_ranks_look_for_the_absent_and_only_once_a_second(store, position, p
 def test_a_large_job_reads_its_log_less_often_and_still_finds_the_dead_in_seconds(store, world, probes_at):
     store.now = mock.Mock(return_value=0)
     round_ = arrive(store, 0, world)
-    wait, absence = waiting(store, world)
+    wait, watchdog = waiting(store, world)
     times = []
-    absence.find_gone.side_effect = lambda ranks: times.append(store.now())
+    watchdog.find_gone.side_effect = lambda ranks: times.append(store.now())
     for store.now.return_value in range(11):
         assert wait.reason_to_give_up(round_) is None
     assert times == probes_at
 
 
 def test_the_error_says_what_each_waiting_rank_came_for(store):
-    store.now, other = mock.Mock(return_value=0), make_topic("other", lambda: "another metric")
-    rounds = arrive(store, 0, world=3), arrive(store, 1, world=3, topic=other)
+    store.now, other = mock.Mock(return_value=0), make_tag("other", lambda: "another metric")
+    rounds = arrive(store, 0, world=3), arrive(store, 1, world=3, tag=other)
     (first, _), (second, _) = waiting(store, 3), waiting(store, 3, other)
     store.now.return_value = 31
     assert second.reason_to_give_up(rounds[1]) is None
@@ -88,16 +88,16 @@ def test_the_error_says_what_each_waiting_rank_came_for(store):
     assert "rank 1: asked for another metric" in first.reason_to_give_up(rounds[0])
 
 
-def test_a_rank_starts_a_new_generation_if_the_stale_ones_pointer_has_just_been_deleted(store):
-    dead, live = (Generation(store, store.root, 0, [0, 1]) for _ in range(2))
-    dead.take_seat()
+def test_a_rank_makes_a_new_run_id_if_the_stale_ones_pointer_has_just_been_deleted(store):
+    dead, live = (RunId(store, store.root, 0, [0, 1]) for _ in range(2))
+    dead.take_slot()
 
     def answers():
         for _ in range(2):
             dead.note_commit()  # the second deletes the pointer
-        yield 2  # the seat in the dead generation is taken
+        yield 2  # the slot in the dead run_id is taken
         yield 1
 
     with mock.patch.object(store, "count", side_effect=answers()):
-        live.take_seat()
+        live.take_slot()
     assert live.prefix not in ("", dead.prefix)

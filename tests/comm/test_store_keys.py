@@ -27,7 +27,7 @@ def test_sibling_groups_on_one_prefix_stay_apart():
         total = ours(SumMetric, process_group=own)
         metricsync.configure(timeout=5)
         total.update(10 ** rank())
-        if rank() % 3:  # ranks 0 and 3, which would fill one generation's seats, come first
+        if rank() % 3:  # ranks 0 and 3, which would fill one run id's slots, come first
             time.sleep(0.2)
         assert total.compute() == 11 * 100 ** (rank() // 2)
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from comm_helpers import TOPIC, check_gather
+from comm_helpers import TAG, check_gather
 from helpers import exactly, on_ranks, rank, refusal
 
 import metricsync
@@ -33,20 +33,26 @@ def move_bytes(make_channel, members):
     if rank() in members:
         channel = make_channel(group)
         world, me = len(members), members.index(rank())
-        assert (channel.info.ranks, channel.info.rank, make_channel(group)) == (members, me, channel)
+        assert (channel.transport.ranks, channel.transport.rank, make_channel(group)) == (
+            members,
+            me,
+            channel,
+        )
         assert share(channel, "ranks", rank) == {member: member for member in members}
         metricsync.configure(chunk_bytes=2**19)
         for size, dst in [(3, None), (30_000, None), (30_000, 1), (200_000, None)]:
             check_gather(channel, size, dst)
 
-        delivery = post(channel, TOPIC, pack(None))
+        pending = post(channel, TAG, pack(None))
         own = torch.full((1000,), 10.0**me)
-        total = sum_in_slices(delivery, own, [True] * world, (1000,), own.dtype, CPU)
+        total = sum_in_slices(pending, own, [True] * world, (1000,), own.dtype, CPU)
         exactly(total, torch.full((1000,), float("1" * world)))
-        all_gather(channel, TOPIC.label, inbox := torch.empty(world), torch.tensor([float(rank())]))
-        assert inbox.tolist() == members
-        all_to_all(channel, TOPIC.label, inbox, 10.0 * me + torch.arange(world), [1] * world, [1] * world)
-        assert inbox.tolist() == [10 * sender + me for sender in range(world)]
+        all_gather(channel, TAG.label, receive_buffer := torch.empty(world), torch.tensor([float(rank())]))
+        assert receive_buffer.tolist() == members
+        all_to_all(
+            channel, TAG.label, receive_buffer, 10.0 * me + torch.arange(world), [1] * world, [1] * world
+        )
+        assert receive_buffer.tolist() == [10 * sender + me for sender in range(world)]
     dist.barrier()
 
 
@@ -57,7 +63,7 @@ def test_a_late_or_failed_rank_fails_one_call_on_every_rank(make_channel):
     check_gather(channel, 100_000)
     if rank():
         dist.barrier()
-    with channel.exchanging(TOPIC.label, timeout=0.2):
+    with channel.exchanging(TAG.label, timeout=0.2):
         assert "waiting for rank 1" in refusal(SyncTimeoutError, check_gather, channel, 3)
     if not rank():
         dist.barrier()
@@ -75,7 +81,7 @@ def outlive_rank_two(make_channel, in_the_collective):
         os.kill(os.getpid(), signal.SIGKILL)
 
     if rank() == 2:
-        mock.patch.object(channel.info, "start_all_to_all", die).start() if in_the_collective else die()
+        mock.patch.object(channel.transport, "start_all_to_all", die).start() if in_the_collective else die()
     message = refusal(SyncError, check_gather, channel, 100_000)
     time.sleep(0.6 * (rank() == 0))  # the store stays
     return message

@@ -5,8 +5,8 @@ import collections
 from greenlet import GreenletExit, greenlet
 
 from metricsync.comm import channel
-from metricsync.comm.absence import Absence
-from metricsync.comm.generation import Generation
+from metricsync.comm.absence import Watchdog
+from metricsync.comm.generation import RunId
 from metricsync.comm.rollcall import RollCall
 from metricsync.comm.store import JobStore
 from metricsync.matching.registry import Registry
@@ -39,7 +39,7 @@ class Connection:
         return result
 
     def set(self, key, value):
-        if key.endswith("/verdict") and self.rank.world.verdicts.setdefault(key, value) != value:
+        if key.endswith("/verdict") and self.rank.world.results.setdefault(key, value) != value:
             raise Violation(f"disagreement on {key}")
         self.operate(lambda data: data.update({key: value}))
 
@@ -111,8 +111,8 @@ class Rank:
         self.delayed, self.operations_to_interrupt = 0.0, None
         self.task = greenlet(lambda: program(self))
         store = VirtualStore(self)
-        generation = Generation(store, store.root, rank, self.ranks, "background/" if owner else "")
-        roll_call = TimedRollCall(store, generation, Absence(store, generation, self), rank, world.host)
+        run_id = RunId(store, store.root, rank, self.ranks, "background/" if owner else "")
+        roll_call = TimedRollCall(store, run_id, Watchdog(store, run_id, self), rank, world.host)
         self.channel = channel._channels[self] = channel.Channel(self, roll_call)
         self.channel.in_background = roll_call.waits_only_once = owner is not None
 

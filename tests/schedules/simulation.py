@@ -24,7 +24,7 @@ import metricsync
 from metricsync import background, settings
 from metricsync.adapter import api, snapshot
 from metricsync.comm import channel, rollcall
-from metricsync.comm.verdict import parse_verdict
+from metricsync.comm.verdict import parse_result
 from metricsync.matching import live_metrics, negotiation
 
 MOST_STEPS = 200_000
@@ -82,7 +82,7 @@ class World:
         self.sees_deaths = rng.random() < 0.5
         faulty = self.fault in ("delays", "death", "restart")
         self.delay_rate = rng.choice((0.003, 0.01, 0.04)) if faulty else 0
-        self.data, self.verdicts = {}, {}
+        self.data, self.results = {}, {}
         self.now, self.store_gone, self.stopping = 0.0, False, False
         self.scheduler = getcurrent()
         self.counts = collections.Counter(
@@ -93,10 +93,10 @@ class World:
         lives = self.rng.randint(2, 3) if self.fault == "restart" else 1
         for life in range(lives):
             self.live(life, cut_short=life < lives - 1)
-        aborted = sum(parse_verdict(verdict).abort is not None for verdict in self.verdicts.values())
-        self.counts.update(rounds=len(self.verdicts), aborted=aborted)
+        aborted = sum(parse_result(result).abort is not None for result in self.results.values())
+        self.counts.update(rounds=len(self.results), aborted=aborted)
         if len(self.data) > lives * (9 * self.size + 14) * (1 + ("async" in self.ways)) + 5 * aborted:
-            raise Violation(f"unbounded: {len(self.data)} keys after {len(self.verdicts)} rounds")
+            raise Violation(f"unbounded: {len(self.data)} keys after {len(self.results)} rounds")
         return self.counts
 
     def live(self, life, cut_short):

@@ -30,7 +30,7 @@ def nothing(*_, **__):
 
 
 GUARDS = {
-    "generations": ("restart", generation, "_COMMITS_TO_TRUST", 1, "needless error"),
+    "run ids": ("restart", generation, "_COMMITS_TO_TRUST", 1, "needless error"),
     "log order": ("delays", round, "parse_log", ignore_aborts_once_full, "disagreement"),
     "void loans": ("late updates", Snapshot, "matches", lambda *_: True, "wrong value"),
     "failed syncs": ("interrupt", SyncHistory, "note_failure", nothing, "wrong value"),

@@ -89,7 +89,9 @@ def test_metrics_share_a_shuffle_only_if_they_share_states_on_every_rank_with_da
 
 @on_ranks(world=3)
 def test_many_computes_take_no_more_rounds_than_one():
-    channel_for(None).info.can_probe = False  # gloo would count the probe for a slow rank as a collective
+    channel_for(
+        None
+    ).transport.can_probe = False  # gloo would count the probe for a slow rank as a collective
 
     def communications(count, with_nan=False):
         pairs = [
