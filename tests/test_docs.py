@@ -18,7 +18,7 @@ import metricsync
 from metricsync.compat import TESTED_WITH
 from metricsync.testing import RankPool
 
-DOCS = ROOT / "docs"
+DOCS, SOURCE = ROOT / "docs", ROOT / "metricsync"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
@@ -36,7 +36,7 @@ def run_page(page):
 # Each recipe is a program of its own, which tests/data/test_recipes.py runs.
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if code_of(page) and page.name != "recipes.md"],
+    [page for page in PAGES if code_of(page) and page.name != "frameworks.md"],
     ids=lambda page: page.name,
 )
 def test_a_pages_code_runs_on_two_ranks(ranks, page):
@@ -74,6 +74,7 @@ def run_as_a_program(folder, function, *args):
     return output.getvalue()
 
 
+@pytest.mark.slow
 def test_the_guides_test_passes_with_the_plugin(ranks, tmp_path):
     code = code_of(DOCS / "guide.md")
     imports = "import metricsync\nfrom torchmetrics import SumMetric\n"
@@ -83,6 +84,7 @@ def test_the_guides_test_passes_with_the_plugin(ranks, tmp_path):
     ranks.close()  # pytest leaves a good deal behind
 
 
+@pytest.mark.slow
 def test_the_example(ranks, tmp_path):
     (output,) = ranks.run(
         run_as_a_program, tmp_path, runpy.run_path, str(DOCS / "example.py"), {}, "__main__", world=1
@@ -92,20 +94,44 @@ def test_the_example(ranks, tmp_path):
 
 
 def test_the_api_page_lists_every_public_name():
-    listed = set(re.findall(r"`(\w+)[`(]", (DOCS / "api.md").read_text()))
+    listed = set(re.findall(r"[`.](\w+)[`(]", (DOCS / "api.md").read_text()))
     modules = metricsync, metricsync.testing, metricsync.lightning
     assert {name for module in modules for name in module.__all__} - listed == set()
 
 
 def test_troubleshooting_quotes_real_messages():
-    source = "".join(path.read_text() for path in (ROOT / "metricsync").rglob("*.py"))
+    source = "".join(path.read_text() for path in SOURCE.rglob("*.py"))
     source = re.sub(r'"\s*\n\s*f?"', "", source)  # strings that continue on the next line
-    quoted = re.findall(r"^\| `([^`]+)` \|", (DOCS / "troubleshooting.md").read_text(), re.MULTILINE)
+    first_cells = re.findall(r"^\| (`.*?`) \|", (DOCS / "troubleshooting.md").read_text(), re.MULTILINE)
+    quoted = re.findall(r"`([^`]+)`", " ".join(first_cells))
     assert len(quoted) > 20 and [text for text in quoted if text not in source] == []
 
 
+def find_path(name):
+    """Pages name a file from the repository's root, or from the package's."""
+    return next((root / name for root in (ROOT, SOURCE) if (root / name).exists()), None)
+
+
+def test_every_source_path_that_a_page_names_exists():
+    pattern = r"(?:`|python )((?:[\w.]+/)+(?:\w+(?:\.py)?)?|\w+\.py)[` \n]"
+    named = {name for page in PAGES for name in re.findall(pattern, page.read_text())}
+    users_own = {"conftest.py"}
+    assert len(named) > 30 and {name for name in named if not find_path(name)} == users_own
+
+
+def test_internals_names_the_file_that_defines_each_function():
+    text = " ".join((DOCS / "internals.md").read_text().split())
+    places = re.findall(r"`(?:\w+\.)?(\w+)`,? in `([\w/]+\.py)`", text)
+    misplaced = [
+        (name, file)
+        for name, file in places
+        if not re.search(rf"^( *def | *class |){name}\b", (SOURCE / file).read_text(), re.MULTILINE)
+    ]
+    assert len(places) > 10 and misplaced == []
+
+
 def test_the_docs_name_the_versions_that_errors_do():
-    assert TESTED_WITH in (DOCS / "architecture.md").read_text()
+    assert TESTED_WITH in (DOCS / "internals.md").read_text()
 
 
 def anchors_of(page):

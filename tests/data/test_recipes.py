@@ -1,4 +1,4 @@
-"""Runs the code of docs/recipes.md as torchrun would, and compares it with one process."""
+"""Runs the code of docs/frameworks.md as torchrun would, and compares it with one process."""
 
 import os
 import re
@@ -14,11 +14,10 @@ from helpers import rank, same, world
 import metricsync
 
 SECTIONS = re.findall(
-    r"^## ([^\n]+).*?```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S | re.M
+    r"^## ([^\n]+).*?```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.S | re.M
 )
 (_, TASK), *RECIPES = SECTIONS
 NEEDS = {"Lightning": "lightning", "Fabric": "lightning", "Accelerate": "accelerate"}
-NEEDS["Generating text"] = "accelerate"
 pytestmark = pytest.mark.skipif(not find_spec("transformers"), reason="the recipes' model needs transformers")
 
 
@@ -33,26 +32,14 @@ def run_recipe(code, port, folder):
         exec(TASK, names)
         batch = torch.utils.data.default_collate(names["dataset"])
         with torch.no_grad():
-            expected = (
-                names["metrics"].clone().cpu()(names["scores_of"](names["model"], batch), batch["labels"])
-            )
-            scores = names["scores_of"](names["model"], batch)
-        exec(code, names)
-        if "generate" in names:
-            whole = names["generate"]({"input_ids": batch["input_ids"].to(names["device"])})
-            assert names["answers"]["text"] == whole["text"] and len(set(map(len, whole["text"]))) > 1
-            same(names["answers"]["tokens"], whole["tokens"], check_device=False)
-        elif "score" in names:
-            same(names["scores"], scores if place["RANK"] == 0 else None)
-        else:
-            same(names["values"], expected, check_device=False)
+            scores = names["model"](batch["input_ids"]).logits.softmax(dim=1)[:, 1]
+        expected = names["metrics"].clone()(scores, batch["labels"])
         assert expected["counts"][:4].sum() == 101
-        if "accelerator" in names and "values" in names:
+        exec(code, names)
+        same(names["values"], expected, check_device=False)
+        if "accelerator" in names:
             checkpoint_through_accelerate(names["accelerator"], names["metrics"], expected)
-        if "TrainingArguments" in names:
-            steps = metricsync.lockstep(names["trainer"].get_eval_dataloader())
-            counts = [len(batch["labels"]) for batch, real in steps if real]
-            assert sum(metricsync.all_gather(sum(counts))) == 101
+            generate_through_accelerate(names["accelerator"], names["dataset"])
     finally:
         os.chdir(start)
         if state := sys.modules.get("accelerate.state"):
@@ -60,6 +47,7 @@ def run_recipe(code, port, folder):
 
 
 def checkpoint_through_accelerate(accelerator, metrics, expected):
+    accelerator.register_for_checkpointing(metricsync.Resumable(metrics))
     accelerator.save_state("saved")
     accelerator.wait_for_everyone()
     metrics.reset()
@@ -67,9 +55,30 @@ def checkpoint_through_accelerate(accelerator, metrics, expected):
     same(metrics.compute(), expected, check_device=False)
 
 
+def generate_through_accelerate(accelerator, dataset):
+    """A batch ends when its longest answer does, so the batches of tokens differ in width."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    ends = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    config = GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1, initializer_range=0.5, **ends)
+    writer = GPT2LMHeadModel(config).eval().to(accelerator.device)
+
+    def generate(batch):
+        prompts = batch["input_ids"].to(accelerator.device)
+        tokens = writer.generate(prompts, max_new_tokens=8, do_sample=False)[:, prompts.shape[1] :]
+        return {"tokens": tokens, "text": [str([token for token in row if token]) for row in tokens.tolist()]}
+
+    loader = accelerator.prepare(torch.utils.data.DataLoader(dataset, batch_size=11))
+    answers = metricsync.predict(generate, loader, pad_value=0)
+    whole = generate(torch.utils.data.default_collate(dataset))
+    assert answers["text"] == whole["text"] and (whole["tokens"][:, -1] == 0).any()
+    same(answers["tokens"], whole["tokens"], check_device=False)
+
+
 def test_the_page_has_every_recipe():
-    titles = ["Plain DDP", "FSDP", "Lightning", "Fabric", "Accelerate", "The Hugging Face Trainer"]
-    assert [title for title, _ in RECIPES] == [*titles, "Predictions in order", "Generating text"]
+    titles = ["DDP", "FSDP", "Lightning", "Fabric", "Accelerate"]
+    assert [title for title, _ in RECIPES] == titles
 
 
 @pytest.mark.parametrize(("title", "code"), RECIPES, ids=[title for title, _ in RECIPES])
