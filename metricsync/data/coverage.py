@@ -59,14 +59,14 @@ class ShardSummary(NamedTuple):
     @property
     def is_one_of_several_shards(self) -> bool:
         """Whether the sampler was built for several ranks, and gives only a part of its data set."""
-        return (
-            self.declared is not None and self.declared.ranks > 1 and self.length < (self.declared.size or 0)
-        )
+        if self.declared is None:
+            return False
+        return self.declared.ranks > 1 and self.length < (self.declared.size or 0)
 
 
 @record
 class ShardKeys(NamedTuple):
-    """One rank's keys, which only the judging rank receives."""
+    """One rank's keys, which only the rank that compares them receives."""
 
     codes: Integers
     ends: Integers  # of the batches
@@ -78,7 +78,8 @@ class Surplus(NamedTuple):
     """One choice of the occurrences to leave out, so that each sample counts once."""
 
     positions: dict[int, Integers]  # by rank
-    batches: list[tuple[int, int, int]]  # that hold them, on any rank: step, size, and rows to leave out
+    # The batches that hold them, on any rank: each one's step, its size, and how many rows to leave out.
+    batches: list[tuple[int, int, int]]
 
     @property
     def leaves_one_row(self) -> bool:
@@ -93,7 +94,7 @@ class Coverage(NamedTuple):
     datasets: dict[int, int]  # by rank, the number of its data set
     copies: Sequence[int] = ()  # the ranks that read the same shard as an earlier rank, on purpose
     complete: bool = False  # every sample is read, and as often as any other
-    unsharded: bool = False  # every rank has the same keys, which Accelerate or a wrapper may share out
+    unsharded: bool = False  # every rank has the same keys, for Accelerate or a wrapper to partition
     refusal: str | None = None
     repeats: Surplus | None = None  # the padding again, with its batches
     originals: Surplus | None = None  # the first occurrences of the same samples
@@ -123,7 +124,10 @@ def judge_prepared(summaries: Mapping[int, ShardSummary], dispatched: bool) -> C
 def judge(
     summaries: Mapping[int, ShardSummary], keys: Mapping[int, ShardKeys], source: Integers | None = None
 ) -> Coverage:
-    """Both mappings are by rank. `source` holds the codes that Lightning's sampler was given to shard."""
+    """Find the padding among the ranks' keys, or the reason to refuse the loader.
+
+    Both mappings are by rank. `source` holds the codes that Lightning's sampler was given to shard.
+    """
     datasets = _number_datasets(summaries)
     readers = _first_readers(summaries, datasets)
     ranks = sorted(set(readers.values()))
@@ -161,12 +165,12 @@ def _locate_surplus(
 
 
 def _number_datasets(summaries: Mapping[int, ShardSummary]) -> dict[int, int]:
-    every = summaries.values()
-    # Keys that differ, or that Accelerate is to share out, already suggest that there is one data set.
-    expect_one = len({summary.content for summary in every}) > 1 or any(
-        summary.partition_index is not None for summary in every
-    )
-    return dict(zip(summaries, number_datasets([summary.dataset for summary in every], expect_one)))
+    """For each rank, a number that is equal on the ranks that hold the same data set."""
+    keys_differ = len({summary.content for summary in summaries.values()}) > 1
+    is_partitioned = any(summary.partition_index is not None for summary in summaries.values())
+    # Either one suggests that the ranks share a single data set.
+    fingerprints = [summary.dataset for summary in summaries.values()]
+    return dict(zip(summaries, number_datasets(fingerprints, expect_one=keys_differ or is_partitioned)))
 
 
 def _first_readers(summaries: Mapping[int, ShardSummary], datasets: dict[int, int]) -> dict[int, int]:
@@ -189,7 +193,8 @@ def _first_readers(summaries: Mapping[int, ShardSummary], datasets: dict[int, in
         else summary.partition_index is not None
         for rank, summary in summaries.items()
     )
-    if is_declared and len(set(Counter(readers.values()).values())) == 1:
+    groups_are_equal = len(set(Counter(readers.values()).values())) == 1
+    if is_declared and groups_are_equal:
         return readers
     return {rank: rank for rank in summaries}
 
@@ -248,7 +253,11 @@ class _Count:
         self.originals = self._occurrences(repeated, excess=counts, direction=1) if self.is_padding else []
 
     def _choose_codes(self) -> list[Integers]:
-        """Padding may travel with another option than its original, as in `(resolution, index)`."""
+        """What identifies a sample: its whole key, or only the index in a key such as `(resolution, index)`.
+
+        A sampler may pad with `(448, 0)` after it gave `(224, 0)`. The indices are used if they repeat no
+        more often than padding would explain.
+        """
         indices = [shard.indices for shard in self._keys if shard.indices is not None]
         if len(indices) == len(self._keys):
             every = np.concatenate(indices)
@@ -345,7 +354,7 @@ def _size_of(summary: ShardSummary) -> int | None:
 
 
 def _renumber(codes: list[Integers], datasets: list[int]) -> list[Integers]:
-    """Small numbers in declared of the codes, so that they can be counted. No two data sets share one."""
+    """Small numbers in place of the codes, so that they can be counted. No two data sets share one."""
     numbers, offset = list(codes), 0
     by_dataset: dict[int, list[int]] = {}
     for shard, dataset in enumerate(datasets):
@@ -400,15 +409,12 @@ class _Refusals:
     def _shards_are_missing(self, shards: Mapping[int, ShardSummary]) -> str | None:
         """Example: every rank builds its DistributedSampler with `rank=0`."""
         first = next(iter(shards.values()))
-        if (
-            first.declared is None
-            or self.count.is_complete
-            or _count_declared_shards(shards) >= first.declared.ranks
-        ):
+        if first.declared is None or self.count.is_complete:
             return None
-        return _describe_missing_shards(
-            first.sampler, first.declared, shards, len(shards) < len(self.summaries)
-        )
+        if _count_declared_shards(shards) >= first.declared.ranks:
+            return None
+        datasets_differ = len(shards) < len(self.summaries)
+        return _describe_missing_shards(first.sampler, first.declared, shards, datasets_differ)
 
     def _nothing_shards(self, shards: Mapping[int, ShardSummary]) -> str | None:
         """Several ranks have the same keys, in any order. Example: `[0, 1, 2] [2, 0, 1]`."""
@@ -429,7 +435,8 @@ class _Refusals:
         """Ranks share samples that are not padding. Example: `[0, 1, 2] [1, 0, 3]`, from different seeds."""
         count = self.count
         has_uneven_overlap = count.overlaps and count.has_surplus and not count.is_padding
-        if not (has_uneven_overlap or self._repeats_displace_samples()) or self._repeats_are_on_purpose():
+        looks_like_a_mistake = has_uneven_overlap or self._repeats_displace_samples()
+        if not looks_like_a_mistake or self._repeats_are_on_purpose():
             return None
         return (
             f"The ranks' shards overlap: {self._sampler} gives {self._total} keys, of which {count.distinct} "
@@ -439,7 +446,7 @@ class _Refusals:
         )
 
     def _repeats_displace_samples(self) -> bool:
-        """There are as many keys as samples, but ranks repeat each other's in declared of the missing ones.
+        """There are as many keys as samples, but ranks repeat each other's in place of the missing ones.
 
         Example: `[0, 4] [1, 5] [0, 4] [1, 5]` for eight samples, from sharding by the local rank. A sampler
         that declares its shard is left to `_shards_are_missing`.
@@ -474,7 +481,8 @@ class _Refusals:
         groups: dict[object, list[int]] = {}
         for rank, summary in self.summaries.items():
             groups.setdefault((self.datasets[rank], summary.declared, summary.order), []).append(rank)
-        if len(groups) in (1, len(self.summaries)) or len(set(map(len, groups.values()))) > 1:
+        groups_are_equal = len(set(map(len, groups.values()))) == 1
+        if not groups_are_equal or not 1 < len(groups) < len(self.summaries):
             return None
         return (
             f"{self._sampler} gives the same samples to {name_ranks(next(iter(groups.values())))}, and does "

@@ -46,7 +46,7 @@ class Loader:
         return isinstance(self.inner, DataLoader)
 
     @property
-    def data_loader(self) -> DataLoader[Any]:
+    def data_loader(self) -> DataLoader[object]:
         assert isinstance(self.inner, DataLoader)
         return self.inner
 
@@ -81,7 +81,7 @@ class Loader:
         return length_of(self.given)
 
     def drops_samples(self) -> bool:
-        """Whether `drop_last` costs this rank a key. On a stream it may, and that counts."""
+        """Whether `drop_last` makes this rank lose a sample. A stream with `drop_last` is assumed to."""
         if self.is_stream:
             return _stream_drops_last(self.inner)
         if not self.has_data_loader:
@@ -147,7 +147,11 @@ def _drops_keys(sampler: object, batches_in_step: int) -> bool:
 
 
 def find_loaders(wrapper: object) -> tuple[list[Loader], list[Loader]]:
-    """The loaders nearest to a wrapper's surface, and those of which it has only an iterator or sampler."""
+    """The DataLoaders that a wrapper holds, at the shallowest depth that has any.
+
+    The first list has those that it holds directly. The second has those that are already running, of which
+    it holds only an iterator or a sampler.
+    """
     for level in samples.search_by_level([wrapper], _parts_outside_models, _SEARCH_DEPTH):
         candidates = map(Loader, cast("list[Iterable[object]]", level))
         waiting = {id(loader.inner): loader for loader in candidates if loader.has_data_loader}
@@ -160,7 +164,7 @@ def find_loaders(wrapper: object) -> tuple[list[Loader], list[Loader]]:
     return [], []
 
 
-def _loader_behind(value: object) -> DataLoader[Any] | None:
+def _loader_behind(value: object) -> DataLoader[object] | None:
     if isinstance(value, DistributedSampler) and hasattr(value, "dataset"):
         return DataLoader(value.dataset, sampler=value)
     return loader_names.loader_behind(value)

@@ -46,11 +46,11 @@ from metricsync.matching import share
 
 _Cut = Callable[[], Iterator[Piece]]
 _MOST_REPEATS = 32  # of the data set, after which a sampler without a length is taken to be endless
-_fingerprints: weakref.WeakKeyDictionary[DataLoader[Any], samples.Fingerprint] = weakref.WeakKeyDictionary()
+_fingerprints: weakref.WeakKeyDictionary[DataLoader[object], samples.Fingerprint] = weakref.WeakKeyDictionary()
 _END = object()
 # These workers read a stream without its padding, so a plain loop over the loader must not get them.
-_unpadded_workers: weakref.WeakKeyDictionary[DataLoader[Any], object] = weakref.WeakKeyDictionary()
-_stream_fingerprints: weakref.WeakKeyDictionary[DataLoader[Any], samples.Fingerprint] = (
+_unpadded_workers: weakref.WeakKeyDictionary[DataLoader[object], object] = weakref.WeakKeyDictionary()
+_stream_fingerprints: weakref.WeakKeyDictionary[DataLoader[object], samples.Fingerprint] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -59,7 +59,7 @@ class Step(NamedTuple):
     batch: Any
     real: bool = True
     # Where the batch's rows belong among all the rows: one key for each sample, or one for the whole batch.
-    keys: Sequence[Any] = (0,)
+    keys: Sequence[object] = (0,)
     has_key_for_each_sample: bool = False
     # A plain loop over this rank's loader takes neither of these steps.
     is_short: bool = False  # the next batch, without the rows that pad it on some rank
@@ -84,7 +84,7 @@ def make_reader(
 
 
 class Reader(abc.ABC):
-    """Reads one step ahead of the loop, and keeps an error until the ranks next meet."""
+    """Reads one step ahead of the loop, and keeps an error until the ranks next synchronize."""
 
     def __init__(self, loader: Loader, group: Group, ordered: bool) -> None:
         self.loader, self._group, self._ordered = loader, group, ordered
@@ -97,7 +97,10 @@ class Reader(abc.ABC):
         self._steps: Iterator[Step] = iter(())
 
     def start(self, comparisons: int) -> None:
-        """Take part in so many comparisons of keys, and read the first batch. An error is on every rank."""
+        """Compare keys with the other ranks, and read the first batch. An error is raised on every rank.
+
+        `comparisons` is the most loaders that any rank holds. A rank with fewer joins the rest with no keys.
+        """
         self._preview(comparisons)
         self._steps = self._read()
         self.advance()
@@ -118,7 +121,7 @@ class Reader(abc.ABC):
         length = None if has_stream else length_of(self.loader.given)
         return length if length is None or limit is None else min(length, limit)
 
-    def read_spare_batch(self) -> list[Any]:
+    def read_spare_batch(self) -> list[object]:
         """One batch for a rank whose shard is empty, or none if its loader cannot make one."""
         if len(self.plans) != 1 or self.plans[0].data_loader is not self.loader.inner:
             return []
@@ -147,7 +150,7 @@ class Reader(abc.ABC):
 
     @abc.abstractmethod
     def _installed(self) -> contextlib.AbstractContextManager[object]:
-        """What is changed in the loader while it runs."""
+        """A context in which the loader is patched to leave out the padding."""
 
     def _batches(self) -> Iterator[object]:
         iterator = None
@@ -160,6 +163,7 @@ class Reader(abc.ABC):
             yield batch
 
     def _pair(self, plan: Plan, batches: Iterator[object], pieces: Iterator[Piece]) -> Iterator[Step]:
+        """Match each batch that the loader gives with the keys that it was collated from."""
         for batch, piece in itertools.zip_longest(batches, pieces, fillvalue=_END):
             if batch is _END or not isinstance(piece, Piece):
                 raise MismatchError(
@@ -171,7 +175,8 @@ class Reader(abc.ABC):
             yield Step(batch, piece.real, keys, not plan.keys.is_bare(), piece.is_short)
 
     def _require_order(self, plan: Plan) -> None:
-        if self._ordered and plan.data_loader.num_workers and not getattr(plan.data_loader, "in_order", True):
+        may_reorder = plan.data_loader.num_workers and not getattr(plan.data_loader, "in_order", True)
+        if self._ordered and may_reorder:
             raise MismatchError(
                 "predict cannot tell which samples a batch holds with in_order=False. Remove it."
             )
@@ -255,16 +260,16 @@ class _WrapperReader(Reader):
             if plan.loader in waiting and not (plan.is_endless or loader_names.is_stateful(plan.data_loader))
         ]
         if any(inside.is_dispatcher or accelerate.is_stream_shard(inside.dataset) for inside in found):
-            raise self._out_of_reach()
+            raise self._refusal()
         if ordered and self.plans:
             if len(self.plans) > 1 or not self._changeable:
-                raise self._out_of_reach()
+                raise self._refusal()
             self._require_order(self.plans[0])
 
-    def read_spare_batch(self) -> list[Any]:
+    def read_spare_batch(self) -> list[object]:
         return [] if any(plan.is_endless for plan in self.plans) else super().read_spare_batch()
 
-    def _out_of_reach(self) -> MismatchError:
+    def _refusal(self) -> MismatchError:
         name = type(self.loader.outer).__name__
         refusals = [plan.coverage.refusal for plan in self.plans if plan.coverage.refusal]
         if refusals:
@@ -294,13 +299,13 @@ class _WrapperReader(Reader):
             plan for plan in self.plans if self._ordered or (plan.changes_batches and plan not in whole)
         ]
         if any(plan not in self._changeable for plan in needed):
-            raise self._out_of_reach()
+            raise self._refusal()
         self._changeable = [
             plan for plan in self._changeable if plan in needed or (needed and plan not in whole)
         ]
         for batch in self._batches():
             if needed and not any(plan.was_used for plan in self.plans):
-                raise self._out_of_reach()  # it had started its loader before we came
+                raise self._refusal()  # it had started its loader before the plan was installed
             yield batch
 
     def _read(self) -> Iterator[Step]:
@@ -309,14 +314,14 @@ class _WrapperReader(Reader):
         return map(Step, self._checked_batches())
 
 
-def _fingerprint_stream(loader: DataLoader[Any], stream: object) -> samples.Fingerprint:
+def _fingerprint_stream(loader: DataLoader[object], stream: object) -> samples.Fingerprint:
     if loader not in _stream_fingerprints:
         _stream_fingerprints[loader] = samples.fingerprint_stream(stream)
     return _stream_fingerprints[loader]
 
 
-def _require_whole_stream(loader: DataLoader[Any], stream: object, group: Group) -> None:
-    """Accelerate shares out a stream on the assumption that every rank has all of it. Collective."""
+def _require_whole_stream(loader: DataLoader[object], stream: object, group: Group) -> None:
+    """Accelerate partitions a stream on the assumption that every rank has all of it. Collective."""
     if (channel := channel_for(group)) is not None:
         fingerprints = share(channel, "lockstep's streams", lambda: _fingerprint_stream(loader, stream))
         known = [fingerprint for fingerprint in fingerprints.values() if fingerprint.fields]
@@ -331,7 +336,7 @@ class _PreparedStreamReader(Reader):
         super().__init__(loader, group, ordered)
         self._inner = loader.data_loader
         self._stream: Any = loader.dataset
-        # A stream from `datasets` with enough files is shared out by file instead, with no padding.
+        # A stream from `datasets` with enough files is partitioned by file instead, with no padding.
         self._pads = accelerate.is_stream_shard(self._stream)
 
     def start(self, comparisons: int) -> None:
@@ -344,7 +349,7 @@ class _PreparedStreamReader(Reader):
     def _shard_name(self) -> object:
         if self._pads:
             return self._stream.process_index
-        # Accelerate leaves no mark on a stream that it shards by file, or not at all, so the samples tell.
+        # Accelerate leaves no mark on a stream that it shards by file, or not at all, so compare its samples.
         fields = _fingerprint_stream(self._inner, self._stream).fields
         return {path: digests for path, digests in fields.items() if len(set(digests)) > 1} or None
 
@@ -366,13 +371,13 @@ class _PreparedStreamReader(Reader):
             yield Step(batch, keys=[number if self._pads else 0])
 
 
-class _UnpaddedStream(IterableDataset[Any]):
-    """Stands in for the data set through which Accelerate shards a stream, and has its attributes."""
+class _UnpaddedStream(IterableDataset[object]):
+    """A proxy for the data set through which Accelerate shards a stream. It yields no padding."""
 
     def __init__(self, shard: Any) -> None:
         vars(self)["_shard"] = shard
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "_shard"), name)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -390,7 +395,7 @@ class _DispatchReader(Reader):
 
     def __init__(self, loader: Loader, group: Group, ordered: bool) -> None:
         super().__init__(loader, group, ordered)
-        self._dispatcher: Any = loader.outer
+        self._dispatcher = loader.outer
         if accelerate.misreads_its_mesh(self._dispatcher):
             raise MismatchError(
                 "Under tensor parallelism, Accelerate's dispatcher gives every data-parallel rank the same "
@@ -399,7 +404,7 @@ class _DispatchReader(Reader):
             )
         self._dispatch = accelerate.Dispatch(self._dispatcher)
         self.plans = [] if loader.is_stream else [Plan(loader, group)]
-        self._keys: list[Any] | None = None  # rank 0's, if the rows' order is asked for
+        self._keys: list[object] | None = None  # rank 0's, if the rows' order is asked for
 
     def start(self, comparisons: int) -> None:
         inner = self.loader.data_loader
@@ -415,16 +420,16 @@ class _DispatchReader(Reader):
         self.advance()
 
     def count_steps(self, limit: int | None) -> None:
-        return None  # so that the ranks meet on each step, and hear of an error on rank 0 at once
+        return None  # so that the ranks synchronize on each step, and hear of an error on rank 0 at once
 
-    def read_spare_batch(self) -> list[Any]:
+    def read_spare_batch(self) -> list[object]:
         return []
 
     def _shard_name(self) -> object:
         return 0 if accelerate.is_tensor_parallel(self._dispatcher) else None
 
-    def _share_keys(self, plan: Plan) -> list[Any]:
-        def list_keys() -> list[Any]:
+    def _share_keys(self, plan: Plan) -> list[object]:
+        def list_keys() -> list[object]:
             self._require_order(plan)
             if loader_names.prepare_to_resume(plan.data_loader):
                 raise MismatchError(
@@ -608,6 +613,7 @@ class Plan:
         return Keys(items, batched=self._attribute == "batch_sampler")
 
     def _bounded(self, sampler: Iterable[object]) -> Iterator[object]:
+        """The sampler's items. Raises MismatchError if it gives far more than an epoch can hold."""
         items = cast("Iterator[object]", sampler) if hasattr(sampler, "__next__") else iter(sampler)
         length = length_of(self._own_sampler) or 0
         length = length if length < 2**31 else 0  # a greater one stands for infinity
@@ -639,6 +645,8 @@ class Plan:
             self._cut = self._keep_batches_whole(self.coverage.repeats, self.coverage.originals)
         else:
             self._cut = functools.partial(trim, self.keys, padding)
+        # Padding was found in a whole epoch's keys. It applies to a resumed one if it lies at the very end,
+        # or if the resumed keys are the tail of that epoch.
         is_trailing = not len(padding) or padding[0] + len(padding) == len(self.keys)
         if not (is_trailing or np.array_equal(self._whole.codes[resumed:], self.keys.codes)):
             raise MismatchError(
@@ -649,7 +657,8 @@ class Plan:
     def _keep_batches_whole(self, repeats: coverage.Surplus, originals: coverage.Surplus) -> _Cut:
         """Choose which occurrence of each repeated sample to leave out, and make a short step without it.
 
-        That is the repeat, unless a short step of one row can be avoided: it breaks `squeeze` and a spread.
+        It is usually the repeat. The original is chosen if that avoids a short step of a single row, which
+        would break a step that calls `squeeze()` or `std()`.
         """
         reaches_repeats = self._limit is None or all(step < self._limit for step, _, _ in repeats.batches)
         avoids_one_row = repeats.leaves_one_row and not originals.leaves_one_row
@@ -674,10 +683,8 @@ class Plan:
         partition_index = self.partitioning.index if self.partitioning else None
         if partition_index is None and self.loader.is_dispatcher:
             partition_index = own_rank()
-        if self.loader.is_prepared and partition_index is None:
-            declared = declared or DeclaredShard(
-                0, 1, None
-            )  # Accelerate has found a single data-parallel rank
+        if self.loader.is_prepared and partition_index is None:  # there is a single data-parallel rank
+            declared = declared or DeclaredShard(0, 1, None)
         return ShardSummary.of(name, self._fingerprint(), keys)._replace(
             declared=declared,
             with_replacement=any(getattr(level, "replacement", False) is True for level in stack),
@@ -735,7 +742,7 @@ class _SamplerProxy:
             self.state_dict = self.original.state_dict
             self.load_state_dict = self.original.load_state_dict
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "original"), name)
 
     def __len__(self) -> int:
@@ -764,7 +771,7 @@ class _PlannedIterator:
     def __iter__(self) -> _PlannedIterator:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         if self._start:
             # `start` refers to the loader. Kept, it would make a cycle, and the workers would outlive it.
             start, self._start = self._start, None

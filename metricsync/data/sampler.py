@@ -14,7 +14,7 @@ import itertools
 import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import numpy as np
 import torch
@@ -65,9 +65,9 @@ class ShardSampler(DistributedSampler[int]):
             raise TypeError(
                 f"ShardSampler needs a data set with a length, and {type(dataset).__name__} has none."
             )
-        if (num_replicas is None) != (rank is None) or not 0 <= (rank or 0) < (
-            1 if num_replicas is None else num_replicas
-        ):
+        gives_neither = num_replicas is None and rank is None
+        gives_both = num_replicas is not None and rank is not None and 0 <= rank < num_replicas
+        if not (gives_neither or gives_both):
             raise ValueError(
                 f"num_replicas={num_replicas}, rank={rank}: give neither, or 0 <= rank < num_replicas."
             )
@@ -96,9 +96,9 @@ class ShardSampler(DistributedSampler[int]):
 
     def _shard(self) -> range:
         rank, world = self._position()
-        length, spare = divmod(self.total_size, world)
-        start = rank * length + min(rank, spare)
-        return range(start, start + length + (rank < spare))
+        length, remainder = divmod(self.total_size, world)
+        start = rank * length + min(rank, remainder)
+        return range(start, start + length + (rank < remainder))
 
     def __iter__(self) -> Iterator[int]:
         shard = self._shard()
@@ -178,7 +178,10 @@ class Keys:
     """One epoch's batches of keys. Each key has a 64-bit code: an integer's is itself, any other's a hash."""
 
     def __init__(self, items: Iterable[Any], batched: bool) -> None:
-        """Unless every item is a batch, as `batched` says, an item is a key, or a list or array of them."""
+        """`items` are what a sampler yields.
+
+        With `batched`, each is a batch of keys. Otherwise each is one key, unless it is a list or an array.
+        """
         self._batched = batched
         self._ends = array("q")
         self._given: dict[int, Any] = {}  # by number, the items that their codes cannot restore
@@ -206,7 +209,7 @@ class Keys:
         """The positions of each batch's keys."""
         return map(range, itertools.chain([0], self._ends), self._ends)
 
-    def item(self, positions: Sequence[int]) -> Any:
+    def item(self, positions: Sequence[int]) -> object:
         """What a sampler would give for these keys of one batch."""
         number, start = self._locate(positions[0])
         if number not in self._given:
@@ -224,25 +227,26 @@ class Keys:
         """Whether each item is a single key, behind which the data set may have any number of rows."""
         return self._bare or (0 in self._given and not self._is_batch(self._given[0]))
 
-    def plain(self, positions: Sequence[int]) -> list[Any]:
+    def plain(self, positions: Sequence[int]) -> list[object]:
         """These keys of one batch, in a form that can be sent and sorted."""
         return list(map(plain_key, self._keys_in(self.item(positions))))
 
-    def all_plain(self) -> list[Any]:
+    def all_plain(self) -> list[object]:
         return [key for positions in self.batches() if positions for key in self.plain(positions)]
 
     def _locate(self, position: int) -> tuple[int, int]:
         number = bisect.bisect_right(self._ends, position)
         return number, self._ends[number - 1] if number else 0
 
-    def _is_batch(self, item: Any) -> bool:
+    def _is_batch(self, item: object) -> bool:
         return self._batched or isinstance(item, (list, range)) or getattr(item, "ndim", 0) > 0
 
-    def _keys_in(self, item: Any) -> list[Any]:
+    def _keys_in(self, item: Any) -> list[object]:
         return list(item) if self._is_batch(item) else [item]
 
 
-def is_code(key: object) -> bool:
+def is_code(key: object) -> TypeGuard[int]:
+    """Whether the key is an integer that fits in 64 bits, and so is its own code."""
     return type(key) is int and -(2**63) <= key < 2**63
 
 
@@ -257,13 +261,13 @@ def _extend(codes: array[int], item: object) -> bool:
     return True
 
 
-def _code_of(key: Any) -> int:
+def _code_of(key: object) -> int:
     if is_code(key):
-        return int(key)
+        return key
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "big", signed=True)
 
 
-def plain_key(key: Any, depth: int = 4) -> Any:
+def plain_key(key: object, depth: int = 4) -> object:
     """The key as numbers, strings and tuples, which read alike in every process."""
     if isinstance(key, (Tensor, np.ndarray, np.generic)):
         key = key.tolist()
@@ -299,10 +303,10 @@ def indices_in(keys: Sequence[Any], size: int | None) -> Integers | None:
 
 def trim(keys: Keys, padding: Integers) -> Iterator[Piece]:
     """Each batch without its padding. A batch with nothing else is left out."""
-    spare = set(padding.tolist())
+    padded = set(padding.tolist())
     touched = set(np.searchsorted(keys.ends, padding, side="right").tolist())
     for step, batch in enumerate(keys.batches()):
-        kept = [position for position in batch if position not in spare] if step in touched else batch
+        kept = [position for position in batch if position not in padded] if step in touched else batch
         if kept:
             yield Piece(step, kept)
 
@@ -312,13 +316,13 @@ def keep_whole(
 ) -> Iterator[Piece]:
     """Each whole batch, which counts unless it holds padding, and then its short versions.
 
-    `shortened` has a pair `(step, rows)` if some rank's batch of that step counts only without so many rows.
-    The other ranks leave out as many, so that the shapes stay equal, and for them that piece is a filler.
+    `shortened` has a pair `(step, rows)` if some rank's batch of that step holds `rows` rows of padding. The
+    other ranks leave out as many rows, so that the shapes stay equal, and for them that piece is a filler.
 
     With `drop_last`, a step may rely on the batch's size. Then there are no short versions, and a batch
     counts unless it holds nothing but padding.
     """
-    spare = set(padding.tolist())
+    padded = set(padding.tolist())
     touched = set(np.searchsorted(keys.ends, padding, side="right").tolist())
     rows_by_step: dict[int, list[int]] = {}
     for step, rows in sorted(set(shortened)):
@@ -326,7 +330,7 @@ def keep_whole(
     for step, batch in enumerate(keys.batches()):
         if not batch:
             continue
-        kept = [position for position in batch if position not in spare] if step in touched else batch
+        kept = [position for position in batch if position not in padded] if step in touched else batch
         yield Piece(step, batch, real=len(kept) > 0 if has_fixed_size else len(kept) == len(batch))
         for rows in () if has_fixed_size else rows_by_step.get(step, ()):
             real = len(kept) == len(batch) - rows > 0

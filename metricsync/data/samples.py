@@ -17,7 +17,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ from metricsync.compat.python_names import copy_with
 from metricsync.compat.torch_names import is_virtual, pytree
 from metricsync.tensors import to_bytes
 from metricsync.wire import record
+
+_Samples = TypeVar("_Samples")
 
 PROBES = 4  # the samples in a fingerprint
 _MOST_FIELDS = 64
@@ -49,23 +51,29 @@ _LEAVES = (
 class _CloneTensors(TorchFunctionMode):
     """`deepcopy` would copy the whole data set behind a batch that is a view of it."""
 
-    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        _types: object,
+        args: Sequence[Tensor] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
-def copy_batch(batch: Any, dataset: object) -> Any:
+def copy_batch(batch: object, dataset: object) -> object:
     """A copy that survives what steps do to their batch, such as `batch.pop("labels")`."""
     with contextlib.suppress(Exception), _CloneTensors():
         return copy.deepcopy(batch, {id(dataset): dataset} if isinstance(dataset, Dataset) else None)
     # It holds something like an open file. The copy shares that, and nothing else.
     if dataclasses.is_dataclass(batch) and hasattr(batch, "__dict__"):
-        return copy_with(batch, **copy_batch(vars(batch), dataset))
+        return copy_with(batch, **{name: copy_batch(part, dataset) for name, part in vars(batch).items()})
     return pytree.tree_map(lambda leaf: leaf if leaf is batch else copy_batch(leaf, dataset), batch)
 
 
 @contextlib.contextmanager
 def random_states_kept(*owners: object) -> Iterator[None]:
-    """What the block draws from random generators is drawn again after it.
+    """Restore the random generators after the block, so that its draws do not affect the program.
 
     This covers the global generators of torch, numpy and Python, and any that the `owners` can reach through
     attributes, containers, and the variables that their methods name.
@@ -104,10 +112,10 @@ def _makes_samples(value: object) -> bool:
 
 
 def _restore_seeding(owner: object, before: dict[str, object]) -> None:
-    """Give an object its earlier attributes if it has made a generator since, or if it acts as one itself.
+    """Restore an object's attributes if it has since created a random generator, or acts as one itself.
 
     It acts as one if it holds only numbers and strings, such as a seed that grows with each call. Any other
-    change stays, since a flag or a position may go with something that cannot be undone, such as a read.
+    change stays, because a flag or a position may record something that cannot be undone, such as a read.
     """
     now = vars(owner)
     changed = [value for name, value in now.items() if value is not before.get(name)]
@@ -169,7 +177,7 @@ def parts_of(value: object) -> Iterator[object]:
         yield from gc.get_referents(value)[:_SEARCH_WIDTH]
 
 
-def _seed_alike() -> None:
+def _seed_global_generators() -> None:
     torch.default_generator.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
@@ -213,7 +221,10 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def has_unequal_numbers(batch: object) -> bool:
-    """A batch without any, such as one of equal labels, may well be the same in two different shards."""
+    """Whether some tensor in the batch holds two different numbers.
+
+    If none does, as in a batch of equal labels, two different shards may well give the same batch.
+    """
     tensors = [
         leaf.flatten() for leaf in pytree.tree_leaves(batch) if type(leaf) is Tensor and _is_dense(leaf)
     ]
@@ -240,17 +251,18 @@ def number_datasets(fingerprints: Sequence[Fingerprint], expect_one: bool) -> li
     by_size: dict[int | None, list[Fingerprint]] = {}
     for fingerprint in fingerprints:
         by_size.setdefault(fingerprint.size, []).append(fingerprint)
-    telling = {size: _telling_fields(group, expect_one) for size, group in by_size.items()}
+    distinguishing = {size: _distinguishing_fields(group, expect_one) for size, group in by_size.items()}
     return [
         numbers_found.setdefault(
-            (fingerprint.size, *(fingerprint.fields[path] for path in telling[fingerprint.size])),
+            (fingerprint.size, *(fingerprint.fields[path] for path in distinguishing[fingerprint.size])),
             len(numbers_found),
         )
         for fingerprint in fingerprints
     ]
 
 
-def _telling_fields(group: list[Fingerprint], expect_one: bool) -> list[str]:
+def _distinguishing_fields(group: list[Fingerprint], expect_one: bool) -> list[str]:
+    """The paths of the fields by which these data sets of one size can be compared."""
     if len({fingerprint.keys for fingerprint in group}) > 1:
         return []
     paths = [path for path in group[0].fields if all(path in fingerprint.fields for fingerprint in group)]
@@ -261,7 +273,7 @@ def _telling_fields(group: list[Fingerprint], expect_one: bool) -> list[str]:
     return paths
 
 
-def fingerprint_samples(loader: DataLoader[Any], items: list[Any]) -> dict[str, tuple[bytes | None, ...]]:
+def fingerprint_samples(loader: DataLoader[object], items: list[object]) -> dict[str, tuple[bytes | None, ...]]:
     """`Fingerprint.fields` for these items of a sampler. It is empty if they cannot be read."""
     if _reads_from_an_iterator(loader.dataset):
         return {}
@@ -298,20 +310,20 @@ def _reads_from_an_iterator(dataset: object) -> bool:
     )
 
 
-def _digest_and_seed(collate: Callable[[Any], Any], samples: Any) -> dict[str, bytes]:
+def _digest_and_seed(collate: Callable[[_Samples], object], samples: _Samples) -> dict[str, bytes]:
     found = digest_fields({"sample": samples})
     # In a loader of graph neighbourhoods, the data set is a range and the collate function holds the data.
     with contextlib.suppress(Exception):
         found |= digest_fields({"batch": collate(samples)})
-    _seed_alike()
+    _seed_global_generators()
     return found
 
 
-def fingerprint_stream(stream: Any) -> Fingerprint:
-    """Its first samples, read from a copy so that none is lost. It has no fields if that cannot be done."""
+def fingerprint_stream(stream: Iterable[object]) -> Fingerprint:
+    """A stream's first samples, read from a copy so that none is lost. If that fails, it has no fields."""
 
     def read() -> list[dict[str, bytes]]:
-        _seed_alike()
+        _seed_global_generators()
         with _CloneTensors():
             duplicate = copy.deepcopy(stream)
         return list(map(digest_fields, itertools.islice(duplicate, PROBES)))
