@@ -69,9 +69,9 @@ def add_in_order(parts: Sequence[Tensor], in_place: bool = False) -> Tensor:
     return total.to(dtype)
 
 
-def same_numbers(one: Tensor, other: Tensor) -> bool:
+def same_numbers(first: Tensor, second: Tensor) -> bool:
     """Unlike `torch.equal`, this takes nan as equal to itself."""
-    return bool(((one == other) | (one.isnan() & other.isnan())).all())
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -137,7 +137,7 @@ class HostCopy:
         """Fill the CPU tensors. They may be kept for long, so they are not views of the pinned buffer."""
         for dtype, received in self._received.items():
             targets = self._targets[dtype]
-            for target, piece in zip(targets, received.split_with_sizes([one.numel() for one in targets])):
+            for target, piece in zip(targets, received.split_with_sizes(list(map(Tensor.numel, targets)))):
                 target.copy_(piece.view(target.shape))
         self._received, self._targets = {}, {}
 

@@ -25,7 +25,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -36,6 +36,7 @@ from metricsync.matching import live_metrics
 from metricsync.settings import configure
 
 _START_SECONDS = 120.0
+_Result = TypeVar("_Result")
 Rendezvous = Literal["tcp", "file"]
 
 
@@ -53,7 +54,9 @@ class RanksFailed(AssertionError):
     def __init__(self, outcomes: list[Outcome]) -> None:
         self.outcomes = outcomes
         failed = (outcome for outcome in outcomes if outcome.status != "returned")
-        super().__init__("\n".join(f"rank {one.rank} {one.status}: {one.detail}" for one in failed))
+        super().__init__(
+            "\n".join(f"rank {outcome.rank} {outcome.status}: {outcome.detail}" for outcome in failed)
+        )
 
 
 class RankPool:
@@ -70,7 +73,7 @@ class RankPool:
         self._context: Any = multiprocessing.get_context(start_method)
         self._workers: list[tuple[BaseProcess, Connection]] = []
         # Also at exit, and before multiprocessing starts to wait for its children there.
-        Finalize(self, _end, args=(self._workers,), exitpriority=10)
+        Finalize(self, _kill_workers, args=(self._workers,), exitpriority=10)
 
     def __enter__(self) -> RankPool:
         return self
@@ -80,12 +83,12 @@ class RankPool:
 
     def run(
         self,
-        function: Callable[..., Any],
-        *args: Any,
+        function: Callable[..., _Result],
+        *args: object,
         world: int = 2,
         deadline: float = 60,
         store: Rendezvous = "tcp",
-    ) -> list[Any]:
+    ) -> list[_Result]:
         """Each rank's return value. Raises `RanksFailed`, with the tracebacks, unless every rank returns."""
         outcomes = self.attempt(function, *args, world=world, deadline=deadline, store=store)
         if any(outcome.status != "returned" for outcome in outcomes):
@@ -94,8 +97,8 @@ class RankPool:
 
     def attempt(
         self,
-        function: Callable[..., Any],
-        *args: Any,
+        function: Callable[..., object],
+        *args: object,
         world: int = 2,
         deadline: float = 60,
         store: Rendezvous = "tcp",
@@ -116,12 +119,12 @@ class RankPool:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 self._launch(job, world, Path(folder, "store") if store == "file" else None)
-                outcomes = self._gather(world, deadline)
+                outcomes = self._receive(world, deadline)
                 if any(outcome.status in ("crashed", "hung") for outcome in outcomes):
                     self.close()
                 else:
-                    self._tell(world, "leave")
-                    self._expect(world, "leave the group")
+                    self._send(world, "leave")
+                    self._require_replies(world, "leave the group")
         except BaseException:
             self.close()
             raise
@@ -129,7 +132,7 @@ class RankPool:
 
     def close(self) -> None:
         """End the processes. The pool starts new ones if it is used again."""
-        _end(self._workers)
+        _kill_workers(self._workers)
 
     def _launch(self, job: bytes, world: int, file: Path | None) -> None:
         if not all(process.is_alive() for process, _ in self._workers):
@@ -141,22 +144,22 @@ class RankPool:
             process.start()
             theirs.close()
             self._workers.append((process, ours))
-        self._tell(world, (sys.path, job, world, file))
-        self._tell(world, self._expect(world, "start")[0])  # rank 0's port
-        self._expect(world, "form a group")
+        self._send(world, (sys.path, job, world, file))
+        self._send(world, self._require_replies(world, "start")[0])  # rank 0's port
+        self._require_replies(world, "form a group")
 
-    def _tell(self, world: int, message: object) -> None:
+    def _send(self, world: int, message: object) -> None:
         for _, pipe in self._workers[:world]:
             pipe.send(message)
 
-    def _expect(self, world: int, step: str) -> list[Any]:
-        outcomes = self._gather(world, _START_SECONDS)
+    def _require_replies(self, world: int, step: str) -> list[object]:
+        outcomes = self._receive(world, _START_SECONDS)
         if failed := [outcome for outcome in outcomes if outcome.status != "returned"]:
             who = name_ranks(outcome.rank for outcome in failed)
             raise RuntimeError(f"{who} could not {step}: {failed[0].status}: {failed[0].detail}")
         return [outcome.value for outcome in outcomes]
 
-    def _gather(self, world: int, seconds: float) -> list[Outcome]:
+    def _receive(self, world: int, seconds: float) -> list[Outcome]:
         end = time.monotonic() + seconds
         outcomes = [Outcome(rank, "hung", detail=f"no answer within {seconds:g} s") for rank in range(world)]
         waiting: dict[Any, int] = {pipe: rank for rank, (_, pipe) in enumerate(self._workers[:world])}
@@ -171,7 +174,7 @@ class RankPool:
         return outcomes
 
 
-def _end(workers: list[tuple[BaseProcess, Connection]]) -> None:
+def _kill_workers(workers: list[tuple[BaseProcess, Connection]]) -> None:
     for process, _ in workers:
         process.kill()
     while workers:
@@ -231,7 +234,7 @@ def _serve_one(rank: int, pipe: Connection) -> None:
     _answer(pipe, leave_group)
 
 
-def _answer(pipe: Connection, function: Callable[..., Any], *args: Any) -> bool:
+def _answer(pipe: Connection, function: Callable[..., object], *args: object) -> bool:
     # Plain pickle: the pipe's own would hand tensors over in shared memory that dies with this process.
     try:
         reply, returned = pickle.dumps(("returned", function(*args))), True
@@ -244,7 +247,7 @@ def _answer(pipe: Connection, function: Callable[..., Any], *args: Any) -> bool:
 __all__ = ["Outcome", "RankPool", "RanksFailed", "collectives_started", "run"]
 
 
-def run(function: Callable[..., Any], *args: Any, **options: Any) -> list[Any]:
+def run(function: Callable[..., _Result], *args: object, **options: Any) -> list[_Result]:
     """`RankPool.run` on ranks that last for this one call."""
     with RankPool() as pool:
         return pool.run(function, *args, **options)

@@ -10,12 +10,13 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from metricsync.compat import require
 from metricsync.compat.python_names import copy_with, replaced
 
 _MODULE = "accelerate.data_loader"
+_Loader = TypeVar("_Loader")
 
 
 def _is(value: object, name: str, module: str = _MODULE) -> bool:
@@ -40,7 +41,7 @@ def is_stream_shard(dataset: object) -> bool:
     )
 
 
-def inner_loader(prepared: Any) -> Any:
+def inner_loader(prepared: Any) -> object:
     require(prepared, ["base_dataloader", "iteration"], "accelerate")
     return prepared.base_dataloader
 
@@ -72,13 +73,13 @@ def batches_in_step(dispatcher: Any) -> int:
     return 1 if dispatcher.split_batches or is_tensor_parallel(dispatcher) else dispatcher.state.num_processes
 
 
-def lone_loader_around(prepared: Any, inner: Any) -> Any:
-    """A copy around another loader, which one rank can read alone. The original shares random states."""
+def lone_loader_around(prepared: _Loader, inner: object) -> _Loader:
+    """A copy that wraps `inner`, and that one rank can read alone: it does not broadcast random states."""
     return copy_with(prepared, base_dataloader=inner, rng_types=None, skip_batches=0)
 
 
 class Partitioning(NamedTuple):
-    """How `prepare` shares out a batch sampler that every rank runs in full."""
+    """How `prepare` partitions a batch sampler that every rank runs in full."""
 
     index: int  # type: ignore[assignment]
     ranks: int
@@ -102,7 +103,7 @@ def take_apart(sampler: Any) -> tuple[Any, Partitioning | None, int]:
     )
 
 
-def own_samples(stream_shard: Any) -> Iterator[Any]:
+def own_samples(stream_shard: Any) -> Iterator[object]:
     """This rank's samples of a stream, partitioned as by Accelerate, but with no padding at the end."""
     ranks = stream_shard.num_processes
     run = stream_shard.batch_size // (ranks if getattr(stream_shard, "split_batches", False) else 1)
@@ -130,8 +131,11 @@ class Dispatch:
     def installed(self) -> AbstractContextManager[object]:
         return replaced(self._dispatcher, slice_fn=lambda batch, *_, **__: batch, _fetch_batches=self._fetch)
 
-    def cut(self, batch: Any) -> tuple[Any, range, int]:
-        """This rank's rows, their positions, and all ranks' rows. With no rows, it gets the first rank's."""
+    def cut(self, batch: object) -> tuple[object, range, int]:
+        """This rank's part of the batch, the positions of its rows, and the number of rows in the whole.
+
+        A rank that gets no rows is given the first rank's part, as a filler.
+        """
         dispatcher = self._dispatcher
         rank, ranks = dispatcher.state.process_index, dispatcher.state.num_processes
         last = dispatcher.end_of_dataloader
@@ -145,7 +149,7 @@ class Dispatch:
         taken = slice(own.start, own.stop) if own else slice(0, share)
         return dispatcher.slice_fn(batch, taken, process_index=rank, num_processes=ranks), own, rows
 
-    def _fetch(self, iterator: Iterator[Any]) -> tuple[Any, list[Any]]:
+    def _fetch(self, iterator: Iterator[object]) -> tuple[object, list[object]]:
         dispatcher = self._dispatcher
         try:
             batch, info = self._fetch_batches(iterator)

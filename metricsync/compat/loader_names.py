@@ -18,14 +18,14 @@ WORKERS = "_iterator"  # the loader's attribute that keeps its persistent worker
 _FINISHED = "_iterator_finished"
 
 
-def loader_with(loader: DataLoader[Any], **attributes: object) -> DataLoader[Any]:
+def loader_with(loader: DataLoader[object], **attributes: object) -> DataLoader[object]:
     """A copy that shares neither the loader's workers nor its saved position."""
     require(loader, [WORKERS], "torch")
     fresh = {"next_iter_state": None, "_initial_iter_for_state_dict": False} if is_stateful(loader) else {}
     return copy_with(loader, **{WORKERS: None}, **fresh, **attributes)
 
 
-def point_workers_at(loader: DataLoader[Any], sampler: object) -> None:
+def point_workers_at(loader: DataLoader[object], sampler: object) -> None:
     """Persistent workers keep the sampler that they were started with, unless they are given another."""
     iterator = getattr(loader, WORKERS)
     iterator = getattr(iterator, "iterator", iterator)  # PyG wraps it
@@ -34,7 +34,7 @@ def point_workers_at(loader: DataLoader[Any], sampler: object) -> None:
         iterator._index_sampler = sampler
 
 
-def loader_behind(iterator: object) -> DataLoader[Any] | None:
+def loader_behind(iterator: object) -> DataLoader[object] | None:
     """If this is what `iter(loader)` returned, a loader with the same data set and sampler."""
     if not isinstance(iterator, _BaseDataLoaderIter):
         return None
@@ -60,16 +60,16 @@ def is_stateful(loader: object) -> bool:
     return _stateful_class() is not DataLoader and isinstance(loader, _stateful_class())
 
 
-def iterates_as_usual(loader: DataLoader[Any]) -> bool:
+def iterates_as_usual(loader: DataLoader[object]) -> bool:
     """Whether each `iter(loader)` starts its sampler afresh, and gives one batch for each that it samples."""
     return type(loader).__iter__ in (DataLoader.__iter__, _stateful_class().__iter__)
 
 
-def will_resume(loader: Any) -> bool:
+def will_resume(loader: object) -> bool:
     return bool(_saved_state(loader))
 
 
-def saved_at_end(loader: Any) -> bool:
+def saved_at_end(loader: object) -> bool:
     """Whether it will resume from a state that was saved after its last batch, and so start a new epoch."""
     return bool(_saved_state(loader).get(_FINISHED))
 

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 _Object = TypeVar("_Object")
 
@@ -40,7 +40,7 @@ class Patches(contextlib.ExitStack):
         own[name] = value
 
     def around(self, owner: object, name: str, function: Callable[..., object]) -> None:
-        """Call `function(method, *arguments)` in the place of an instance's method."""
+        """Call `function(method, *arguments)` instead of an instance's method."""
         self.replace(owner, name, functools.partial(function, getattr(owner, name)))
 
     def before(self, owner: object, name: str, function: Callable[..., None], *arguments: object) -> None:
@@ -60,12 +60,16 @@ def replaced(owner: object, **attributes: object) -> Patches:
     return patches
 
 
-def _call_first(first: Callable[[], None], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_first(
+    first: Callable[[], None], method: Callable[..., _Object], /, *args: object, **kwargs: object
+) -> _Object:
     first()
     return method(*args, **kwargs)
 
 
-def _call_last(last: Callable[[], None], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_last(
+    last: Callable[[], None], method: Callable[..., _Object], /, *args: object, **kwargs: object
+) -> _Object:
     result = method(*args, **kwargs)
     last()
     return result

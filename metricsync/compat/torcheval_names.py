@@ -11,7 +11,7 @@ from torcheval.metrics.toolkit import sync_and_compute_collection
 _Base: Any = Metric
 
 
-class _Holder(_Base):  # type: ignore[misc]
+class _GivenStates(_Base):  # type: ignore[misc]
     def __init__(self, states: Any, ready: Callable[..., Any], combine: Callable[..., Any]) -> None:
         first = next(iter(states.values())).value
         super().__init__(device=first[0].device if isinstance(first, list) else first.device)
@@ -28,15 +28,15 @@ class _Holder(_Base):  # type: ignore[misc]
             setattr(self, name, self.ready(rule._replace(value=getattr(self, name))))
 
     def merge_state(self, metrics: Any) -> Any:
-        holders = [self, *metrics]
+        by_rank = [self, *metrics]
         for name, rule in self.rules.items():
-            setattr(self, name, self.combine(rule.reduction, [getattr(one, name) for one in holders]))
+            setattr(self, name, self.combine(rule.reduction, [getattr(metric, name) for metric in by_rank]))
         return self
 
-    def compute(self) -> dict[str, Any]:
+    def compute(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.rules}
 
 
-def sync_with_torcheval(workload: Any, *helpers: Callable[..., Any]) -> Callable[[], list[dict[str, Any]]]:
-    holders: Any = {str(index): _Holder(states, *helpers) for index, states in enumerate(workload)}
-    return lambda: list(sync_and_compute_collection(holders).values())
+def sync_with_torcheval(workload: Any, *helpers: Callable[..., Any]) -> Callable[[], list[dict[str, object]]]:
+    metrics: Any = {str(index): _GivenStates(states, *helpers) for index, states in enumerate(workload)}
+    return lambda: list(sync_and_compute_collection(metrics).values())

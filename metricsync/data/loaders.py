@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import cast
 
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset

@@ -7,8 +7,9 @@
 ...     if real:
 ...         metric.update(output)
 
-The ranks meet before the first step, and on every step from the last one that their loaders promise. A stream
-promises none, so its ranks meet on each step. An epoch ends when no rank has a batch.
+The ranks synchronize before the first step, and again on every step from the last one that their loaders'
+lengths promise. A stream has no length, so its ranks do so on each step. An epoch ends when no rank has a
+batch.
 
 `predict` runs such a loop, and returns one row for each sample, in the data set's order.
 
@@ -98,8 +99,8 @@ class Lockstep(Generic[_Batch]):
 
 
 @record
-class _Opening(NamedTuple):
-    """What a rank says before any loader starts."""
+class _LoaderReport(NamedTuple):
+    """What a rank reports before any loader starts."""
 
     comparisons: int  # how many loaders with keys it reads
     saved_at_end: bool
@@ -115,7 +116,7 @@ class _FirstStep(NamedTuple):
 
 @record
 class _Progress(NamedTuple):
-    """What a rank says about its next batch."""
+    """What a rank reports about its next batch."""
 
     has_batch: bool
     digest: bytes | None  # of the batch, for as long as all ranks' streams have been alike
@@ -129,7 +130,7 @@ class Epoch:
         whole_batches: Give the loader's own batches, padding and all. Where a batch holds padding on any
             rank, every rank first gets a short version of it. On a rank with padding the short step is the
             real one, and on the others the whole one is. The caller must read the epoch to its end.
-        ordered: Give each step its keys, and meet after each step, so that `fail` is heard at once.
+        ordered: Give each step its keys, and synchronize after each step, so that `fail` is heard at once.
 
     Attributes:
         length: The steps that every rank will take, or None if a rank cannot tell.
@@ -150,22 +151,21 @@ class Epoch:
         inner, self.dataset = unwrapped.inner, unwrapped.dataset
         self._digests: set[bytes] = set()
 
-        # The reader is made inside the meeting, so that one rank's refusal reaches all of them.
-        def open_loader() -> _Opening:
+        # The reader is made inside `share`, so that one rank's refusal reaches all of them.
+        def open_loader() -> _LoaderReport:
             self._reader = make_reader(unwrapped, group, whole_batches, ordered, limit)
-            return _Opening(len(self._reader.plans), loader_names.saved_at_end(inner))
+            return _LoaderReport(len(self._reader.plans), loader_names.saved_at_end(inner))
 
-        openings = share(self._channel, "lockstep's loaders", open_loader)
-        if openings[own_rank()].saved_at_end and not all(
-            opening.saved_at_end for opening in openings.values()
-        ):
+        reports = share(self._channel, "lockstep's loaders", open_loader)
+        all_ranks_had_finished = all(report.saved_at_end for report in reports.values())
+        if reports[own_rank()].saved_at_end and not all_ranks_had_finished:
             loader_names.stay_at_end(inner)  # it had only run out before the others
-        self._reader.start(max(opening.comparisons for opening in openings.values()))
+        self._reader.start(max(report.comparisons for report in reports.values()))
         self.repeats_an_earlier_rank = ordered and self._reader.repeats_an_earlier_rank()
         self._may_be_unsharded = self._channel is not None and self._reader.may_be_unsharded
         self._spare: list[object] = []
         firsts = share(self._channel, "lockstep's first batch", self._describe_first_step)
-        self._has_steps = self._goes_on([first.progress for first in firsts.values()])
+        self._has_steps = self._any_rank_continues([first.progress for first in firsts.values()])
         self.length = _longest(first.length for first in firsts.values()) if self._has_steps else 0
         _warn_of_drop_last([rank for rank, first in firsts.items() if first.drops])
         if self._has_steps:
@@ -177,7 +177,7 @@ class Epoch:
         return next(iter(self._reader.plans), None)
 
     def fail(self, error: Exception) -> None:
-        """Have every rank raise this error when they next meet."""
+        """Have every rank raise this error when they next synchronize."""
         self._reader.error = error
 
     def __iter__(self) -> Iterator[Step]:
@@ -186,8 +186,8 @@ class Epoch:
 
     def _take_steps(self) -> Iterator[Step]:
         reader = self._reader
-        # The ranks meet before the last step, since a loop may stop at the length. With whole batches they
-        # meet only after it: each rank's own last step may hold a collective, though the shards are uneven.
+        # The ranks synchronize before the last step, since a loop may stop at the length. With whole batches
+        # they do so only after it: each rank's own last step may hold a collective, even with uneven shards.
         last_promised = 0 if self._ordered else (self.length or 0) - (not self._whole_batches)
         # Under a limit, only the short steps make the length greater.
         most = None if self._limit is None else max(self._limit, self.length or 0)
@@ -201,7 +201,7 @@ class Epoch:
             reader.advance()
             if taken >= last_promised:
                 progress = share(self._channel, "lockstep's next batch", self._describe_progress)
-                if not self._goes_on(list(progress.values())):
+                if not self._any_rank_continues(list(progress.values())):
                     return
             elif reader.error is not None and not had_failed:
                 _defer(reader.error)
@@ -222,13 +222,14 @@ class Epoch:
 
     def _describe_progress(self) -> _Progress:
         if self._reader.error is not None:
-            fail_next_sync(None)  # the ranks are meeting, so they hear of the error itself
+            fail_next_sync(None)  # the ranks are synchronizing, so they get the error itself
             raise self._reader.error
         step = self._reader.current
         fields = samples.digest_fields(step.batch) if step and self._may_be_unsharded else None
         return _Progress(step is not None, samples.digest(b"".join(fields.values())) if fields else None)
 
-    def _goes_on(self, progress: list[_Progress]) -> bool:
+    def _any_rank_continues(self, progress: list[_Progress]) -> bool:
+        """Whether any rank has another batch. Refuses a stream of which all ranks read the same batches."""
         digest, step = progress[0].digest, self._reader.current
         self._may_be_unsharded &= all(other.digest == digest for other in progress)
         if self._may_be_unsharded and digest and step:
@@ -275,7 +276,7 @@ def _defer(error: Exception) -> None:
 def count_padding(loader: Iterable[object], group: Group = None, limit: int | None = None) -> int:
     """How many samples in all ranks' first `limit` batches are padding. Collective, and nothing advances.
 
-    It is zero where that cannot be told: for a stream, or for a loader that `lockstep` would refuse.
+    It is zero where that cannot be known: for a stream, or for a loader that `lockstep` would refuse.
     """
     channel, count = channel_for(group), 0
     try:
@@ -288,12 +289,8 @@ def count_padding(loader: Iterable[object], group: Group = None, limit: int | No
             continue
         try:
             plans[number].preview()
-        except (
-            TypeError,
-            MismatchError,
-            StateError,
-        ):  # some rank's sampler cannot be copied, or does not end
-            return 0
+        except (TypeError, MismatchError, StateError):
+            return 0  # some rank's sampler cannot be copied, or does not end
         ends = plans[number].keys.ends[:limit]
         count += sum(
             int(own < ends.max(initial=0)) for own in plans[number].coverage.padding.get(own_rank(), ())
@@ -316,7 +313,7 @@ def _warn_of_drop_last(ranks: list[int]) -> None:
 
 
 def predict(
-    function: Callable[[_Batch], Any],
+    function: Callable[[_Batch], object],
     loader: Iterable[_Batch],
     *,
     group: Group = None,
@@ -344,9 +341,9 @@ def predict(
     _require_loader("predict", loader)
     member_index(channel_for(group), dst)
     check_pad_value(pad_value)
-    home = CPU if device is None else torch.device(device)
+    output_device = CPU if device is None else torch.device(device)
     epoch = Epoch(loader, group, ordered=True)
-    outputs = _Outputs(epoch, home, pad_value)
+    outputs = _Outputs(epoch, output_device, pad_value)
     for number, step in enumerate(epoch):
         try:
             with torch.no_grad(), contextlib.nullcontext() if step.real else uncounted():
@@ -376,8 +373,8 @@ class _ColumnForm(NamedTuple):
         return self.kind + (f" with rows of shape {self.row_shape}" if self.row_shape else "")
 
 
-def _map_columns(function: Callable[[str, Any], Any], value: Any, path: str = "output") -> Any:
-    """The output with `function(path, column)` in each column's place.
+def _map_columns(function: Callable[[str, object], object], value: object, path: str = "output") -> object:
+    """The output with each column (a tensor, an array or a list) replaced by `function(path, column)`.
 
     torch's pytree would not enter a dataclass or a tokenizer's mapping.
     """
@@ -430,15 +427,15 @@ class _Outputs:
         dataset = epoch.plan.data_loader.dataset if epoch.plan else None
         self._size = length_of(dataset)
         # A data set that is a mapping has an order of its own, which need not be that of its keys.
-        self._offsets: dict[Any, int] = (
+        self._offsets: dict[object, int] = (
             {plain_key(key): at for at, key in enumerate(dataset)} if isinstance(dataset, Mapping) else {}
         )
-        self._structure: Any = []  # an output with no rows
+        self._structure: object = []  # an output with no rows
         self._forms: dict[str, _ColumnForm] = {}
         self._columns: dict[str, list[Any]] = {}  # by path, each batch's rows
         self._keys: MutableSequence[Any] = array("q")  # a list from the first key that is no integer
 
-    def add(self, step: Step, output: Any) -> None:
+    def add(self, step: Step, output: object) -> None:
         if not self._forms:  # even a filler shows the structure, which a rank without samples needs
             self._structure = _map_columns(lambda _, column: None if column is None else [], output)
         if not step.real or self._is_copy:
@@ -460,7 +457,7 @@ class _Outputs:
             self._keys = list(self._keys)
         self._keys.extend(keys if step.has_key_for_each_sample else keys * rows)
 
-    def assemble(self, group: Group, dst: int | None) -> Any:
+    def assemble(self, group: Group, dst: int | None) -> object:
         forms_by_rank = share(channel_for(group), "predict's outputs", self._join_batches)
         forms = {rank: own for rank, own in forms_by_rank.items() if own}
         if problem := self._disagreement(list(forms.values())):
@@ -510,10 +507,10 @@ class _Outputs:
                 return path, _PAD_REMEDY
         return None
 
-    def _keep(self, path: str, column: Any, form: _ColumnForm) -> Any:
+    def _keep(self, path: str, column: Any, form: _ColumnForm) -> object:
         """A copy, because a function may write each batch's output into the same buffer."""
 
-        def keep(value: Any) -> Any:
+        def keep(value: object) -> object:
             if isinstance(value, Tensor):
                 return value.detach().to(self._device, copy=True)
             return value.copy() if isinstance(value, np.ndarray) else value
@@ -537,7 +534,7 @@ class _Outputs:
 
     def _gather(
         self, path: str, form: _ColumnForm, order: Integers | None, group: Group, dst: int | None
-    ) -> Any:
+    ) -> object:
         own = self._columns.pop(path, [None])
         if form.kind == "a list":
             lists = all_gather(own.pop() or [], group, dst=dst, device=self._device)
@@ -560,7 +557,7 @@ def _order_rows(every: list[tuple[int, Any]], size: int | None) -> Integers:
     return by_key[np.lexsort((datasets[by_key],) if indices is None else (indices[by_key], datasets[by_key]))]
 
 
-def _sortable(key: Any) -> tuple[str, Any]:
+def _sortable(key: object) -> tuple[str, object]:
     """Keys of different types sort by their types."""
     if isinstance(key, tuple):
         return "tuple", tuple(map(_sortable, key))

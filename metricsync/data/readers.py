@@ -46,7 +46,9 @@ from metricsync.matching import share
 
 _Cut = Callable[[], Iterator[Piece]]
 _MOST_REPEATS = 32  # of the data set, after which a sampler without a length is taken to be endless
-_fingerprints: weakref.WeakKeyDictionary[DataLoader[object], samples.Fingerprint] = weakref.WeakKeyDictionary()
+_fingerprints: weakref.WeakKeyDictionary[DataLoader[object], samples.Fingerprint] = (
+    weakref.WeakKeyDictionary()
+)
 _END = object()
 # These workers read a stream without its padding, so a plain loop over the loader must not get them.
 _unpadded_workers: weakref.WeakKeyDictionary[DataLoader[object], object] = weakref.WeakKeyDictionary()

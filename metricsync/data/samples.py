@@ -61,14 +61,17 @@ class _CloneTensors(TorchFunctionMode):
         return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
-def copy_batch(batch: object, dataset: object) -> object:
+def copy_batch(batch: _Samples, dataset: object) -> _Samples:
     """A copy that survives what steps do to their batch, such as `batch.pop("labels")`."""
     with contextlib.suppress(Exception), _CloneTensors():
         return copy.deepcopy(batch, {id(dataset): dataset} if isinstance(dataset, Dataset) else None)
     # It holds something like an open file. The copy shares that, and nothing else.
     if dataclasses.is_dataclass(batch) and hasattr(batch, "__dict__"):
-        return copy_with(batch, **{name: copy_batch(part, dataset) for name, part in vars(batch).items()})
-    return pytree.tree_map(lambda leaf: leaf if leaf is batch else copy_batch(leaf, dataset), batch)
+        return copy_with(batch, **copy_batch(vars(batch), dataset))
+    copied: _Samples = pytree.tree_map(
+        lambda leaf: leaf if leaf is batch else copy_batch(leaf, dataset), batch
+    )
+    return copied
 
 
 @contextlib.contextmanager
@@ -273,7 +276,9 @@ def _distinguishing_fields(group: list[Fingerprint], expect_one: bool) -> list[s
     return paths
 
 
-def fingerprint_samples(loader: DataLoader[object], items: list[object]) -> dict[str, tuple[bytes | None, ...]]:
+def fingerprint_samples(
+    loader: DataLoader[object], items: list[object]
+) -> dict[str, tuple[bytes | None, ...]]:
     """`Fingerprint.fields` for these items of a sampler. It is empty if they cannot be read."""
     if _reads_from_an_iterator(loader.dataset):
         return {}

@@ -3,7 +3,7 @@
 This is the `compute` of an algorithm that averages a state called `losses`:
 
     def compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
-        sums = yield from peers.all_gather(sum(float(one.sum()) for one in shared.states["losses"].batches))
+        sums = yield from peers.all_gather(sum(float(part.sum()) for part in shared.states["losses"].batches))
         return [Computed(lambda: torch.tensor(sum(sums) / shared.total_rows)) for _ in shared.metrics]
 
 It may run on a background thread, so it must not catch warnings, redirect output, or draw from a global
@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -59,9 +59,9 @@ class Algorithm:
     samples: Callable[[Metric, torch.Generator], Iterable[Sequence[object]]] | None = None
     row_states: tuple[str, ...] = ()
     item_states: tuple[str, ...] = ()
-    item_bytes: Callable[[Any], int] = lambda metric: 0
-    why_not: Callable[[Any], str | None] = lambda metric: None
-    shuffle_key: Callable[[Any], Hashable] = lambda metric: None
+    item_bytes: Callable[[Metric], int] = lambda metric: 0
+    why_not: Callable[[Metric], str | None] = lambda metric: None
+    shuffle_key: Callable[[Metric], Hashable] = lambda metric: None
     beats_stock: Callable[[Metric, int], bool] = lambda metric, rows: True
     corrects_stock: bool = False
 
@@ -79,7 +79,7 @@ class Rows:
 class SharedStates:
     """Metrics that hold the same data, and so share one shuffle."""
 
-    metrics: list[Any]
+    metrics: list[Metric]
     states: dict[str, Rows]
     local_rows: int
     total_rows: int
@@ -90,10 +90,10 @@ class SharedStates:
 class Computed:
     """What `compute` does in one process: it warns, and then `finish` returns a value or raises an error."""
 
-    finish: Callable[[], Any]
+    finish: Callable[[], object]
     warnings: Sequence[str] = ()
 
-    def replay(self) -> Any:
+    def replay(self) -> object:
         """Do the same here. This needs no other rank. Copy the value before handing it to the user."""
         for text in self.warnings:
             rank_zero_warn(text, UserWarning)
@@ -102,9 +102,8 @@ class Computed:
 
 def is_out_of_memory(error: Exception) -> bool:
     """Such an error belongs to one rank, not to the data. On the CPU, torch raises a plain RuntimeError."""
-    return isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or "DefaultCPUAllocator" in str(
-        error
-    )
+    has_own_class = isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
+    return has_own_class or "DefaultCPUAllocator" in str(error)
 
 
 def read_options(cls: type[_Options], metric: Metric, **given: object) -> _Options:

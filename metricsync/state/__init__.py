@@ -6,6 +6,15 @@ A new kind of state is a subclass of `Reduction`, as in `reductions.py`.
 from metricsync.state.compact import LARGE, CompactTensor, Form, JoinedList, Received, Shape, read
 from metricsync.state.draws import draws_in_compute, independent_draws, shared_draws
 from metricsync.state.keyed import Keyed
-from metricsync.state.layout import Kind, Layout, SyncableState, holds_no_data, layout_of, start_of, states
-from metricsync.state.quirks import Quirks, quirks_of
+from metricsync.state.layout import (
+    Kind,
+    Layout,
+    Quirks,
+    SyncableState,
+    holds_no_data,
+    layout_of,
+    quirks_of,
+    start_of,
+    states,
+)
 from metricsync.state.reductions import Cat, RankValue, Reduction, Sum, holds_plain_items, reduction_for

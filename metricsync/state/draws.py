@@ -14,7 +14,6 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,11 +32,11 @@ class _DrawingFrom(TorchFunctionMode):
 
     def __torch_function__(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., Tensor],
         types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+        args: Sequence[Tensor] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> Tensor:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if func not in (torch.randperm, torch.poisson, torch.multinomial) or "generator" in kwargs:

@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,10 +20,13 @@ from metricsync.tensors import CPU
 from metricsync.testing import RankPool, RanksFailed
 
 _DEADLINE = 3600
+_Argument = TypeVar("_Argument")
 
 
-def launch(command: Callable[[torch.device, Any], int], options: argparse.Namespace, argument: Any) -> int:
-    """The command's exit code."""
+def launch(
+    command: Callable[[torch.device, _Argument], int], options: argparse.Namespace, argument: _Argument
+) -> int:
+    """Run `command(device, argument)` on every rank, and return the exit code."""
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         if options.backend not in (None, "gloo"):
             return _fail(

@@ -16,8 +16,8 @@ from standin_device import Runtime, needs_support
 
 from metricsync.__main__ import main
 from metricsync.comm import GroupTransport, PendingGather
-from metricsync.tools import checks
-from metricsync.tools.checks import Job, Skipped
+from metricsync.tools import check as checks
+from metricsync.tools.check import Job, Skipped
 
 pytestmark = needs_support
 

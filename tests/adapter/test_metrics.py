@@ -16,7 +16,7 @@ from torchmetrics import CatMetric, MetricCollection, SumMetric, wrappers
 from torchmetrics.classification import BinaryAccuracy, BinaryROC, BinaryStatScores, MulticlassStatScores
 
 import metricsync
-from metricsync.state import quirks
+from metricsync.state.layout import QUIRKS, quirks_of
 
 
 def pairs(seed, *shape):
@@ -89,12 +89,12 @@ def test_a_correlation_after_one_update_and_after_two():
 
 def test_every_quirk_has_a_case():
     elsewhere = {"BERTScore", "MeanIoU", "MinMaxMetric"}  # below, and in the tests of checkpoints
-    assert set(quirks.TABLE) <= {row[0].rpartition(".")[2] for row in CORRECTED} | elsewhere
+    assert set(QUIRKS) <= {row[0].rpartition(".")[2] for row in CORRECTED} | elsewhere
 
 
 def test_a_quirk_is_dropped_where_the_class_has_changed():
     pearson = find("regression.PearsonCorrCoef")
-    assert quirks.quirks_of(pearson()).pool
+    assert quirks_of(pearson()).pool
 
     def update_with_a_variance(self, *batch):
         pearson.update(self, *batch)
@@ -103,11 +103,11 @@ def test_a_quirk_is_dropped_where_the_class_has_changed():
     later = type(
         "PearsonCorrCoef", (pearson,), {"update": update_with_a_variance, "__module__": "torchmetrics.x"}
     )
-    assert quirks.quirks_of(later()).pool is None
+    assert quirks_of(later()).pool is None
     sliding = find("image.RootMeanSquaredErrorUsingSlidingWindow")()
-    assert quirks.quirks_of(sliding).attributes == ("rmse_map",)
+    assert quirks_of(sliding).attributes == ("rmse_map",)
     sliding.add_state("rmse_map", torch.zeros(1), "sum")
-    assert quirks.quirks_of(sliding).attributes == ()
+    assert quirks_of(sliding).attributes == ()
 
 
 def caught_while(function):

@@ -1,42 +1,229 @@
-"""The steps of a MeanAveragePrecision's compute, and its result in torchmetrics' form."""
+"""The steps of a MeanAveragePrecision's compute that involve the other ranks, and its result.
+
+`_compute` has each rank match its own images, and then shuffles the matches into order of category and score.
+Each rank then holds one segment of that order, so only its first and its last category can continue on other
+ranks. `summarize` turns the segments into COCO's twelve numbers. Each is a sum over the true positives, and a
+rank adds up its own. Its tables have a cell for each precision-recall curve: by selection, IoU threshold and
+category.
+"""
 
 from __future__ import annotations
 
 import bisect
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
 
 from metricsync.compat.torchmetrics_names.detection import coco_backend_name
 from metricsync.sharded.algorithm import Algorithm, Computed, NeedsWholeState, SharedStates, read_options
-from metricsync.sharded.detection.images import STATES, Floats, Images, Integers, read_images, state_bytes
+from metricsync.sharded.detection.images import (
+    STATES,
+    Flags,
+    Floats,
+    Images,
+    Integers,
+    ranges,
+    read_images,
+    state_bytes,
+)
 from metricsync.sharded.detection.matching import (
     AREA_RANGES,
     Matches,
+    bits_of,
     counted_objects,
     in_area_ranges,
     match,
     no_matches,
     order_by,
+    unpack,
 )
-from metricsync.sharded.detection.summary import Options, list_statistics, summarize
 from metricsync.sharded.shuffle import Peers, Rounds
 from metricsync.wire import record
 
+_Number = TypeVar("_Number", np.int64, np.float64)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of a MeanAveragePrecision."""
+
+    backend: str
+    iou_type: tuple[str, ...]
+    iou_thresholds: list[float]
+    rec_thresholds: list[float]
+    max_detection_thresholds: list[int]
+    average: str
+    class_metrics: bool
+    extended_summary: bool
+
+
+class Selection(NamedTuple):
+    """Which objects and detections a curve is about."""
+
+    area_range: int
+    limit: int  # of the detections in each image and category
+
+
+class Statistic(NamedTuple):
+    name: str
+    is_precision: bool  # or else recall
+    selection: Selection
+    thresholds: Flags  # those that it is the mean over
+
+
+def list_statistics(options: Options) -> list[Statistic]:
+    """In the order of torchmetrics' result."""
+    limits, thresholds = options.max_detection_thresholds, np.array(options.iou_thresholds)
+    every, whole = np.ones(len(thresholds), bool), Selection(0, limits[-1])
+    sizes = {name: Selection(number, limits[-1]) for number, name in enumerate(AREA_RANGES) if name != "all"}
+    main = Statistic("map", True, whole, every)
+    if options.backend == "pycocotools":  # it reports mAP at 100 detections, or else not at all
+        main = (
+            main._replace(selection=Selection(0, 100)) if 100 in limits else main._replace(thresholds=~every)
+        )
+    return [
+        main,
+        Statistic("map_50", True, whole, thresholds == 0.5),
+        Statistic("map_75", True, whole, thresholds == 0.75),
+        *(Statistic(f"map_{name}", True, selection, every) for name, selection in sizes.items()),
+        *(Statistic(f"mar_{limit}", False, Selection(0, limit), every) for limit in limits),
+        *(Statistic(f"mar_{name}", False, selection, every) for name, selection in sizes.items()),
+    ]
+
+
+def summarize(
+    peers: Peers,
+    options: Options,
+    matches: Matches,
+    categories: Integers,
+    objects: Integers,
+    splits_a_category: bool,
+) -> Rounds[Floats]:
+    """Each category's statistics, with nan for those that it lacks.
+
+    Args:
+        matches: This rank's segment.
+        categories: Those of all ranks, in order.
+        objects: How many count on all ranks, by category and area range.
+        splits_a_category: Whether any category continues from one rank's segment into the next.
+    """
+    statistics = list_statistics(options)
+    selections = list(dict.fromkeys(statistic.selection for statistic in statistics))
+    mine, starts = np.unique(categories.searchsorted(matches.categories), return_index=True)
+    for_precision = {statistic.selection for statistic in statistics if statistic.is_precision}
+    only_right = matches._replace(is_counted=matches.is_right)  # all that recall depends on
+    tables, positions = zip(
+        *(
+            _count(
+                matches if selection in for_precision else only_right,
+                starts,
+                selection,
+                len(options.iou_thresholds),
+            )
+            for selection in selections
+        )
+    )
+    counts, seen = np.stack(tables, axis=1), np.concatenate(positions)
+    wanted = objects[mine].T[[selection.area_range for selection in selections], None].clip(1)
+    neighbours = peers if splits_a_category else Peers(None)
+    precision = yield from _average_precisions(neighbours, options, mine, counts, seen, wanted)
+    recall = counts[0] / wanted
+
+    shares = np.full((len(mine), len(statistics)), np.nan)
+    for column, (_, is_precision, selection, thresholds) in enumerate(statistics):
+        if thresholds.any():
+            table = (precision if is_precision else recall)[selections.index(selection)]
+            shares[:, column] = table[thresholds].mean(0)
+    totals = np.zeros((len(categories), len(statistics)))
+    for theirs, their_shares in (yield from peers.all_gather((mine, shares))):
+        totals[theirs] += their_shares
+    has_objects = objects[:, [statistic.selection.area_range for statistic in statistics]] > 0
+    return np.where(has_objects & [statistic.thresholds.any() for statistic in statistics], totals, np.nan)
+
+
+def _count(
+    matches: Matches, starts: Integers, selection: Selection, thresholds: int
+) -> tuple[Integers, Integers]:
+    """The true positives and all that count in each cell, and each true positive's position among those."""
+    right_bits, counted_bits = (
+        bits_of(bits, selection.area_range) for bits in (matches.is_right, matches.is_counted)
+    )
+    (rows,) = (counted_bits.any(0) & (matches.positions < selection.limit)).nonzero()
+    (counted,) = unpack(counted_bits.take(rows, 1), thresholds).ravel().nonzero()
+    (right,) = unpack(right_bits.take(rows, 1), thresholds).take(counted).nonzero()
+    # Where the cells start and end among the rows of all thresholds, among those counted, and those right.
+    cell_starts = len(rows) * np.arange(thresholds)[:, None] + rows.searchsorted(starts)
+    counted_bounds = counted.searchsorted(np.append(cell_starts, len(rows) * thresholds))
+    bounds = np.stack([right.searchsorted(counted_bounds), counted_bounds])
+    sizes = bounds[:, 1:] - bounds[:, :-1]
+    return sizes.reshape(2, *cell_starts.shape), right + 1 - counted_bounds[:-1].repeat(sizes[0])
+
+
+def _average_precisions(
+    peers: Peers, options: Options, mine: Integers, counts: Integers, seen: Integers, wanted: Integers
+) -> Rounds[Floats]:
+    """This rank's share of each curve's mean precision at the recall thresholds."""
+    above, below = yield from _from_neighbours(peers, mine, counts, np.add)
+    sizes = counts[0].ravel()
+    cells = np.arange(len(sizes)).repeat(sizes)
+    found = ranges(above[0].ravel() + 1, sizes)
+    precision = found / (seen + above[1].ravel()[cells])
+
+    # Each point takes the best precision from there on. Taking off the cell's number keeps the curves apart.
+    precision = np.maximum.accumulate((precision - cells)[::-1])[::-1] + cells
+    best = np.zeros(len(sizes))
+    best[sizes > 0] = precision[(sizes.cumsum() - sizes)[sizes > 0]]
+    _, best_below = yield from _from_neighbours(peers, mine, best.reshape(counts[0].shape), np.maximum)
+    precision = np.maximum(precision, best_below.ravel()[cells])
+
+    # A recall threshold takes the precision of the first point that reaches it.
+    wanted_here = np.broadcast_to(wanted, counts[0].shape).ravel()[cells]
+    recall, recall_before = found / wanted_here, np.where(found > 1, (found - 1) / wanted_here, -np.inf)
+    levels = np.array(options.rec_thresholds, np.float64)
+    ascending = np.sort(levels)
+    reached = ascending.searchsorted(recall, "right") - ascending.searchsorted(recall_before, "right")
+    # pycocotools stops at the first threshold that is missed, even if lower ones follow.
+    if options.backend == "pycocotools":
+        final_recall = ((above + counts + below)[0] / wanted).ravel()
+        for level, highest_so_far in zip(levels, np.maximum.accumulate(levels)):
+            if level < highest_so_far:
+                reached -= (
+                    (recall_before < level) & (level <= recall) & (final_recall < highest_so_far)[cells]
+                )
+    return np.bincount(cells, precision * reached, len(sizes)).reshape(counts[0].shape) / len(levels)
+
+
+def _from_neighbours(
+    peers: Peers, mine: Integers, table: NDArray[_Number], combine: np.ufunc
+) -> Rounds[NDArray[_Number]]:
+    """Two tables like this one: what earlier ranks have for the same categories, and what later ones have."""
+    ends = sorted({0, len(mine) - 1}) if len(mine) else []
+    columns = dict(zip(mine[ends].tolist(), ends))
+    result = np.zeros((2, *table.shape), table.dtype)
+    for rank, (theirs, tables) in enumerate((yield from peers.all_gather((list(columns), table[..., ends])))):
+        for end, category in enumerate(theirs):
+            if rank != peers.rank and category in columns:
+                so_far = result[int(rank > peers.rank), ..., columns[category]]
+                combine(so_far, tables[..., end], out=so_far)
+    return result
+
+
 _MATCHING_OPTIONS = ("iou_type", "iou_thresholds", "rec_thresholds", "max_detection_thresholds")
-_SAMPLED_MATCHES = 128  # from each rank, to place the cuts between the ranks' segments
+_SAMPLED_MATCHES = 128  # from each rank, to choose the boundaries between the ranks' segments
 
 # A category is a label in one of these evaluations, so that all of them share one shuffle.
 _EVALUATIONS = [("bbox", "macro"), ("bbox", "micro"), ("segm", "macro"), ("segm", "micro")]
 
 
 @record
-class _Census(NamedTuple):
+class _RankReport(NamedTuple):
     """What a rank tells the others once it has matched its images."""
 
     labels: Integers
@@ -55,15 +242,17 @@ def _read_options(metric: Metric) -> Options:
 def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
     all_options = [_read_options(metric) for metric in shared.metrics]
     first = all_options[0]
-    matches, census = _match_own_images(peers, shared.metrics[0], all_options)
-    everyone = yield from peers.all_gather(census)
-    has_both = any(one.has_detections for one in everyone) and any(one.has_objects for one in everyone)
-    labels = np.unique(np.concatenate([one.labels for one in everyone]))
+    matches, own_report = _match_own_images(peers, shared.metrics[0], all_options)
+    reports = yield from peers.all_gather(own_report)
+    has_both = any(report.has_detections for report in reports) and any(
+        report.has_objects for report in reports
+    )
+    labels = np.unique(np.concatenate([report.labels for report in reports]))
     if not len(labels) or not (has_both or "bbox" in first.iou_type):
         raise NeedsWholeState("there is nothing to match")
 
-    categories, objects = _total_objects([(one.categories, one.objects) for one in everyone])
-    cuts = _choose_cuts(everyone)
+    categories, objects = _total_objects([(report.categories, report.objects) for report in reports])
+    cuts = _choose_cuts(reports)
     matches = yield from _shuffle(peers, matches, cuts)
     splits_a_category = any(len(cut) > 1 for cut in cuts)
     statistics = yield from summarize(peers, first, matches, categories, objects, splits_a_category)
@@ -75,14 +264,16 @@ def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
 
 
 def _averages(options: Options) -> dict[str, str]:
-    """The average that torchmetrics takes for each IoU type. Once it has gone by class, it keeps to macro."""
+    """The average that torchmetrics takes for each IoU type. With class_metrics, later types get macro."""
     return {
         iou_type: "macro" if number and options.class_metrics else options.average
         for number, iou_type in enumerate(options.iou_type)
     }
 
 
-def _match_own_images(peers: Peers, metric: Metric, all_options: list[Options]) -> tuple[Matches, _Census]:
+def _match_own_images(
+    peers: Peers, metric: Metric, all_options: list[Options]
+) -> tuple[Matches, _RankReport]:
     first = all_options[0]
     by_class = any(options.class_metrics for options in all_options)
     needed = {evaluation for options in all_options for evaluation in _averages(options).items()}
@@ -113,11 +304,14 @@ def _match_own_images(peers: Peers, metric: Metric, all_options: list[Options]) 
     sample = np.column_stack(
         [matches.categories[rows], -matches.scores[rows], np.full(len(rows), peers.rank), rows]
     )
-    return matches, _Census(labels, has_detections, has_objects, *totals, count, sample)
+    return matches, _RankReport(labels, has_detections, has_objects, *totals, count, sample)
 
 
 def _require_ordinary_box_areas(images: Images) -> None:
-    """Going by class, torchmetrics judges a box by its mask's area. That shows only if one is in no range."""
+    """With class_metrics and both IoU types, torchmetrics gives a detected box the area of its mask.
+
+    That changes the result only if the box's own area is in no range, so such data is gathered instead.
+    """
     if not in_area_ranges(images.shapes["bbox"].areas)[:, 0].all():
         raise NeedsWholeState("a box has a negative or huge area")
 
@@ -130,16 +324,16 @@ def _total_objects(parts: list[tuple[Integers, Integers]]) -> tuple[Integers, In
     return distinct, np.column_stack(sums).astype(np.int64)
 
 
-def _choose_cuts(everyone: list[_Census]) -> list[list[float]]:
+def _choose_cuts(reports: list[_RankReport]) -> list[list[float]]:
     """Where each segment but the first begins, so that they are about equally long.
 
     A cut is a sampled match or, if that match's category is small enough to stay whole, only the category.
     """
-    world, sample = len(everyone), np.concatenate([one.sample for one in everyone])
+    world, sample = len(reports), np.concatenate([report.sample for report in reports])
     if not len(sample):
         return [[0.0]] * (world - 1)
     weights = np.concatenate(
-        [[one.matches / len(one.sample)] * len(one.sample) for one in everyone if one.matches]
+        [[report.matches / len(report.sample)] * len(report.sample) for report in reports if report.matches]
     )
     order, segment = np.lexsort(sample.T[::-1]), weights.sum() / world
     cuts = sample[order[weights[order].cumsum().searchsorted(segment * np.arange(1, world))]].tolist()
@@ -201,12 +395,11 @@ def _shuffle_key(metric: Metric) -> str:
     return repr([coco_backend_name(metric), *(getattr(metric, option) for option in _MATCHING_OPTIONS)])
 
 
-def _samples(probe: Metric, generator: torch.Generator) -> Iterator[tuple[Any, ...]]:
+def _samples(probe: Metric, generator: torch.Generator) -> Iterator[tuple[object, ...]]:
     """Objects of every size, a crowd, a given area, tied scores, and an image without objects."""
     vars(probe).update(box_format="xywh", warn_on_many_detections=False)
-    if (
-        _read_options(probe).max_detection_thresholds[-1] != 100
-    ):  # the backends then differ, which small limits show
+    # With a limit other than 100 the backends differ, and small limits show that on little data.
+    if _read_options(probe).max_detection_thresholds[-1] != 100:
         vars(probe).update(max_detection_thresholds=[1, 2, 3])
     boxes = torch.tensor(
         [[4.0, 4, 24, 28], [10, 20, 60, 50], [0, 0, 110, 105], [8, 16, 64, 60], [60, 60, 40, 40]]

@@ -172,7 +172,7 @@ def _read_numbers(codes: Sequence[bytes]) -> tuple[NDArray[np.int32], Integers]:
 
 
 def _add_up(changes: NDArray[np.int32], restarts: Integers) -> Integers:
-    """Running sums, which start anew at the given places."""
+    """Running sums, which start anew at the given indices."""
     sums = changes.astype(np.int64)
     sums[restarts[1:]] -= np.add.reduceat(sums, restarts)[:-1]
     return sums.cumsum(out=sums)
