@@ -34,6 +34,7 @@ COMPUTE_MEMBERS = "_compute_and_reduce"  # a collection's `compute` calls it wit
 
 CHILDREN, BUFFERS = "_modules", "_buffers"  # the attributes in which a module keeps those
 UPDATED = {"_update_count": 1}  # to assign with the merged states of a rank that had no update itself
+IN_FORWARD = {"_should_unsync": False}  # to assign to a copy that computes one batch's value
 StockSyncReplacement = Callable[[Any, Any], bool]  # takes `dist_sync_fn` and `process_group`
 
 _ATTRIBUTES = (
@@ -111,6 +112,11 @@ def set_cached_value(metric: Metric, value: object) -> None:
 
 def drop_cached_value(metric: Metric) -> None:
     vars(metric)["_computed"] = None
+
+
+def set_forward_value(metric: Metric, value: object) -> None:
+    """Where `forward` leaves the batch's value, for Lightning to log."""
+    vars(metric)["_forward_cache"] = value
 
 
 def is_synced(metric: Metric) -> bool:
