@@ -9,6 +9,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -53,6 +54,13 @@ _NEEDLESS_OVERRIDES = ("CompositionalMetric._sync_dist", "MeanAveragePrecision._
 
 stock_gather = gather_all_tensors
 
+# Each of these reads one private attribute of a metric.
+declared: Callable[[Metric], dict[str, Any]] = attrgetter("_reductions")  # each state's reduction
+defaults: Callable[[Metric], dict[str, Any]] = attrgetter("_defaults")
+cached_value: Callable[[Metric], object] = attrgetter("_computed")
+is_synced: Callable[[Metric], bool] = attrgetter("_is_synced")
+saved_state: Callable[[Metric], dict[str, Any] | None] = attrgetter("_cache")  # what `unsync` would put back
+
 
 def verify() -> None:
     require(Metric, [WRAP_COMPUTE, SYNC_DIST, STEP_FORWARD, LOAD_STATES], "torchmetrics")
@@ -79,11 +87,6 @@ def add_to_update_count(metric: Metric, change: int) -> None:
     vars(metric)["_update_count"] = max(metric._update_count + change, 0)
 
 
-def declared(metric: Metric) -> dict[str, Any]:
-    """Each state's reduction, as torchmetrics holds it."""
-    return metric._reductions
-
-
 def state_names(metric: nn.Module) -> Iterable[str]:
     """None while the metric's constructor has yet to declare any."""
     names: Iterable[str] = vars(metric).get("_defaults", ())
@@ -94,16 +97,8 @@ def rule_of(reduction: Any) -> Any:
     return next((rule for function, rule in _RULES.items() if function is reduction), reduction)
 
 
-def defaults(metric: Metric) -> dict[str, Any]:
-    return metric._defaults
-
-
 def has_cached_value(metric: Metric) -> bool:
     return metric._computed is not None
-
-
-def cached_value(metric: Metric) -> Any:
-    return metric._computed
 
 
 def set_cached_value(metric: Metric, value: object) -> None:
@@ -117,10 +112,6 @@ def drop_cached_value(metric: Metric) -> None:
 def set_forward_value(metric: Metric, value: object) -> None:
     """Where `forward` leaves the batch's value, for Lightning to log."""
     vars(metric)["_forward_cache"] = value
-
-
-def is_synced(metric: Metric) -> bool:
-    return metric._is_synced
 
 
 def in_forward(metric: Metric) -> bool:
@@ -176,11 +167,6 @@ def unsync(metric: Metric) -> None:
         leave_sync(metric)
     else:
         metric.unsync()
-
-
-def saved_state(metric: Metric) -> dict[str, Any] | None:
-    """What `unsync` would put back."""
-    return metric._cache
 
 
 def follow_leader(metric: Metric, collection: MetricCollection) -> None:
