@@ -42,12 +42,9 @@ from metricsync.adapter.computing import (
     compute_metric,
     compute_or_replay,
     compute_together,
-    empty_window,
-    sync_states,
 )
 from metricsync.adapter.fillers import skip_fillers
-from metricsync.adapter.own_sync import run_class_sync, sync_dist
-from metricsync.adapter.recounts import refusing_recounts
+from metricsync.adapter.syncing import empty_window, refusing_recounts, run_class_sync, sync_dist, sync_states
 from metricsync.comm import Channel, Group, channel_for, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, decline_child
@@ -56,6 +53,7 @@ from metricsync.matching import Identity, Origin, find_keys, find_origin, live_m
 from metricsync.search import (
     Link,
     Node,
+    copy_metrics,
     has_plain_containers,
     is_built_in,
     link_to_submodule,
@@ -294,6 +292,32 @@ def restore(version: int, *fields: Any) -> _Placeholder:
 
 
 restore.__module__ = "metricsync.binding"  # the path that pickles store
+
+
+def without_bindings(value: Any) -> Any:
+    """The value, with a stock copy in the place of each metric or collection that it holds.
+
+    Whatever holds none is returned as it is, and the copies share their tensors with the originals.
+    """
+    stripped, modules = copy_metrics(value)
+    for original, duplicate in modules:
+        attributes = vars(original) | vars(duplicate)  # with any method that the user has put on the instance
+        state = {name: item for name, item in attributes.items() if not _is_our_patch(item)}
+        vars(duplicate).clear()
+        if isinstance(duplicate, Metric):
+            # As on unpickling, which wraps the class's `update` and `compute` for the new instance.
+            state = {name: item for name, item in state.items() if name not in ("update", "compute")}
+            duplicate.__setstate__({"dist_sync_fn": None, **state, "process_group": None})
+        else:
+            vars(duplicate).update(state)
+    return stripped
+
+
+def _is_our_patch(attribute: object) -> bool:
+    owners = (
+        [type(attribute), attribute.func] if isinstance(attribute, functools.partial) else [type(attribute)]
+    )
+    return any(str(getattr(owner, "__module__", "")).partition(".")[0] == "metricsync" for owner in owners)
 
 
 @contextlib.contextmanager

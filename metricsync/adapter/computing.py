@@ -12,19 +12,15 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import torch
-from torchmetrics.wrappers import Running
-
-from metricsync.adapter.bound import BoundMetric, ComputeCall, Nesting
-from metricsync.adapter.recounts import note_gathered_items, our_own_traffic
-from metricsync.callsite import CallStack, find_call_stack, stack
-from metricsync.comm import Channel, Group, channel_for, run_eagerly
+from metricsync.adapter.bound import BoundMetric, ComputeCall
+from metricsync.adapter.syncing import CachedValueStands, empty_window, our_own_traffic
+from metricsync.callsite import CallStack, find_call_stack
+from metricsync.comm import Channel, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
-from metricsync.errors import OrderError, SyncError
-from metricsync.exchange import fetch_results, merge_alone
-from metricsync.matching import Captured, Loans, Merged, Purpose, Request, Result, Snapshot, Unchanged, Value
-from metricsync.search import is_built_in
-from metricsync.state import Cat, shared_draws
+from metricsync.errors import SyncError
+from metricsync.exchange import fetch_results
+from metricsync.matching import Loans, Merged, Request, Result, Snapshot, Unchanged, Value
+from metricsync.state import shared_draws
 
 _Value = TypeVar("_Value")
 Compute = Callable[..., Any]
@@ -46,7 +42,7 @@ def compute_metric(bound: BoundMetric, wrapped_compute: Compute) -> Any:
             _prepare_own_sync(bound, call)
         with shared_draws(call.result.generator_state if isinstance(call.result, Merged) else None):
             value = wrapped_compute()
-    except _CachedValueStands as outcome:
+    except CachedValueStands as outcome:
         tm.set_cached_value(metric, outcome.value)
         return outcome.value
     finally:
@@ -76,13 +72,6 @@ def _fetch_ahead(bound: BoundMetric, call: ComputeCall) -> None:
     if bound.history.any_rank_had_data and not bound.updates:
         call.pretends_update = True
         tm.add_to_update_count(metric, 1)
-
-
-class _CachedValueStands(BaseException):
-    """Leaves a class's own sync once its exchange has shown that the cached value still holds."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
 
 
 class _Uncopied:
@@ -138,18 +127,6 @@ def _prepare_own_sync(bound: BoundMetric, call: ComputeCall) -> None:
             bound.history.sync_places.add(call_stack)
 
 
-def fetch_for_sync(bound: BoundMetric, channel: Channel, captured: Captured) -> Result:
-    """Exchange one metric from inside its `sync`. Only a call's first exchange can keep the cached value."""
-    cached_value = None
-    if call := bound.call:
-        cached_value, call.cached_value = call.cached_value, None
-    captured = captured._replace(has_cached_value=cached_value is not None)
-    result = fetch_results(channel, Request({bound: captured}, purpose_of(bound)))[bound]
-    if isinstance(result, Unchanged) and cached_value is not None:
-        raise _CachedValueStands(cached_value)
-    return result
-
-
 def by_channel(metrics: Iterable[BoundMetric]) -> list[tuple[Channel, list[BoundMetric]]]:
     """The metrics that have another rank to sync with, by process group, and ready to be captured."""
     groups: dict[Channel, list[BoundMetric]] = {}
@@ -186,92 +163,3 @@ def holding(results: Mapping[BoundMetric, Result]) -> Iterator[None]:
     finally:
         for bound in results:
             bound.hold(None)
-
-
-def sync_states(bound: BoundMetric, group: Group) -> None:
-    """`metric.sync()`: put all ranks' states in the place of this rank's."""
-    metric, call = bound.metric, bound.call
-    is_built_in_compute = call is not None and is_built_in(metric)
-    if call and isinstance(call.result, Value):  # it was computed in shards, and needs no states
-        return
-    if call and is_built_in_compute and call.result is None and bound.channel() is None:  # no other rank
-        return
-    enter_sync(bound, merge_for_sync(bound, group))
-    if not is_built_in_compute:
-        fill_empty_cat_states(bound, bound.layout.reductions)
-
-
-def fill_empty_cat_states(bound: BoundMetric, names: Iterable[str]) -> None:
-    """Stock's sync turns a cat state that is empty on every rank into an empty tensor.
-
-    Users' code may rely on that. A built-in `compute` is left with the list, so that it does what it would in
-    one process.
-    """
-    metric, reductions = bound.metric, bound.layout.reductions
-    for name in names:
-        if (
-            isinstance(reductions[name], Cat)
-            and isinstance(value := getattr(metric, name), list)
-            and not value
-        ):
-            setattr(metric, name, torch.empty(0, dtype=metric.dtype, device=metric.device))
-
-
-def merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] = frozenset()) -> Merged:
-    """A `group` of None stands for the metric's own. The list states in `withheld` are sent as empty."""
-    if not bound.layout.reductions:
-        return Merged(dict)
-    is_own_group = group is None or group is bound.metric.process_group
-    if is_own_group and isinstance(result := bound.result_for_sync(), Merged):
-        return result
-    if channel := bound.channel() if is_own_group else channel_for(group):
-        channel.transport.note_device(bound.metric.device)
-    captured = bound.capture_states()
-    if channel is None:
-        return merge_alone(captured)
-    if is_own_group:
-        bound.note_channel(channel)
-    values = [
-        [] if name in withheld else value for name, value in zip(bound.layout.reductions, captured.values)
-    ]
-    with our_own_traffic():
-        result = fetch_for_sync(bound, channel, captured._replace(values=values))
-    if isinstance(result, Merged):
-        return result
-    raise OrderError(
-        f"{bound.identity.label} was computed in shards for another rank's compute(), so sync() has no "
-        "states to give. Make the same call on every rank, or use "
-        "metricsync.configure(shard_above=math.inf)."
-    )
-
-
-def purpose_of(bound: BoundMetric) -> Purpose:
-    return Purpose.STEP if tm.in_forward(bound.metric) else Purpose.TOTAL
-
-
-def enter_sync(bound: BoundMetric, merged: Merged) -> None:
-    """Swap the merged states in. An idle rank counts as updated meanwhile, if any rank has data."""
-    states = merged.states()
-    if len(merged.window_updates) > 1:
-        _warn_if_windows_overflow(bound, sum(merged.window_updates))
-    if merged.plain_states:
-        note_gathered_items(bound, merged.plain_states)
-    lacks_updates = bound.history.any_rank_had_data and not bound.updates
-    tm.enter_sync(bound.metric, states | tm.UPDATED if lacks_updates else states)
-
-
-def _warn_if_windows_overflow(bound: BoundMetric, updates: int) -> None:
-    # The parent is found on the stack, because a copy or a pickle of the child does not know it.
-    callers = (frame.f_locals.get("self") for frame in stack() if frame.f_code.co_name == "compute")
-    running = next((caller for caller in callers if isinstance(caller, Running)), None)
-    if running is None or updates > running.window:
-        bound.warn_once(
-            "may differ from its value in one process: Running keeps each rank's own last batches, which "
-            "have no common order."
-        )
-
-
-def empty_window(bound: BoundMetric) -> None:
-    """After a failed sync, Running would pour its window into its child again, on top of the last time."""
-    if bound.nesting is Nesting.WINDOWED:
-        type(bound.metric).reset(bound.metric)

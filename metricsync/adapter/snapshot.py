@@ -261,7 +261,7 @@ class MetricsSnapshot:
     @contextlib.contextmanager
     def ready_to_compute(self) -> Iterator[Mapping[Any, nn.Module]]:
         """The copies by their keys, on the CPU and ready to compute."""
-        first = min(self.channels, key=lambda channel: channel.transport.ranks, default=None)
+        first = min(self.channels, key=lambda channel: channel.sort_key, default=None)
         # A rank that failed here in silence would be one call ahead of the others from then on.
         tag = make_tag("states on the host", lambda: "a compute in the background")
         with first.before_opening(tag) if first else contextlib.nullcontext():

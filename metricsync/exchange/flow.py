@@ -18,12 +18,17 @@ from metricsync.comm import (
     post_follow_up,
 )
 from metricsync.errors import SyncError
-from metricsync.exchange import sharding
-from metricsync.exchange.known_keys import KnownKeys
-from metricsync.exchange.merging import move_and_merge
-from metricsync.exchange.payload import Metadata, check_payloads, metadata_of
+from metricsync.exchange.merging import (
+    check_payloads,
+    choose_for_shards,
+    compute_chosen,
+    describe_paths,
+    lacks_states,
+    metadata_of,
+    move_and_merge,
+)
 from metricsync.exchange.rereads import Rereads
-from metricsync.exchange.staging import Staged, stage
+from metricsync.exchange.staging import KnownKeys, Metadata, Staged, stage
 from metricsync.matching import (
     Captured,
     Loans,
@@ -110,8 +115,8 @@ def _take_steps(channel: Channel, request: Request[TrackedMetric]) -> dict[Track
         staged, pending = _stage_again(channel, request, captures, pending.dst)
     results: list[Result] = [Unchanged()] * len(metrics)
     if not all(payload.has_cached_value for payloads in metadata for payload in payloads):
-        in_shards = sharding.choose(metadata)
-        if sharding.lacks_states(metadata, in_shards):
+        in_shards = choose_for_shards(metadata)
+        if lacks_states(metadata, in_shards):
             staged, pending = _stage_again(channel, request, captures, pending.dst, in_shards)
             metadata = _read_payloads(metrics, captures, staged, pending)
             assert metadata is not None  # the ranks have just learnt the same keys
@@ -119,7 +124,7 @@ def _take_steps(channel: Channel, request: Request[TrackedMetric]) -> dict[Track
         # 3. Move: fetch the other ranks' bytes, unless they were few enough to come in the roll call.
         # 4. Merge: give each metric a result, from which its `compute` gets the merged states or the value.
         results = list(move_and_merge(captures, metadata, staged, pending))
-        for index, value in sharding.compute(pending, captures, in_shards).items():
+        for index, value in compute_chosen(pending, captures, in_shards).items():
             results[index] = value
 
     if request.purpose is Purpose.TOTAL:
@@ -132,7 +137,7 @@ def _take_steps(channel: Channel, request: Request[TrackedMetric]) -> dict[Track
         lambda: ", ".join(captured.identity.label for captured in captures),
         sum(pending.body_sizes),
         start,
-        lambda: sharding.describe_paths(captures, metadata),
+        lambda: describe_paths(captures, metadata),
     )
     return dict(zip(metrics, results))
 

@@ -1,4 +1,9 @@
-"""The common case in bulk: every rank sent the same small sums, minima and maxima."""
+"""A quick merge for the common case, in which every rank sent the same small sums, minima and maxima.
+
+The ranks' message bodies then have one layout, so they can be reduced as the rows of one array. That takes
+one numpy call for each run of neighbouring states, where `merging.py` takes several torch calls for each
+state. Both give the same bits.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metricsync.exchange.payload import Payload
-from metricsync.state import LARGE, Layout
+from metricsync.state import LARGE, Form, Layout
 from metricsync.tensors import CPU, from_bytes
 from metricsync.wire import Leaf, Message
 
@@ -29,7 +33,7 @@ class _Span:
     stop: int
 
 
-class _Place(NamedTuple):
+class _StateSlot(NamedTuple):
     """Where one state's total is in the body, and where it belongs."""
 
     name: str
@@ -45,37 +49,45 @@ class _Totals(NamedTuple):
     on_devices: dict[torch.device, Tensor]
 
 
-def can_fuse(layouts: Sequence[Layout], payloads: Sequence[Payload]) -> bool:
-    rules: dict[int, str] = {}
-    return all(
-        layout.is_elementwise and not payload.idle and payload.updates is None and payload.forms
-        for layout, payload in zip(layouts, payloads)
-    ) and all(
-        rules.setdefault(id(form), reduction.name) == reduction.name  # a tensor has one total
-        and type(form) is Tensor
-        and form.dtype in _DTYPES
-        and not form.requires_grad
-        and 0 < form.numel() < LARGE
-        for layout, payload in zip(layouts, payloads)
-        for reduction, form in zip(layout.reductions.values(), payload.forms)
-    )
+def can_fuse(layouts: Sequence[Layout], forms: Sequence[Sequence[Form]]) -> bool:
+    """True if every state of every metric is a small tensor that is reduced element by element.
+
+    `forms` has each metric's encoded states. A collection of accuracies qualifies. One list state among them
+    rules it out for the whole message.
+    """
+    reduction_of: dict[int, str] = {}
+    for layout, states in zip(layouts, forms):
+        if not (layout.is_elementwise and states):
+            return False
+        for reduction, form in zip(layout.reductions.values(), states):
+            # A tensor that two states share is sent once, and so it can have only one total.
+            has_one_total = reduction_of.setdefault(id(form), reduction.name) == reduction.name
+            if not (has_one_total and _numpy_can_reduce(form)):
+                return False
+    return True
+
+
+def _numpy_can_reduce(form: Form) -> bool:
+    if type(form) is not Tensor or form.requires_grad:
+        return False
+    return form.dtype in _DTYPES and 0 < form.numel() < LARGE
 
 
 class FusedReducer:
     """Reduces the ranks' bodies to one, with one numpy call for each span, not one for each state."""
 
-    def __init__(self, layouts: Sequence[Layout], payloads: Sequence[Payload], message: Message) -> None:
+    def __init__(self, layouts: Sequence[Layout], forms: Sequence[Sequence[Form]], message: Message) -> None:
         self._size = message.size
         self._accelerators = {tensor.device for tensor in message.tensors} - {CPU}
-        placed = {id(tensor): (leaf, tensor.device) for tensor, leaf in zip(message.tensors, message.leaves)}
-        self._places: list[list[_Place]] = []  # for each metric
+        leaf_of = {id(tensor): (leaf, tensor.device) for tensor, leaf in zip(message.tensors, message.leaves)}
+        self._slots: list[list[_StateSlot]] = []  # for each metric
         reductions: dict[Leaf, np.ufunc] = {}
-        for layout, payload in zip(layouts, payloads):
-            self._places.append([])
-            for (name, rule), form in zip(layout.reductions.items(), payload.forms):
-                leaf, device = placed[id(form)]
+        for layout, states in zip(layouts, forms):
+            self._slots.append([])
+            for (name, rule), form in zip(layout.reductions.items(), states):
+                leaf, device = leaf_of[id(form)]
                 accelerator = None if device == CPU else device
-                self._places[-1].append(_Place(name, leaf, _DTYPES[leaf.dtype], accelerator))
+                self._slots[-1].append(_StateSlot(name, leaf, _DTYPES[leaf.dtype], accelerator))
                 assert rule.elementwise
                 reductions[leaf] = rule.elementwise
         self._spans: list[_Span] = []
@@ -101,7 +113,7 @@ class FusedReducer:
     def states_of(self, position: int, totals: _Totals) -> dict[str, object]:
         """The merged states of the metric at this position, each with a storage of its own."""
         merged: dict[str, object] = {}
-        for name, leaf, dtype, accelerator in self._places[position]:
+        for name, leaf, dtype, accelerator in self._slots[position]:
             if accelerator is None:
                 own_bytes = totals.on_host[leaf.start : leaf.stop]  # a copy
                 merged[name] = torch.from_numpy(np.ndarray(leaf.shape, dtype, own_bytes))

@@ -1,4 +1,9 @@
-"""Moves the states' bytes, and turns the ranks' payloads into each metric's merged states."""
+"""The receiving half of an exchange: turns every rank's payloads into each metric's result.
+
+`check_payloads` looks at the metadata alone, so that all ranks refuse alike before any data moves.
+`move_and_merge` then fetches the data, and gives each metric its merged states. A metric that is too large to
+gather is picked out by `choose_for_shards`, and gets its value from `compute_chosen` instead.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +16,48 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metricsync.comm import PendingGather, sum_in_slices
+from metricsync import sharded
+from metricsync.comm import Channel, PendingGather, sum_in_slices
 from metricsync.compat.torch_names import finished
-from metricsync.errors import MismatchError, StateError
+from metricsync.errors import MismatchError, StateError, by_rank, name_some
 from metricsync.exchange.fused import MOST_FUSED_BYTES
-from metricsync.exchange.known_keys import KnownKeys
-from metricsync.exchange.payload import Metadata, Payload, values_of_state
-from metricsync.exchange.staging import Staged, encode
-from metricsync.matching import Captured, Merged
-from metricsync.state import CompactTensor, Form, JoinedList, Shape, Sum, holds_plain_items, read
+from metricsync.exchange.staging import KnownKeys, Metadata, Payload, Staged, encode, shardables
+from metricsync.matching import Captured, Merged, Shardable, Value, find_epoch_conflict, share
+from metricsync.state import CompactTensor, Form, JoinedList, RankValue, Shape, Sum, holds_plain_items, read
 from metricsync.tensors import common_dtype
 from metricsync.wire import Leaf, Unsendable, check_size, copy_value
+
+
+def metadata_of(pending: PendingGather) -> Metadata:
+    return list(zip(*[manifest.metadata for manifest in pending.manifests]))
+
+
+def check_payloads(channel: Channel, captured: Captured, payloads: Sequence[Payload]) -> None:
+    """Raise if the metric cannot be merged. Every rank has the same manifests, and so finds the same."""
+    if conflict := _find_conflict(captured, channel.transport.ranks, payloads):
+        # Labels can differ between ranks, and the error's text must not.
+        labels = share(channel, "labels", lambda: captured.identity.label)
+        raise MismatchError(f"{labels[channel.transport.ranks[0]]}: {conflict}")
+
+
+def _find_conflict(captured: Captured, ranks: Sequence[int], payloads: Sequence[Payload]) -> str | None:
+    if len({payload.layout for payload in payloads}) > 1:
+        facts = by_rank((rank, payload.layout) for rank, payload in zip(ranks, payloads))
+        return (
+            f"its states differ between ranks:\n{facts}\nBuild it with the same arguments on "
+            "every rank, and call add_state in __init__."
+        )
+    if conflict := find_epoch_conflict([(rank, one.history) for rank, one in zip(ranks, payloads)]):
+        return conflict
+    if all(payload.forms for payload in payloads):
+        for index, (name, reduction) in enumerate(captured.layout.reductions.items()):
+            if conflict := reduction.find_conflict(values_of_state(ranks, payloads, index)):
+                return f"state {name!r} differs between ranks:\n{conflict}"
+    return None
+
+
+def values_of_state(ranks: Sequence[int], payloads: Sequence[Payload], index: int) -> list[RankValue]:
+    return [RankValue(rank, read(p.forms[index]), p.idle, p.updates or 1) for rank, p in zip(ranks, payloads)]
 
 
 def move_and_merge(
@@ -159,3 +195,49 @@ def _with_own_graph(total: Tensor, own: Tensor | None) -> Tensor:
     result = own.to(total.dtype, copy=True)
     result.detach().copy_(total)
     return result
+
+
+# Large metrics are computed in shards, and are not merged. Each is known by its position in the exchange.
+
+
+def choose_for_shards(metadata: Metadata) -> set[int]:
+    """The same on every rank, as it depends on the manifests alone."""
+    return {index for index, one in enumerate(metadata) if one[0].offer and not _reason_to_gather(one)}
+
+
+def lacks_states(metadata: Metadata, chosen: set[int]) -> bool:
+    """Whether a rank has left out the states of a metric that is to be gathered."""
+    gathered = (payloads for index, payloads in enumerate(metadata) if index not in chosen)
+    return any(payload.offer and not payload.forms for payloads in gathered for payload in payloads)
+
+
+def compute_chosen(
+    pending: PendingGather, captures: Sequence[Captured], chosen: set[int]
+) -> dict[int, Value]:
+    metrics = {i: one.metric for i in sorted(chosen) if isinstance(one := captures[i].shardable, Shardable)}
+    if not metrics:
+        return {}
+    peers = sharded.Peers(pending.channel, pending.label, pending.dst)
+    outcomes = sharded.compute_in_shards(peers, list(metrics.values()))
+    return {index: Value(outcome.replay) for index, outcome in zip(metrics, outcomes)}
+
+
+def describe_paths(captures: Sequence[Captured], metadata: Metadata) -> str:
+    """For the debug log: which path each metric took, and why."""
+    paths: dict[str, list[str]] = {}
+    for captured, own, payloads in zip(captures, shardables(captures), metadata):
+        reason = own if isinstance(own, str) else _reason_to_gather(payloads)
+        path = (
+            f"Gathered, because {reason}" if reason else "Computed in shards, being larger than shard_above"
+        )
+        paths.setdefault(path, []).append(captured.identity.cls)
+    return " ".join(f"{path}: {name_some(classes)}." for path, classes in paths.items())
+
+
+def _reason_to_gather(payloads: Sequence[Payload]) -> str | None:
+    offers = [payload.offer for payload in payloads if payload.offer]
+    if len(offers) < len(payloads) or len({offer.description for offer in offers}) > 1:
+        return "another rank cannot shard it, or has other options"
+    if sum(offer.size for offer in offers) <= max(offer.limit for offer in offers):
+        return "its states are no larger than shard_above"
+    return None

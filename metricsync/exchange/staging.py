@@ -1,14 +1,22 @@
-"""Turns captured states into the message that this rank sends.
+"""The sending half of an exchange: turns captured states into this rank's message.
 
-Most exchanges come again every epoch or step with nothing changed but their numbers. Where all the states are
-small sums, minima and maxima, the message's manifest and its `FusedReducer` are kept as a template.
+The message has one `Payload` for each metric. `stage` builds it, and saves work in three ways:
+
+- Most exchanges come again every epoch or step with nothing changed but their numbers. Where all the states
+  are small sums, minima and maxima, the message's manifest and its `FusedReducer` are kept as a template.
+- A rank cannot know a metric's total size before the roll call. If its own part suggests that the total is
+  large, it sends a `ShardOffer` and leaves the states out. Should the ranks decide to gather after all, they
+  stage again.
+- The keys of a keyed state travel once. `KnownKeys` sends a digest of them from then on.
 """
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import operator
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -16,16 +24,41 @@ from torch import Tensor
 from metricsync.comm import Channel
 from metricsync.errors import StateError, name_some
 from metricsync.exchange.fused import FusedReducer, can_fuse
-from metricsync.exchange.known_keys import KnownKeys
-from metricsync.exchange.payload import Payload, ShardOffer
-from metricsync.exchange.sharding import make_offers
-from metricsync.matching import Captured
-from metricsync.state import Form
-from metricsync.wire import Message, Unsendable, pack
+from metricsync.matching import Captured, History, Shardable
+from metricsync.state import Form, Keyed
+from metricsync.wire import Message, Unsendable, pack, record
 
 _MOST_TEMPLATES = 256
+_MOST_KEY_BYTES = 4 * 2**20  # of the lists of keys that a channel remembers
+_BYTES_PER_LIST = 200  # beside its text
 # All that a manifest says of a tensor, and all that could stop it from being sent.
 _traits_of = operator.attrgetter("__class__", "device", "requires_grad", "layout", "dtype", "shape")
+
+
+@record
+class ShardOffer(NamedTuple):
+    """Says that a rank could compute a metric in shards. The fields are those of its `Shardable`."""
+
+    description: str
+    size: int
+    limit: float
+
+
+@record
+class Payload(NamedTuple):
+    layout: str
+    forms: Sequence[Form]  # one for each state, or none if the states stay behind
+    idle: bool
+    history: History = History()
+    has_cached_value: bool = False
+    updates: int | None = None  # sent only where it is needed, as equal manifests are quicker to merge
+    attributes: dict[str, object] | None = None  # plain attributes that the class's `compute` needs
+    offer: ShardOffer | None = None
+    known_keys: str | None = None  # the version of the sender's `KnownKeys`, if a state is keyed
+    generator_state: Tensor | None = None  # the sender's, if the class's `compute` draws random numbers
+
+
+Metadata = Sequence[Sequence[Payload]]  # for each metric, every rank's payload without its data
 
 
 class Staged(NamedTuple):
@@ -58,7 +91,10 @@ def stage(channel: Channel, captures: Sequence[Captured], in_shards: set[int] | 
     message = _pack_payloads(captures, payloads)
     message.accelerator = message.accelerator or _accelerator_of(captures)
     layouts = [captured.layout for captured in captures]
-    reducer = FusedReducer(layouts, payloads, message) if can_fuse(layouts, payloads) else None
+    forms = [payload.forms for payload in payloads]
+    # An idle rank's states are left out of a merge, and counts of updates weigh it. Fusing does neither.
+    are_plain = not any(payload.idle or payload.updates is not None for payload in payloads)
+    reducer = FusedReducer(layouts, forms, message) if are_plain and can_fuse(layouts, forms) else None
     without_forms = [payload._replace(forms=()) for payload in payloads]
     if key and reducer:
         if len(templates) >= _MOST_TEMPLATES:
@@ -140,3 +176,90 @@ def _unsendable_state(captured: Captured, name: str, error: Unsendable) -> State
         f"state {name!r} of {captured.identity.label} holds {error} To leave it on its rank instead, "
         f"use metricsync.wrap(metric, local=[{name!r}])."
     )
+
+
+def make_offers(captures: Sequence[Captured]) -> dict[int, ShardOffer]:
+    """An offer for each metric that this rank could compute in shards."""
+    return {
+        index: ShardOffer(one.description, one.size, one.limit)
+        for index, one in enumerate(shardables(captures))
+        if isinstance(one, Shardable)
+    }
+
+
+def shardables(captures: Sequence[Captured]) -> list[Shardable | str]:
+    travelling = {id(value) for one in captures if isinstance(one.shardable, str) for value in one.values}
+    return [
+        one.shardable
+        if isinstance(one.shardable, str) or travelling.isdisjoint(map(id, one.values))
+        else "a metric that shares its states needs them whole"
+        for one in captures
+    ]
+
+
+class KnownKeys:
+    """Keeps the keys of a keyed state from travelling again while they stay the same.
+
+    Every rank reads every manifest, so all ranks of a channel have seen the same lists of keys, and a rank
+    sends a digest for a list that is known. One that was interrupted may have missed some. So each payload
+    carries the version of what its rank knows, and if the versions differ, all ranks forget everything and
+    send again.
+
+    A channel keeps this as its `state(KnownKeys)`.
+    """
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._texts: dict[str, str] = {}  # by digest
+        self._bytes, self._version = 0, ""
+
+    def shorten(self, payload: Payload) -> Payload:
+        """The payload of a metric with a keyed state, as it is sent."""
+        short = _with_keys(payload, lambda text: digest if (digest := _digest(text)) in self._texts else text)
+        return short._replace(known_keys=self._version)
+
+    def learn(self, metadata: Metadata) -> bool:
+        """Take note of the new lists in every rank's payloads. False if the ranks know different lists."""
+        keyed = [payload for payloads in metadata for payload in payloads if payload.known_keys is not None]
+        if len({payload.known_keys for payload in keyed}) > 1:
+            self.forget()
+            return False
+        sent = [
+            block.keys for payload in keyed for form in filter(_is_keyed, payload.forms) for block in form
+        ]
+        texts = [self._texts.get(text, text) for text in dict.fromkeys(sent)]
+        if self._bytes > _MOST_KEY_BYTES and any(text not in self._texts for text in sent):
+            self.forget()
+        for text in texts:
+            if (digest := _digest(text)) not in self._texts:
+                self._version = _digest.__wrapped__(self._version + digest)
+                self._texts[digest] = text
+                self._bytes += len(text) + _BYTES_PER_LIST
+        return True
+
+    def expand(self, metadata: Metadata) -> Metadata:
+        """The payloads of the exchange that was learnt last, with their keys in full."""
+        return [
+            payloads
+            if payloads[0].known_keys is None
+            else [_with_keys(payload, lambda text: self._texts.get(text, text)) for payload in payloads]
+            for payloads in metadata
+        ]
+
+
+@functools.lru_cache(maxsize=64)
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+def _is_keyed(form: object) -> TypeGuard[list[Keyed]]:
+    return type(form) is list and bool(form) and type(form[0]) is Keyed
+
+
+def _with_keys(payload: Payload, change: Callable[[str], str]) -> Payload:
+    def changed(form: Form) -> Form:
+        return [Keyed(change(keys), kind, values) for keys, kind, values in form] if _is_keyed(form) else form
+
+    return payload._replace(forms=list(map(changed, payload.forms)))

@@ -18,7 +18,7 @@ from metricsync import MismatchError, Scalars
 from metricsync.adapter import uncounted
 from metricsync.comm import channel_for
 from metricsync.exchange import flow
-from metricsync.exchange.known_keys import KnownKeys
+from metricsync.exchange.staging import KnownKeys
 from metricsync.keyed import scalars
 
 REFERENCES = {
@@ -153,7 +153,7 @@ def test_names_travel_once_and_again_if_a_rank_has_missed_them():
     if rank():
         channel_for(None).state(KnownKeys).forget()
     assert [sizes_of_manifests(), sizes_of_manifests()] == [[bool(rank()), True], [False]]
-    with mock.patch("metricsync.exchange.known_keys._MOST_BYTES", 0):
+    with mock.patch("metricsync.exchange.staging._MOST_KEY_BYTES", 0):
         values["new"] = 1.0
         log.update(values)
         assert len(log.compute()) == 6001 and len(channel_for(None).state(KnownKeys)._texts) == 2
