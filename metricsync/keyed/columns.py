@@ -78,13 +78,13 @@ class SliceUnion(Union):
     Pickles of format 1 store this class.
     """
 
-    def __init__(self, template: Any) -> None:
-        self.arguments, self._members = (template,), metrics_in(template)
+    def __init__(self, template: Any, noun: str = "slices") -> None:
+        self.arguments, self._members = (template, noun), metrics_in(template)
         self.layouts = [layout_of(member) for member in self._members]
         described = (
             f"{type(member).__name__}: {layout.text}" for member, layout in zip(self._members, self.layouts)
         )
-        self.name = f"slices of {'; '.join(described)}"
+        self.name = f"{noun} of {'; '.join(described)}"
 
     def encode(self, value: list[Keyed | Slices]) -> list[Keyed]:
         blocks = (self.pack(item.by_key) if isinstance(item, Slices) else item for item in value)
@@ -92,9 +92,7 @@ class SliceUnion(Union):
 
     def join(self, own: list[Keyed | Slices], incoming: list[Keyed | Slices]) -> list[Keyed]:
         if not (isinstance(incoming, list) and all(map(self._has_our_states, incoming))):
-            raise ValueError(
-                f"ByKey.merge_state got other states than {self.name}. Build both metrics alike."
-            )
+            raise ValueError(f"merge_state got other states than {self.name}. Build both metrics alike.")
         blocks = self.encode([*own, *incoming])
         by_kind = {block.kind: block for block in blocks}
         require_one_key_type(keys_in(block.keys)[0] for block in by_kind.values())

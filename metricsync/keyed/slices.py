@@ -12,7 +12,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
@@ -30,6 +31,7 @@ from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.search import copy_metrics, is_built_in, items_of, metrics_in, walk
 from metricsync.state import quirks_of
 from metricsync.state.keyed import Key, KeyedMetric
+from metricsync.tensors import CPU
 
 # For each Metric in the sliced one: its states, its count of updates, and any attribute that has changed.
 Slice = list[dict[str, Any]]
@@ -41,6 +43,14 @@ _HOOK = "_update_for_one_key"
 class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def values(self) -> tuple[Any, ...]:
+        return *self.args, *self.kwargs.values()
+
+    def with_values(self, values: Iterable[object]) -> Arguments:
+        """The same call with other values, given in the order of `values()`."""
+        values, count = tuple(values), len(self.args)
+        return Arguments(values[:count], dict(zip(self.kwargs, values[count:])))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -75,9 +85,13 @@ def all_metrics_in(module: nn.Module) -> Iterator[Metric]:
 
 
 class SliceRunner:
-    """A private copy of the template, into which one slice after another is loaded."""
+    """A private copy of the template, into which one slice after another is loaded.
 
-    def __init__(self, template: Any) -> None:
+    With `names_keys`, an error says which key it arose for. That is of no use if the keys are not the user's.
+    """
+
+    def __init__(self, template: Any, names_keys: bool = True) -> None:
+        self._names_keys = names_keys
         self._root, _ = copy_metrics(template)
         self.members = metrics_in(self._root)
         for member in self.members:
@@ -98,7 +112,13 @@ class SliceRunner:
         try:
             return self._root.compute()
         except Exception as error:
-            raise naming_the_key(key, "compute", error) from error
+            if self._names_keys:
+                raise naming_the_key(key, "compute", error) from error
+            raise
+
+    def compute_batch(self, key: object, slice_: Slice) -> Any:
+        """The value that `forward` returns. A member can tell by `in_forward` that it has one batch."""
+        return self.compute(key, [member | tm.IN_FORWARD for member in slice_])
 
     def left_by_compute(self) -> Slice:
         """What the `compute` that has just run leaves for the next, as MinMaxMetric's does."""
@@ -132,9 +152,9 @@ class SliceRunner:
 class SliceUpdater(SliceRunner):
     """Applies one batch to its keys' slices."""
 
-    def __init__(self, template: Any) -> None:
+    def __init__(self, template: Any, names_keys: bool = True) -> None:
         self._originals = metrics_in(template)
-        super().__init__(template)
+        super().__init__(template, names_keys)
         self._state_names = [set(tm.state_names(member)) for member in self.members]
         self._lengths_before: list[tuple[list[Any], int]] = []  # of the lists that are appended to in place
 
@@ -148,9 +168,27 @@ class SliceUpdater(SliceRunner):
             return {}
         if decisions is None and len(calls) > 1:
             decisions = self.decide(whole)
+        return self._apply(slices, {key: [call] for key, call in calls.items()}, decisions)
+
+    def update_checked(
+        self, slices: Mapping[Key, Slice], calls: Mapping[Key, list[Arguments]], has_logits: Sequence[bool]
+    ) -> dict[Key, Slice]:
+        """The same for rows that a `BatchChecker` has passed. `has_logits` is what it found."""
+        found = {
+            id(member): torch.tensor(flag, device=CPU) for member, flag in zip(self._originals, has_logits)
+        }
+        _speed_up_assignments(self.members)
+        for blank in self._blank:
+            if "validate_args" in blank:
+                blank["validate_args"] = False
+        return self._apply(slices, calls, Decisions(found, is_recording=False))
+
+    def _apply(
+        self, slices: Mapping[Key, Slice], calls: Mapping[Key, list[Arguments]], decisions: Decisions | None
+    ) -> dict[Key, Slice]:
         try:
             with _following(decisions):
-                updated = {key: self._update_slice(key, slices.get(key), call) for key, call in calls.items()}
+                updated = {key: self._update_slice(key, slices.get(key), own) for key, own in calls.items()}
             self._refuse_late_states()
             if decisions and decisions.error and decisions.was_missed:
                 raise RuntimeError(
@@ -191,12 +229,15 @@ class SliceUpdater(SliceRunner):
             vars(member)["update"] = lambda *args, **kwargs: None
         self._root.update(*whole.args, **whole.kwargs)
 
-    def _update_slice(self, key: Key, slice_: Slice | None, call: Arguments) -> Slice:
+    def _update_slice(self, key: Key, slice_: Slice | None, calls: list[Arguments]) -> Slice:
         self.load(slice_)
         try:
-            self._root.update(*call.args, **call.kwargs)
+            for call in calls:
+                self._root.update(*call.args, **call.kwargs)
         except Exception as error:
-            raise naming_the_key(key, "update", error) from error
+            if self._names_keys:
+                raise naming_the_key(key, "update", error) from error
+            raise
         return [
             {name: value for name, value in vars(member).items() if blank.get(name, _ABSENT) is not value}
             for member, blank in zip(self.members, self._blank)
@@ -226,6 +267,44 @@ class SliceUpdater(SliceRunner):
             return state.copy()
         self._lengths_before.append((state, len(state)))
         return state
+
+
+class BatchChecker(SliceUpdater):
+    """Runs the metric on whole batches that are to be held back, and throws its states away."""
+
+    def __init__(self, template: Any) -> None:
+        super().__init__(template)
+        _speed_up_assignments(self.members)
+        self.load(None)
+
+    def check(self, call: Arguments) -> tuple[bool, ...] | None:
+        """Whether each member finds logits in the batch. None if the batch must be split at once.
+
+        That is so if the metric raises, since the split then names the key. It is also so for a nan, which
+        classes drop with a warning, or take for a logit on some devices and not on others.
+        """
+        scores = (value for value in call.values() if type(value) is Tensor and value.is_floating_point())
+        extremes = [extreme.item() for value in scores for extreme in value.aminmax()]
+        if any(map(math.isnan, extremes)):
+            return None
+        decisions, may_hold_logits = Decisions(), any(not 0 <= extreme <= 1 for extreme in extremes)
+        try:
+            with torch.inference_mode(), _following(decisions if may_hold_logits else None):
+                self._root.update(*call.args, **call.kwargs)
+        except Exception:
+            return None
+        return tuple(bool(decisions.has_logits.get(id(member), False)) for member in self._originals)
+
+
+def _speed_up_assignments(members: list[Metric]) -> None:
+    """`Module.__setattr__` is a fifth of a small update, and a class that is held back assigns no module."""
+    for member in members:
+        object.__setattr__(member, "__class__", _with_plain_assignment(type(member)))
+
+
+@functools.cache
+def _with_plain_assignment(cls: type) -> type:
+    return type(cls.__name__, (cls,), {"__module__": cls.__module__, "__setattr__": object.__setattr__})
 
 
 class _LogitRule(NamedTuple):
