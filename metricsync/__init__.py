@@ -21,7 +21,7 @@ from metricsync.errors import (
     VersionError,
 )
 from metricsync.gather import all_cat, all_gather
-from metricsync.keyed import ByKey, Scalars
+from metricsync.keyed import ByKey, ErrorBars, Estimate, Scalars
 from metricsync.settings import configure
 from metricsync.state import Kind, SyncableState, states
 from metricsync.sync_fn import dist_sync_fn
@@ -29,6 +29,8 @@ from metricsync.sync_fn import dist_sync_fn
 __version__ = "0.1.0"
 __all__ = [
     "ByKey",
+    "ErrorBars",
+    "Estimate",
     "Kind",
     "MismatchError",
     "OrderError",

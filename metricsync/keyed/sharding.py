@@ -92,12 +92,24 @@ def _compute_one(peers: Peers, metric: _SlicedMetric) -> Rounds[Computed]:
             outgoing[owner].append(union.pack(slices))
     blocks = yield from _all_to_all(peers, outgoing, device)
 
-    found = yield from peers.all_gather(_try_to_compute(metric, blocks, known))
+    if computed := (yield from share_values(peers, lambda: _values_of(metric, blocks, known), device)):
+        return computed
+    everything = [block for some in (yield from peers.all_gather(blocks)) for block in some]
+    return Computed(functools.partial(_values_of, metric, everything, known))
+
+
+def share_values(
+    peers: Peers, compute_own: Callable[[], dict[Key, Any]], device: torch.device
+) -> Rounds[Computed | None]:
+    """All ranks' values by key, or the error that one of them met.
+
+    None if some values cannot be sent, so that each rank has to compute them all for itself.
+    """
+    found = yield from peers.all_gather(_try_to_compute(compute_own))
     if error := next((result.error for result in found if result.error), None):
         return Computed(functools.partial(_raise, *error))
-    if any(result.values is None for result in found):  # then each rank has to compute them for itself
-        everything = [block for some in (yield from peers.all_gather(blocks)) for block in some]
-        return Computed(functools.partial(_values_of, metric, everything, known))
+    if any(result.values is None for result in found):
+        return None
     values = {key: value for result in found for key, value in (result.values or {}).items()}
     return Computed(lambda: {key: copy_value(values[key], device) for key in sorted(values)})
 
@@ -166,9 +178,9 @@ def _values_of(metric: _SlicedMetric, blocks: list[Keyed], known: Known) -> dict
     return {key: runner.compute(key, slices.pop(key), known.get(key, {})) for key in list(slices)}
 
 
-def _try_to_compute(metric: _SlicedMetric, blocks: list[Keyed], known: Known) -> _SliceValues:
+def _try_to_compute(compute: Callable[[], dict[Key, Any]]) -> _SliceValues:
     try:
-        values = _values_of(metric, blocks, known)
+        values = compute()
     except tuple(_ERRORS.values()) as error:
         name = type(error).__name__
         return _SliceValues({}, (name if name in _ERRORS else "RuntimeError", str(error)))
