@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -33,7 +34,7 @@ def run(device: torch.device, options: argparse.Namespace) -> int:
     for name in options.workload or [name for name, one in WORKLOADS.items() if one.suite == options.suite]:
         workload, rows = WORKLOADS[name], []
         if workload.needs and not importlib.util.find_spec(workload.needs):
-            say(f"{name:20}needs {workload.needs}")
+            say(f"{name:23} needs {workload.needs}")
             continue
         for scale in options.scale:
             torch.manual_seed(dist.get_rank())
@@ -56,7 +57,7 @@ def run(device: torch.device, options: argparse.Namespace) -> int:
                 + (f", {timers[contender].mebibytes:.0f} MiB" if options.memory else "")
                 for contender, milliseconds in table[title].items()
             ]
-            say(f"{title:20}{' | '.join(cells)}")
+            say(f"{title:23} {' | '.join(cells)}")
             timers.clear()  # so that the states are freed before the next are made
     if options.json and dist.get_rank() == 0:
         Path(options.json).write_text(json.dumps(table, indent=2) + "\n")
@@ -118,8 +119,8 @@ def _find_disagreement(timers: dict[str, _Timer], device: torch.device) -> str |
 
 
 def _checksum(value: Any) -> float:
-    if isinstance(value, torch.Tensor):
-        return value.sum(dtype=torch.float64).item()
+    if isinstance(value, (torch.Tensor, np.ndarray, float)):
+        return torch.as_tensor(value).sum(dtype=torch.float64).item()
     return sum(map(_checksum, value.values() if isinstance(value, dict) else value))
 
 

@@ -6,18 +6,21 @@ import contextlib
 import functools
 import importlib.util
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 import metricsync
 
+Array = NDArray[Any]
 Values = dict[Any, Any]
 Call = Callable[[], "Values | Future[Values]"]
 Contenders = dict[str, Call]
@@ -112,13 +115,25 @@ def _combine(reduction: str | None, values: list[Any]) -> Any:
     return torch.cat(items) if reduction == "cat" else items
 
 
-def computes(build: Build, batches: Iterable[tuple[Any, ...]], setup: Setup) -> Contenders:
-    """Each call gives the values of real metrics, which have been fed the batches."""
-    ours, stock = (MetricCollection(dict(build(compute_with_cache=False))).to(setup.device) for _ in range(2))
+def computes(build: Build, batches: list[tuple[Any, ...]], setup: Setup) -> Contenders:
+    """Each call gives the values of real metrics, which have been fed the batches.
+
+    The last entry, "update", is no rival. It times that feeding, which comes on top of every compute.
+    """
+    ours, stock, spare = (
+        MetricCollection(dict(build(compute_with_cache=False))).to(setup.device) for _ in range(3)
+    )
     metricsync.wrap(ours)
+    metricsync.wrap(spare)
     for batch in batches:
         for collection in (ours,) if setup.against == "nothing" else (ours, stock):
             collection.update(*batch)
+
+    def update() -> Values:
+        for batch in batches:
+            spare.update(*batch)
+        spare.reset()
+        return {}
 
     found: Contenders = {"metricsync": ours.compute}
     if setup.against == "peers":
@@ -126,7 +141,55 @@ def computes(build: Build, batches: Iterable[tuple[Any, ...]], setup: Setup) -> 
         found["rank 0"] = functools.partial(_compute_on_rank_zero, stock, build, setup.device)
         if "map" in members and importlib.util.find_spec("ultrafast_pycocotools"):
             found["ultrafast-pycocotools"] = functools.partial(_evaluate_in_rust, members["map"])
-    return found if setup.against == "nothing" else found | {"stock": stock.compute}
+        for title, (module, functions) in _LIBRARIES.items():
+            has_all = all(type(member).__name__ in functions for member in members.values())
+            if has_all and importlib.util.find_spec(module.partition(".")[0]):
+                library = importlib.import_module(module)
+                found[title] = functools.partial(_compute_with_library, members, library, functions)
+    if setup.against != "nothing":
+        found["stock"] = stock.compute
+    return found | {"update": update}
+
+
+def _roc_curve(metrics: ModuleType, scores: Array, labels: Array) -> tuple[Array, ...]:
+    *rates, thresholds = metrics.roc_curve(labels, scores, drop_intermediate=False)
+    return *rates, thresholds.clip(max=1)  # it starts at infinity, and torchmetrics at 1
+
+
+# By the class that each replaces: a function of the library's module, the predictions and the targets.
+Functions = dict[str, Callable[[ModuleType, Array, Array], Any]]
+_LIBRARIES: dict[str, tuple[str, Functions]] = {
+    "scipy": (
+        "scipy.stats",
+        {
+            "SpearmanCorrCoef": lambda stats, x, y: stats.spearmanr(x, y).statistic,
+            "KendallRankCorrCoef": lambda stats, x, y: stats.kendalltau(x, y).statistic,
+        },
+    ),
+    "scikit-learn": (
+        "sklearn.metrics",
+        {
+            "BinaryAUROC": lambda metrics, x, y: metrics.roc_auc_score(y, x),
+            "BinaryAveragePrecision": lambda metrics, x, y: metrics.average_precision_score(y, x),
+            "BinaryROC": _roc_curve,
+            "MulticlassAUROC": lambda metrics, x, y: metrics.roc_auc_score(y, x, multi_class="ovr"),
+        },
+    ),
+}
+
+
+def _compute_with_library(members: dict[str, Metric], library: ModuleType, functions: Functions) -> Values:
+    def compute(*columns: Array) -> Values:
+        return {key: functions[type(member).__name__](library, *columns) for key, member in members.items()}
+
+    states: dict[str, Any] = next(iter(members.values())).metric_state
+    return on_joined_columns([states["preds"], states["target"]], compute)
+
+
+def on_joined_columns(columns: Iterable[Sequence[Tensor]], compute: Callable[..., Values]) -> Values:
+    """Rank 0 calls `compute` with an array for each column, which has all ranks' batches."""
+    own = [torch.cat(list(batches)).cpu().numpy() for batches in columns]
+    return _on_rank_zero(own, lambda everyone: compute(*map(np.concatenate, zip(*everyone))))
 
 
 def _on_rank_zero(own: object, compute: Callable[[list[Any]], Values]) -> Values:

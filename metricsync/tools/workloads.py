@@ -143,7 +143,7 @@ def _whole(
             return draw_batch(setup)
 
     def prepare(setup: Setup) -> Contenders:
-        return contenders.computes(build, (draw(setup) for _ in range(setup.scaled(batches))), setup)
+        return contenders.computes(build, [draw(setup) for _ in range(setup.scaled(batches))], setup)
 
     return Workload("whole", prepare, needs="pycocotools" if "map" in members else "")
 
@@ -170,6 +170,13 @@ def _log_slices(setup: Setup) -> Contenders:
     keys = torch.arange(setup.scaled(200), device=setup.device).repeat(20)
     scores = torch.rand(len(keys), device=setup.device)
     return loops.slices(keys, scores, torch.bernoulli(scores).long(), setup)
+
+
+def _epoch(setup: Setup) -> list[loops.Batch]:
+    rows = 256 * setup.scaled(200)
+    ids = torch.randperm(rows) + rows * dist.get_rank()
+    scores = torch.rand(rows, device=setup.device)
+    return list(zip(ids.split(256), scores.split(256), torch.bernoulli(scores).long().split(256)))
 
 
 def _log_collection(setup: Setup) -> Contenders:
@@ -216,6 +223,8 @@ WORKLOADS = {
     "log-slices": Workload("loop", _log_slices),
     "log-collection": Workload("loop", _log_collection),
     "log-auroc": Workload("loop", _log_auroc),
+    "epoch-slices": Workload("loop", lambda setup: loops.sliced_epoch(_epoch(setup), setup)),
+    "epoch-error-bars": Workload("loop", lambda setup: loops.error_bars_epoch(_epoch(setup), setup)),
     "step-scalars": _steps(_log_scalars, every=1),
     "step-auroc": _steps(_log_auroc, every=loops.STEPS),
 }

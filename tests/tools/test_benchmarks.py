@@ -1,5 +1,6 @@
 """The benchmarks run, and the roll call's traffic grows no faster than its ranks."""
 
+import importlib.util
 import json
 import runpy
 from unittest import mock
@@ -13,7 +14,13 @@ from metricsync.__main__ import _parser
 from metricsync.tools import bench, crowd
 from metricsync.tools.workloads import WORKLOADS, Workload
 
+pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
+PEERS = [
+    ("kendall x0.004", "scipy", "scipy"),
+    ("auroc x0.004", "scikit-learn", "sklearn"),
+    ("epoch-error-bars x0.004", "scipy", "scipy"),
+]
 
 
 def options(*arguments):
@@ -22,13 +29,17 @@ def options(*arguments):
 
 @pytest.mark.parametrize(
     ("flags", "rows"),
-    [([], 6), (["--whole", "--against", "peers", "--memory"], 10), (["--loop", "--against", "peers"], 6)],
+    [([], 6), (["--whole", "--against", "peers", "--memory"], 10), (["--loop", "--against", "peers"], 8)],
 )
 def test_the_benchmark_times_every_workload(ranks, tmp_path, flags, rows):
     file = tmp_path / "times.json"
     assert ranks.run(bench.run, CPU, options(*flags, "--scale", 0.004, "--json", file)) == [0, 0]
     table = json.loads(file.read_text())
     assert len(table) == rows and all(len(row) > 1 and min(row.values()) > 0 for row in table.values())
+    if "--whole" in flags:
+        assert all("update" in row for row in table.values())
+    for name, peer, package in PEERS:
+        assert name not in table or (peer in table[name]) == bool(importlib.util.find_spec(package))
 
 
 def test_the_chart_is_drawn_from_a_run_of_one_process_at_two_scales(ranks, tmp_path):
