@@ -60,7 +60,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # On first use, so that `import metricsync` imports neither Lightning nor pytest.
-    if name in ("lightning", "testing"):
+    # On first use, so that `import metricsync` does not import Lightning, pytest or transformers.
+    if name in ("lightning", "testing", "transformers"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
