@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from metricsync.callsite import find_call_site
@@ -34,11 +35,12 @@ from metricsync.wire import Leaf, Manifest, Message, Unsendable, pack, parse_man
 
 Device = torch.device | str | int | None
 _Parts = list[tuple[int, Any]]  # a rank's position in the group, and its value
+_Array = Tensor | NDArray[np.generic]
 _ARRAYS = (Tensor, np.ndarray, Leaf)
 
 
 def all_gather(
-    value: Any,
+    value: object,
     group: Group = None,
     *,
     dst: int | None = None,
@@ -58,7 +60,7 @@ def all_gather(
 
 
 def all_cat(
-    value: Any,
+    value: object,
     group: Group = None,
     *,
     dst: int | None = None,
@@ -77,20 +79,20 @@ def all_cat(
 
 def _gather(
     name: str,
-    value: Any,
+    value: object,
     group: Group,
     dst: int | None,
     device: Device,
     sync_grads: bool,
     pad_value: float | None = None,
-) -> Any:
+) -> object:
     if sync_grads and dst is not None:
         raise ValueError("sync_grads=True needs a loss on every rank, so it cannot be used with dst=.")
     chosen = None if device is None else torch.device(device)
     channel = channel_for(group)
     index = member_index(channel, dst)
     if channel is None:
-        return _alone(name, value, chosen, sync_grads)
+        return _gather_in_one_process(name, value, chosen, sync_grads)
 
     start, call_site = time.perf_counter(), find_call_site().place
     label = f"{name}({'' if dst is None else f'dst={dst}'}{'sync_grads=True' * sync_grads}) at {call_site}"
@@ -110,14 +112,14 @@ def _gather(
     return destination.joined() if name == "all_cat" else destination.values()
 
 
-def _pack(label: str, value: Any) -> Message:
+def _pack(label: str, value: object) -> Message:
     try:
         return pack(value)
     except Unsendable as error:
         raise StateError(f"{label} was given {error}") from None
 
 
-def _alone(name: str, value: Any, device: torch.device | None, sync_grads: bool) -> Any:
+def _gather_in_one_process(name: str, value: object, device: torch.device | None, sync_grads: bool) -> object:
     message = _pack(name, value)
     tensors = [
         (tensor if sync_grads else tensor.detach()).to(device or tensor.device, copy=True)
@@ -164,27 +166,27 @@ class _Destination:
         for parts in self._joins:
             leaves = [leaf for _, leaf in parts]
             lengths, row, dtype = _joined_layout(leaves)
-            self._results.append(allocate((sum(lengths), *row), dtype, self._home(leaves)))
+            self._results.append(allocate((sum(lengths), *row), dtype, self._target_device(leaves)))
             for (rank, leaf), rows in zip(parts, self._results[-1].split_with_sizes(lengths)):
                 self._rows[rank, leaf] = rows.view(leaf.shape)
         self._targets = [
             [
                 self._rows[rank, leaf]
                 if (rank, leaf) in self._rows
-                else allocate(leaf.shape, leaf.dtype, self._home([leaf]))
+                else allocate(leaf.shape, leaf.dtype, self._target_device([leaf]))
                 for leaf in manifest.leaves
             ]
             for rank, manifest in enumerate(self._manifests)
         ]
         return self._targets
 
-    def values(self) -> list[Any]:
+    def values(self) -> list[object]:
         return [manifest.build(targets) for manifest, targets in zip(self._manifests, self._targets)]
 
-    def joined(self) -> Any:
+    def joined(self) -> object:
         results = iter(self._results)
 
-        def next_result(parts: _Parts) -> Any:
+        def next_result(parts: _Parts) -> object:
             # A narrow row is not contiguous in the result, so it is copied there.
             if not _rows_are_alike(parts):
                 return join_rows([part for _, part in parts], self._pad_value)
@@ -193,14 +195,14 @@ class _Destination:
         return _join(list(enumerate(self.values())), self._channel.transport.ranks, next_result)
 
     def connect_gradients(self, gather: _GatherCall) -> None:
-        me = self._channel.transport.rank
-        sources = dict(zip(self._manifests[me].leaves, self._message.tensors))
+        own_index = self._channel.transport.rank
+        sources = dict(zip(self._manifests[own_index].leaves, self._message.tensors))
         outputs, slots = [], []
         for position, parts in enumerate(self._joins):
             if any(leaf.requires_grad for _, leaf in parts):
                 output, start = _Output(self._results[position]), 0
                 for (rank, leaf), length in zip(parts, _joined_layout([leaf for _, leaf in parts])[0]):
-                    if rank == me:
+                    if rank == own_index:
                         output = output._replace(source=sources[leaf], rows=slice(start, start + length))
                     start += length
                 outputs.append(output)
@@ -208,13 +210,13 @@ class _Destination:
         for rank, (manifest, targets) in enumerate(zip(self._manifests, self._targets)):
             for position, leaf in enumerate(manifest.leaves):
                 if leaf.requires_grad and (rank, leaf) not in self._rows:
-                    outputs.append(_Output(targets[position], sources[leaf] if rank == me else None))
+                    outputs.append(_Output(targets[position], sources[leaf] if rank == own_index else None))
                     slots.append((targets, position))
         if outputs:
             for (tensors, position), tensor in zip(slots, _attach_backward(gather, outputs)):
                 tensors[position] = tensor
 
-    def _home(self, leaves: list[Leaf]) -> torch.device:
+    def _target_device(self, leaves: list[Leaf]) -> torch.device:
         if leaves[0].source == "array":
             return CPU
         if self._device is not None:
@@ -230,11 +232,15 @@ class _Destination:
 def _join(
     parts: _Parts,
     ranks: Sequence[int],
-    join_arrays: Callable[[_Parts], Any],
+    join_arrays: Callable[[_Parts], object],
     pad_value: float | None = None,
     path: str = "value",
-) -> Any:
-    """Works on values and on their tensor metadata alike, and meets the arrays in the same order in both."""
+) -> object:
+    """The ranks' nested values as one, with `join_arrays` called for each set of matching tensors or arrays.
+
+    It runs twice: on the tensor metadata to plan the joins, and then on the values. Both runs visit the
+    arrays in the same order.
+    """
     given = [(index, value) for index, value in parts if value is not None]
     # None and empty containers are what a rank without data has to give.
     filled = [(index, value) for index, value in given if not (isinstance(value, (list, dict)) and not value)]
@@ -249,11 +255,11 @@ def _join(
         raise refuse(_structure, "Give it the same structure on every rank, or use all_gather.")
     first = filled[0][1]
     if isinstance(first, _ARRAYS):
-        if isinstance(first, Leaf) and (remedy := _obstacle([leaf for _, leaf in filled], pad_value)):
+        if isinstance(first, Leaf) and (remedy := _why_not_joinable([leaf for _, leaf in filled], pad_value)):
             raise refuse(lambda leaf: describe_tensor(leaf.shape, leaf.dtype), remedy)
         return join_arrays(filled)
 
-    def at(key: Any) -> Any:
+    def at(key: object) -> object:
         inner = [(index, value[key]) for index, value in filled]
         return _join(inner, ranks, join_arrays, pad_value, f"{path}[{key!r}]")
 
@@ -275,10 +281,10 @@ def _joined_layout(parts: Sequence[Leaf | Tensor]) -> tuple[list[int], tuple[int
     return [part.shape[0] if part.shape else 1 for part in parts], row, common_dtype(p.dtype for p in typed)
 
 
-def join_rows(arrays: Sequence[Any], pad_value: float | None, path: str = "value") -> Any:
+def join_rows(arrays: Sequence[_Array], pad_value: float | None, path: str = "value") -> _Array:
     """Tensors or numpy arrays joined along dim 0, with `pad_value` at the ends of the narrower rows."""
     tensors = [part if isinstance(part, Tensor) else torch.from_numpy(part) for part in arrays]
-    if remedy := _obstacle(tensors, pad_value):
+    if remedy := _why_not_joinable(tensors, pad_value):
         forms = dict.fromkeys(describe_tensor(tuple(part.shape), part.dtype) for part in tensors)
         raise MismatchError(f"The parts of {path} cannot be joined: {name_some(list(forms))}. {remedy}")
     lengths, row, dtype = _joined_layout(tensors)
@@ -297,7 +303,7 @@ def check_pad_value(pad_value: object) -> None:
         raise TypeError(f"pad_value={pad_value!r}: give a number, such as pad_value=-100.")
 
 
-def _obstacle(parts: Sequence[Leaf | Tensor], pad_value: float | None) -> str | None:
+def _why_not_joinable(parts: Sequence[Leaf | Tensor], pad_value: float | None) -> str | None:
     """If the parts cannot be joined, the remedy."""
     try:
         dtype = _joined_layout(parts)[2]
@@ -310,23 +316,23 @@ def _obstacle(parts: Sequence[Leaf | Tensor], pad_value: float | None) -> str | 
         return "Give them the same number of dimensions, or use all_gather."
     if pad_value is None:
         return "Only dim 0 may differ. Pass pad_value= to pad the other dimensions, or use all_gather."
-    return (
-        None if _holds(dtype, pad_value) else f"Their dtype cannot hold pad_value={pad_value}. Pass another."
-    )
+    if not _can_hold(dtype, pad_value):
+        return f"Their dtype cannot hold pad_value={pad_value}. Pass another."
+    return None
 
 
-def _holds(dtype: torch.dtype, number: float) -> bool:
+def _can_hold(dtype: torch.dtype, number: float) -> bool:
     if dtype.is_floating_point or dtype.is_complex:
         return not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
     low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return low <= number <= high and number == int(number)
 
 
-def _holds_arrays(items: list[Any]) -> bool:
+def _holds_arrays(items: list[object]) -> bool:
     return any(isinstance(item, _ARRAYS) for item in items)
 
 
-def _structure(value: Any) -> str:
+def _structure(value: object) -> str:
     if isinstance(value, _ARRAYS):
         is_array = value.source == "array" if isinstance(value, Leaf) else isinstance(value, np.ndarray)
         return "a numpy array" if is_array else "a tensor"

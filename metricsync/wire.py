@@ -71,7 +71,7 @@ _SOURCES = get_args(Source)
 
 @dataclass(slots=True, eq=False)
 class Leaf:
-    """One tensor's place in a body."""
+    """One tensor's dtype, shape and byte range in a body."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -88,7 +88,7 @@ class Leaf:
 
 @dataclass(slots=True)
 class Manifest:
-    """A peer's value without its bytes. `metadata` is the value with a `Leaf` in each tensor's place."""
+    """A peer's value without its bytes. `metadata` is the value with a `Leaf` for each tensor."""
 
     tree: object
     leaves: list[Leaf]
@@ -109,7 +109,7 @@ def parse_manifest(text: bytes, body_size: int) -> Manifest:
         if len(text) > MOST_MANIFEST_BYTES:
             raise ValueError(f"it has {len(text):,} bytes, and the limit is {MOST_MANIFEST_BYTES:,}")
         tree, table = json.loads(text.decode("utf-8", "surrogatepass"))
-        leaves = _place(table)
+        leaves = _read_leaves(table)
         needed = align(leaves[-1].stop) if leaves else 0
         if needed != body_size:
             raise ValueError(f"it describes {needed:,} bytes, and its sender gave a size of {body_size:,}")
@@ -123,7 +123,7 @@ def parse_manifest(text: bytes, body_size: int) -> Manifest:
         ) from None
 
 
-def _place(table: object) -> list[Leaf]:
+def _read_leaves(table: object) -> list[Leaf]:
     if type(table) is not list:
         raise TypeError("its tensors are not in a list")
     leaves, end = [], 0
@@ -178,6 +178,12 @@ _ATOMS: dict[str, Callable[..., object]] = {
 
 
 def _build(node: object, tensor: Callable[[str, int], object], depth: int) -> object:
+    """The value of a node in a manifest's tree. A node is a literal, or a list that starts with a tag.
+
+    The tags are those of `_ATOMS`, `SEQUENCES` and `MAPPINGS`, "R" for a record, and "T", "A" and "B" for a
+    tensor, a numpy array and bytes. The last three are followed by their leaf's index, and `tensor` is called
+    with the tag and that index.
+    """
     if type(node) is not list:
         if type(node) in (dict, float):
             raise TypeError("a node is malformed")

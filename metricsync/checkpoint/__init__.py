@@ -40,7 +40,7 @@ class Resumable:
         """Every rank's states, as plain data that is the same on all ranks. Every rank must call this."""
         return save_states(self._containers)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Replace the metrics' states with this rank's share of the checkpoint.
 
         Every rank must load the same checkpoint, though none waits for another. A checkpoint that is

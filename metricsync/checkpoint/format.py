@@ -30,10 +30,10 @@ Saveable = Metric | MetricTracker  # a collection has no state but its members'
 FORMAT_VERSION = 2  # format 1 had other paths, as in `format_1_paths`, and no records
 SAME_AS = "same as"  # the tag of a state that is stored under another metric
 
-_SEQUENCES: dict[str, Any] = {
+_SEQUENCES: dict[str, type] = {
     "list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size,
 }  # fmt: skip
-_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 
 
 @record
@@ -71,7 +71,7 @@ def write_checkpoint(entries: Mapping[str, SavedMetric]) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "checksum": _checksum(metrics, 0), "metrics": metrics}
 
 
-def read_checkpoint(checkpoint: Any) -> tuple[int, dict[str, SavedMetric]]:
+def read_checkpoint(checkpoint: object) -> tuple[int, dict[str, SavedMetric]]:
     """The version and the entries of an undamaged checkpoint, with their values still encoded."""
     if not isinstance(checkpoint, Mapping) or "format_version" not in checkpoint:
         seen = f"the keys {list(checkpoint)[:5]}" if isinstance(checkpoint, Mapping) else type(checkpoint)
@@ -110,7 +110,7 @@ def stored_state(entries: Mapping[str, SavedMetric], path: str, rank: int, name:
     return stored_state(entries, value[1], rank, value[2]) if is_shared else value
 
 
-def encode(value: Any) -> Any:
+def encode(value: Any) -> object:
     """A copy of the value on the CPU, in the types that `torch.load(weights_only=True)` accepts."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
@@ -174,7 +174,7 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.detach().as_subclass(Tensor).resolve_conj()
 
 
-def _can_join(items: list[Any]) -> bool:
+def _can_join(items: list[Tensor]) -> bool:
     if not all(
         type(item) is Tensor and item.layout is torch.strided and not item.is_nested for item in items
     ):
@@ -182,7 +182,7 @@ def _can_join(items: list[Any]) -> bool:
     return len({(item.dtype, item.ndim, item.device) for item in items}) == 1
 
 
-def _checksum(value: Any, running: int) -> int:
+def _checksum(value: object, running: int) -> int:
     """A CRC-32 of the value's structure and contents, continued from `running`."""
     if isinstance(value, Tensor):
         running = _checksum((str(value.dtype), *value.shape), running)
@@ -210,7 +210,7 @@ def metrics_by_path(containers: Containers, only: Collection[int] | None = None)
     def text_of(link: Link) -> str:
         if isinstance(link.key, Tensor):  # as stored checkpoints have it
             return repr(link.key)
-        # A key that is a layer of the model goes by that layer's path. A position never stands in for a key.
+        # A key that is a layer of the model goes by that layer's path. A position is never used as a key.
         return f"<{paths.get(id(link.key), '?')}>" if _is_nameless(link) else str(link)
 
     found: dict[str, Saveable] = {}
@@ -235,7 +235,7 @@ def label_of(path: str, cls: str) -> str:
 
 @dataclass(repr=False)
 class _Format1Key:
-    """A key as format 1 spelt it. It has no text for `walk` to sort by, so a dict keeps its own order."""
+    """A key as format 1 spelt it. `walk` cannot sort keys of this type, so a dict keeps its own order."""
 
     text: str
     is_guessed: bool = False  # it is a position among several keys

@@ -51,15 +51,15 @@ class StagedLoad:
         """Load every metric of the containers, and refuse a checkpoint that has other ones."""
         with self._trackers_as_saved(containers, None):
             live = self._by_path(containers, None)
-            lacking = _labels({path: module for path, module in live.items() if path not in self._saved})
-            spare = [
+            missing = _labels({path: module for path, module in live.items() if path not in self._saved})
+            unexpected = [
                 label_of(path, saved.cls)
                 for path, saved in self._saved.items()
                 if path not in live and not is_for_other_ranks(saved)
             ]
-            if lacking or spare:
-                facts = [f"it lacks {name_some(lacking)}"] * bool(lacking)
-                facts += [f"it holds {name_some(spare)}, which the module lacks"] * bool(spare)
+            if missing or unexpected:
+                facts = [f"it lacks {name_some(lacking)}"] * bool(missing)
+                facts += [f"it holds {name_some(spare)}, which the module lacks"] * bool(unexpected)
                 raise _of_other_metrics(", and ".join(facts))
             self._load(containers, live)
         if unseen := self._not_in(live, containers, None):  # only format 1 has missed any

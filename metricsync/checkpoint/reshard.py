@@ -15,7 +15,6 @@ import copy
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -105,7 +104,7 @@ def _require_foldable(label: str, metric: Metric, parts: Sequence[SavedPart]) ->
             )
 
 
-def _fold(label: str, metric: Metric, parts: Sequence[SavedPart]) -> tuple[int, dict[str, Any]]:
+def _fold(label: str, metric: Metric, parts: Sequence[SavedPart]) -> tuple[int, dict[str, object]]:
     """The update count and the states of one rank that had seen the data of all these parts."""
     updates = sum(part.updates for part in parts)
     if len(parts) < 2:
@@ -128,7 +127,7 @@ def _has_own_merge(metric: Metric) -> bool:
     return getattr(type(metric), "merge_state", None) not in by_reductions
 
 
-def _fold_with_own_merge(metric: Metric, parts: Sequence[SavedPart]) -> dict[str, Any]:
+def _fold_with_own_merge(metric: Metric, parts: Sequence[SavedPart]) -> dict[str, object]:
     total, incoming = copy.copy(metric), copy.copy(metric)
     tm_state.replace_state(total, parts[0].states, {}, parts[0].updates)
     for part in parts[1:]:
@@ -137,7 +136,7 @@ def _fold_with_own_merge(metric: Metric, parts: Sequence[SavedPart]) -> dict[str
     return {name: getattr(total, name) for name in tm.declared(metric)}
 
 
-def _fold_windows(label: str, running: Running, parts: Sequence[SavedPart]) -> tuple[int, dict[str, Any]]:
+def _fold_windows(label: str, running: Running, parts: Sequence[SavedPart]) -> tuple[int, dict[str, object]]:
     """Put the batches of all the windows in one, oldest first, as far as they fit."""
     slots, window = tm_state.window_slots(running), running.window
     batches = [

@@ -6,8 +6,8 @@ import contextlib
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -18,6 +18,7 @@ from metricsync.compat import require
 from metricsync.compat.python_names import Patches, copy_with, replaced
 
 Trainer: TypeAlias = Any  # of either package
+_Loader = TypeVar("_Loader")
 
 PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 
@@ -39,7 +40,7 @@ END_PASS = "on_run_end"
 LIMITS = "_max_batches"  # an attribute of an evaluation loop
 # Methods of the checkpoint connector.
 DUMP_CHECKPOINT = "dump_checkpoint"
-RESTORE_WEIGHTS = "restore_model"  # callbacks hear of a checkpoint only in `fit`
+RESTORE_WEIGHTS = "restore_model"  # callbacks are given a checkpoint only in `fit`
 # An attribute of the module.
 ALLOW_EMPTY_LOADERS = "allow_zero_length_dataloader_with_multiple_devices"
 # A method of the data connector.
@@ -123,7 +124,7 @@ def data_parallel_group(trainer: Trainer) -> ProcessGroup | None:
     return group if group.size() < trainer.world_size else None
 
 
-def containers_of(trainer: Trainer) -> dict[str, Any]:
+def containers_of(trainer: Trainer) -> dict[str, object]:
     """Everything that may hold metrics, under names that are equal on all ranks and from run to run."""
     containers, counts = {"": trainer.lightning_module}, Counter[str]()
     for container in (trainer.datamodule, *trainer.callbacks):
@@ -242,9 +243,10 @@ class Results:
     def is_logged_on_step(self, key: str) -> bool:
         return bool(self.raw[key].meta.on_step)
 
-    def group(self, key: str) -> Any:
+    def group(self, key: str) -> ProcessGroup | None:
         """The key's `sync_dist_group`."""
-        return self.raw[key].meta.sync.group
+        group: ProcessGroup | None = self.raw[key].meta.sync.group
+        return group
 
     def has_data(self, key: str) -> bool:
         return bool(self.raw[key].update_count)
@@ -266,7 +268,7 @@ class Results:
             sync._fn = reduce
         return entry._forward_cache  # type: ignore[no-any-return]
 
-    def synced_for_the_epoch(self) -> dict[str, Any]:
+    def synced_for_the_epoch(self) -> dict[str, ProcessGroup | None]:
         """The entries whose value for the epoch covers more than this rank, each with its own group."""
         found = {}
         for key, entry in self.raw.valid_items():
@@ -332,7 +334,7 @@ class _Loop:
         self.raw, self._trainer = loop, loop.trainer
 
     @property
-    def loaders(self) -> list[Any]:
+    def loaders(self) -> list[Iterable[object]]:
         return list(self.raw._combined_loader.flattened)
 
     def _takes_iterator(self, step: str) -> bool:
@@ -340,7 +342,7 @@ class _Loop:
             "dataloader_iter" in inspect.signature(getattr(self._trainer.lightning_module, step)).parameters
         )
 
-    def reading(self, loaders: list[Any]) -> Patches:
+    def reading(self, loaders: Sequence[Iterable[object]]) -> Patches:
         """An iterator made in the block keeps these loaders, while `trainer.val_dataloaders` is unchanged."""
         return replaced(self.raw._combined_loader, _flattened=loaders)
 
@@ -446,7 +448,7 @@ def is_lightning_sampler(sampler: object) -> bool:
     return any(_is_lightnings(sampler, name) for name in names)
 
 
-def keys_to_shard(sampler: Any) -> tuple[str, list[Any]]:
+def keys_to_shard(sampler: Any) -> tuple[str, list[object]]:
     """The name of the user's sampler inside Lightning's, and the keys that it gave in this epoch."""
     require(sampler.dataset, ["_sampler", "_sampler_list"], type(sampler).__module__.partition(".")[0])
     return type(sampler.dataset._sampler).__name__, sampler.dataset._sampler_list or []
@@ -456,10 +458,10 @@ def is_fabric_loader(loader: object) -> bool:
     return _is_lightnings(loader, "_FabricDataLoader")
 
 
-def inside_fabric_loader(loader: Any) -> Any:
+def inside_fabric_loader(loader: Any) -> object:
     require(loader, ["_dataloader", "_num_iter_calls"], type(loader).__module__.partition(".")[0])
     return loader._dataloader
 
 
-def fabric_loader_around(loader: Any, inner: Any) -> Any:
+def fabric_loader_around(loader: _Loader, inner: object) -> _Loader:
     return copy_with(loader, _dataloader=inner)

@@ -169,7 +169,9 @@ def gloo_collectives_by_group(if_unfinished: bool) -> dict[str, int]:
         return {}
     if if_unfinished:  # the summary costs far less than the entries
         summary = json.loads(_dump_flight_recorder(False)).get("pg_status", {}).values()
-        if all(one["last_enqueued_collective"] == one["last_completed_collective"] for one in summary):
+        if all(
+            status["last_enqueued_collective"] == status["last_completed_collective"] for status in summary
+        ):
             return {}
     entries = json.loads(_dump_flight_recorder()).get("entries", ())
     latest = {entry["process_group"][0]: entry for entry in entries if "gloo:" in entry["profiling_name"]}

@@ -28,11 +28,11 @@ from metricsync.compat.torchmetrics_names.states import own_defaults
 from metricsync.lightning.checkpoints import SavedStates, keep_pickles_plain, restore_persistent_states
 from metricsync.lightning.evaluation import EvaluationSync
 from metricsync.lightning.gathering import route_all_gather
-from metricsync.lightning.logged_values import StepValues, settle
+from metricsync.lightning.logged_values import StepValues, sync_epoch_values
 from metricsync.matching import share
 from metricsync.search import find_metrics, metrics_in
 
-_handled: Any = WeakIdKeyDictionary()  # a set, of metrics and collections
+_handled: Any = WeakIdKeyDictionary()  # the metrics and collections seen so far, as a set
 _groups_given: Any = WeakIdKeyDictionary()  # by metric, to tell them from groups that the user gave
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _INSTALLED = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
@@ -93,7 +93,7 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, object]) -> None:
         derive_from_imported_packages(import_one=True)  # as in a rank that Lightning has spawned
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     @property
     def in_filler_step(self) -> bool:
@@ -131,7 +131,7 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
         if trainer.world_size > 1 and resolve_group(None) is not None:
             route_all_gather(trainer, self._patches)
             if stage != "predict":
-                self._settle_logged_values(trainer, stage)
+                self._attach_value_syncs(trainer, stage)
 
     def teardown(self, trainer: Trainer, pl_module: nn.Module, stage: str) -> None:
         self._end_run()
@@ -169,12 +169,14 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
     def on_train_end(self, trainer: Trainer, pl_module: nn.Module) -> None:
         self._states.note_resets(trainer, next_epoch_has_begun=False)
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: nn.Module, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: nn.Module, checkpoint: dict[str, object]
+    ) -> None:
         if trainer.state.fn == "fit":
             self._states.start_loading(trainer, checkpoint)
 
-    def _settle_logged_values(self, trainer: Trainer, stage: str) -> None:
-        """Arrange for it to happen before any rank reads them."""
+    def _attach_value_syncs(self, trainer: Trainer, stage: str) -> None:
+        """Patch Lightning so that logged values are synced before any rank reads them."""
         connector, patches = names.logger_connector(trainer), self._patches
         self._evaluation = EvaluationSync(trainer, stage, self.drop_padding, _bind_new_metrics)
         self._evaluation.attach(patches)
@@ -182,33 +184,33 @@ class MetricSyncCallback(_Callback):  # type: ignore[misc]
             steps = StepValues(trainer, trainer.fit_loop.epoch_loop, "train")
             steps.attach(patches)
             patches.after(connector, names.EPOCH_END_REACHED, _end_training_epoch, trainer, steps)
-        patches.before(connector, names.EPOCH_END, self._settle, trainer, "after an epoch's hooks")
-        self._settle_after_each(
-            trainer, "on_test_epoch_end" if stage == "test" else "on_validation_epoch_end"
-        )
+        patches.before(connector, names.EPOCH_END, self._sync_epoch_values, trainer, "after an epoch's hooks")
+        self._sync_after_each(trainer, "on_test_epoch_end" if stage == "test" else "on_validation_epoch_end")
         if stage == "fit":
-            self._settle_after_each(trainer, "on_train_epoch_end")
+            self._sync_after_each(trainer, "on_train_epoch_end")
 
-    def _settle_after_each(self, trainer: Trainer, hook: str) -> None:
-        """Each call of the hook may log a value that the next one reads on rank 0 alone.
+    def _sync_after_each(self, trainer: Trainer, hook: str) -> None:
+        """Sync after each call of the hook, as it may log a value that the next one reads on rank 0 alone.
 
-        The ranks meet only after the callbacks that all of them have, since rank 0 may have more.
+        The ranks sync only after the callbacks that all of them have, since rank 0 may have more.
         """
         own = names.callbacks_with_hook(trainer, hook)
         by_rank = share(channel_for(None), f"Lightning's callbacks with {hook}", lambda: own)
         common = {key for key in own if len({keys.count(key) for keys in by_rank.values()}) == 1}
 
-        def settle_after(callback_key: str | None) -> None:
-            if callback_key in common or (callback_key is None and trainer.training):  # the monitors are next
-                self._settle(trainer, f"in {hook}")
+        def sync_after(callback_key: str | None) -> None:
+            # In training, checkpointing and early stopping read the values right after the module's hook.
+            monitors_are_next = callback_key is None and trainer.training
+            if callback_key in common or monitors_are_next:
+                self._sync_epoch_values(trainer, f"in {hook}")
 
-        names.watch_hooks(trainer, self._patches, hook, after=settle_after)
+        names.watch_hooks(trainer, self._patches, hook, after=sync_after)
 
-    def _settle(self, trainer: Trainer, moment: str) -> None:
+    def _sync_epoch_values(self, trainer: Trainer, moment: str) -> None:
         if self._evaluation is not None and not trainer.training:
-            self._evaluation.settle(moment)
+            self._evaluation.sync_epoch_values(moment)
         else:
-            settle(trainer, moment)
+            sync_epoch_values(trainer, moment)
 
     def _end_run(self) -> None:
         self._patches.close()
@@ -236,7 +238,7 @@ def _end_training_epoch(trainer: Trainer, steps: StepValues) -> None:
     if trainer.training:
         steps.finish()
         _bind_new_metrics(trainer)
-        settle(trainer, "at the end of a training epoch")
+        sync_epoch_values(trainer, "at the end of a training epoch")
 
 
 def _give_group(group: ProcessGroup | None, metric: nn.Module) -> None:
@@ -248,19 +250,18 @@ def _give_group(group: ProcessGroup | None, metric: nn.Module) -> None:
 
 
 def _bind_new_metrics(trainer: Trainer) -> None:
-    """Bind the metrics that are no submodules, and name each after the place where it is kept.
+    """Bind the metrics that are not submodules, and name each after the path at which it is kept.
 
-    So ranks may create them in any order, and on any line.
+    With such names, the ranks may create them in any order and on any line.
     """
-    found = [
-        one for one in find_metrics(containers_of(trainer)) if not (one.is_inner or one.module in _handled)
-    ]
+    outermost = (entry for entry in find_metrics(containers_of(trainer)) if not entry.is_inner)
+    found = [entry for entry in outermost if entry.module not in _handled]
     submodules = set(map(id, trainer.lightning_module.modules())) if found else set()
     for path, module, _ in found:
         _handled[module] = True
         members = metrics_computed_with(module)
-        if not any(one.identity.origin.name or id(one.metric) in submodules for one in members):
+        if not any(bound.identity.origin.name or id(bound.metric) in submodules for bound in members):
             wrap(module, name=f"{type(trainer.lightning_module).__name__}:{path}")
     if (group := data_parallel_group(trainer)) is not None or _groups_given:
-        for bound in live_bound_metrics():  # those out of the search's sight too
+        for bound in live_bound_metrics():  # including those that the search cannot reach
             _give_group(group, bound.metric)

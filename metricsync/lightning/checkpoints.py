@@ -26,7 +26,7 @@ STATES_KEY = "metric_states"
 RESETS_KEY = "metrics_reset_between_epochs"
 _SECONDS_AFTER_AN_EXCEPTION = 3.0  # the other ranks may not be saving at all
 
-Checkpoint = dict[str, Any]
+Checkpoint = dict[str, Any]  # as Lightning types it
 
 
 class SavedStates:
@@ -46,7 +46,10 @@ class SavedStates:
         self._loading: StagedLoad | None = None
 
     def attach(self, trainer: Trainer) -> None:
-        """This outlasts the run, as the bindings do. A callback's hook would miss weights_only=True."""
+        """Patch the Trainer to add the states to every checkpoint, also to those saved after the run.
+
+        The hook `on_save_checkpoint` would not do, because Lightning skips it with weights_only=True.
+        """
         connector = names.checkpoint_connector(trainer)
         dump = getattr(connector, names.DUMP_CHECKPOINT)
         if getattr(dump, "func", None) is SavedStates._dump:  # that of an earlier run
@@ -74,13 +77,16 @@ class SavedStates:
             )
         self._had_data, self._saved_with_data, self._epoch_has_ended = set(), set(), False
 
-    def _dump(self, trainer: Trainer, dump: Callable[..., Checkpoint], *args: Any, **kwargs: Any) -> object:
+    def _dump(
+        self, trainer: Trainer, dump: Callable[..., Checkpoint], *args: object, **kwargs: object
+    ) -> object:
         checkpoint = dump(*args, **kwargs)
         is_weights_only = "optimizer_states" not in checkpoint
         every_metric = self._every_metric and not is_weights_only
         found = _metrics(trainer, every_metric)
         # A Trainer on one device of a larger job saves without the other ranks.
-        if every_metric or (found and (trainer.world_size > 1 or resolve_group(None) is None)):
+        spans_the_job = trainer.world_size > 1 or resolve_group(None) is None
+        if every_metric or (found and spans_the_job):
             try:
                 checkpoint |= self._gather(trainer, found)
             except SyncError as error:
@@ -100,7 +106,7 @@ class SavedStates:
         if trainer.interrupted:
             timeout = min(timeout or _SECONDS_AFTER_AN_EXCEPTION, _SECONDS_AFTER_AN_EXCEPTION)
         with contextlib.ExitStack() as stack:
-            for group in {None, *(getattr(one.module, "process_group", None) for one in found)}:
+            for group in {None, *(getattr(entry.module, "process_group", None) for entry in found)}:
                 if channel := channel_for(group):
                     stack.enter_context(channel.exchanging(lambda: label, timeout))
             # A rank on which a metric had no data has not seen that it is reset.
@@ -110,10 +116,10 @@ class SavedStates:
             logged = names.metrics_about_to_be_reset(trainer)
             as_if_reset = {id(inner) for metric in logged for inner in metrics_in(metric)}
             if trainer.training and trainer.is_last_batch and not self._epoch_has_ended:
-                as_if_reset |= {id(one.module) for one in found if one.path in reset_between_epochs}
-                kept = [one for one in found if id(one.module) not in as_if_reset]
+                as_if_reset |= {id(entry.module) for entry in found if entry.path in reset_between_epochs}
+                kept = [entry for entry in found if id(entry.module) not in as_if_reset]
                 self._saved_with_data |= _paths_with_data(kept)
-            states = save_states(containers_of(trainer), as_if_reset, {id(one.module) for one in found})
+            states = save_states(containers_of(trainer), as_if_reset, {id(entry.module) for entry in found})
         return {STATES_KEY: states, RESETS_KEY: sorted(reset_between_epochs)}
 
     @property
@@ -152,7 +158,9 @@ class SavedStates:
             load.load_into(containers_of(trainer))
             return None
         metrics = [
-            one.module for one in _metrics(trainer, every_metric=False) if isinstance(one.module, Metric)
+            entry.module
+            for entry in _metrics(trainer, every_metric=False)
+            if isinstance(entry.module, Metric)
         ]
         others = [
             (metric, name, getattr(metric, name))
@@ -194,13 +202,13 @@ class _StateOfBound(dict[str, object]):
     def __reduce__(self) -> tuple[object, ...]:
         if self._has_options:  # the user has since given it to `wrap`
             return dict, (dict(self),)
-        plain = {name: value for name, value in self.items() if not _is_ours(value)}
+        plain = {name: value for name, value in self.items() if not _is_metricsyncs(value)}
         if "dist_sync_fn" in self:
             plain.setdefault("dist_sync_fn", None)
         return dict, (plain,)
 
 
-def _is_ours(attribute: object) -> bool:
+def _is_metricsyncs(attribute: object) -> bool:
     owners = type(attribute), attribute.func if isinstance(attribute, functools.partial) else None
     return any(str(getattr(owner, "__module__", "")).startswith("metricsync.") for owner in owners)
 
@@ -214,7 +222,7 @@ def restore_persistent_states(trainer: Trainer) -> None:
 def _metrics(trainer: Trainer, every_metric: bool) -> list[Found]:
     """All that the search finds, or only the persistent metrics and the collections that hold one."""
     found = find_metrics(containers_of(trainer))
-    return found if every_metric else [one for one in found if _is_persistent(one.module)]
+    return found if every_metric else [entry for entry in found if _is_persistent(entry.module)]
 
 
 def _is_persistent(module: object) -> bool:
@@ -224,9 +232,11 @@ def _is_persistent(module: object) -> bool:
 
 
 def _paths_with_data(found: list[Found]) -> set[str]:
-    for one in found:
-        if isinstance(one.module, MetricCollection):
-            tm_state.link_compute_groups(one.module)
+    for entry in found:
+        if isinstance(entry.module, MetricCollection):
+            tm_state.link_compute_groups(entry.module)
     return {
-        one.path for one in found if isinstance(one.module, Metric) and tm_state.count_updates(one.module)
+        entry.path
+        for entry in found
+        if isinstance(entry.module, Metric) and tm_state.count_updates(entry.module)
     }

@@ -4,7 +4,7 @@ Synced metrics and logged values count each sample once. Everything else in the 
 as it would without us, because every rank runs Lightning's own batches, and any other step is undone.
 
     The step                                  It counts                    Afterwards
-    Lightning's own                           Unless it holds padding      It stands
+    Lightning's own                           Unless it holds padding      It is kept
     The same batch without its padding        On a rank that has padding   It is undone
     A filler on a rank that is out of data    Never                        It is undone, or was skipped
 """
@@ -15,7 +15,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torchmetrics import Metric
@@ -28,7 +28,7 @@ from metricsync.compat.python_names import Patches
 from metricsync.compat.torchmetrics_names.states import updates_undone
 from metricsync.data import Epoch, Step, count_padding, is_stream, length_of, random_states_kept
 from metricsync.errors import MismatchError, StateError, by_rank
-from metricsync.lightning.logged_values import StepValues, refuse_synced_values, settle
+from metricsync.lightning.logged_values import StepValues, refuse_synced_values, sync_epoch_values
 from metricsync.lightning.rollback import PaddedBatch, SavedAttributes, local_metrics
 from metricsync.matching import share
 from metricsync.search import find_metrics
@@ -56,13 +56,13 @@ class EvaluationSync:
         self._longest: list[float] = []  # each loader's batches, on the rank that has most
         self._absent: list[int] = []  # ranks with no batch at all, on which Lightning skips the loop
         self._has_warned = False
-        self.user_skips_fillers = False  # the program has asked whether a step is one, so nothing is undone
+        self.user_skips_fillers = False  # the program reads `in_filler_step`, so its state is not restored
         # These are about the running pass.
         self._next, self._index, self._is_last_step = Step(None), 0, False  # of the latest batch
         self._has_communicated = False  # in a step of the running loader
         self._snapshot: SavedAttributes | None = None  # of the state after the last of Lightning's own steps
         self._padded_batch: PaddedBatch | None = None
-        self._finished = 0  # how many loaders have been settled
+        self._finished = 0  # how many loaders' values have been synced and stored
         self._visited: set[int] = set()
 
     def attach(self, patches: Patches) -> None:
@@ -76,11 +76,11 @@ class EvaluationSync:
         patches.replace(loop, names.STORE_OUTPUTS, lambda: None)
         patches.before(loop, names.END_PASS, self._finish_all_loaders)
 
-    def settle(self, moment: str) -> None:
+    def sync_epoch_values(self, moment: str) -> None:
         if self._absent:
             refuse_synced_values(self._trainer, self._absent)
         else:
-            settle(self._trainer, moment)
+            sync_epoch_values(self._trainer, moment)
 
     def _set_up_loaders(self, method: Callable[[], None]) -> None:
         before = self._loop.limits
@@ -90,23 +90,25 @@ class EvaluationSync:
             method()
         if self._loop.limits is before:
             return
-        # Lightning has just met every rank in a barrier, so every rank is here.
+        # Lightning has just run a barrier, so every rank reaches this point.
         gathered = share(channel_for(self._group), "Lightning's evaluation loaders", self._describe_loaders)
         if len(set(map(len, gathered.values()))) > 1:
             facts = by_rank((rank, f"{len(own)} loaders") for rank, own in gathered.items())
             raise MismatchError(f"The ranks' evaluation loaders differ:\n{facts}\nGive each rank as many.")
         by_loader = list(zip(*gathered.values()))
-        self._longest = [max(one.batches for one in lengths) for lengths in by_loader]
+        self._longest = [max(length.batches for length in lengths) for lengths in by_loader]
         if self._uses_lockstep():
             # Lightning must not skip an empty shard, or a stream that only claims to be empty.
             self._loop.limits = [
-                own or longest or (math.inf if any(one.is_stream for one in lengths) else 0)
+                own or longest or (math.inf if any(length.is_stream for length in lengths) else 0)
                 for own, longest, lengths in zip(self._loop.limits, self._longest, by_loader)
             ]
             self._absent = []
         else:
             self._check_padding()
-            self._absent = [rank for rank, own in gathered.items() if not any(one.batches for one in own)]
+            self._absent = [
+                rank for rank, own in gathered.items() if not any(length.batches for length in own)
+            ]
         self._step_values.absent = self._absent
 
     def _describe_loaders(self) -> list[LoaderLength]:
@@ -119,7 +121,10 @@ class EvaluationSync:
         return self._drop_padding and self._loop.mode == "sequential" and not self._loop.takes_iterator()
 
     def _check_padding(self) -> None:
-        """For a loop that reads its loaders as they are. Padding is at the end, which it may never reach."""
+        """Refuse, or warn of, the padding in a loop that reads its loaders unchanged.
+
+        Padding comes at a loader's end, so it does not count if a limit stops the loop earlier.
+        """
         limits, mode = self._longest, self._loop.mode
         if mode != "sequential":
             limits = [(min if mode == "min_size" else max)(limits)] * len(limits)
@@ -160,7 +165,8 @@ class EvaluationSync:
             epoch = Epoch(loader, self._group, limit, whole_batches=True)
             self._index, self._has_communicated, self._snapshot = 0, False, None
             for taken, step in enumerate(epoch, start=1):
-                # A short step is never skipped: a module may need the other ranks in its last batch alone.
+                # A filler is needed only if the module's steps communicate, which the first one shows. A
+                # short step is never skipped, because a module may communicate in its last batch alone.
                 if step.is_past_the_end and taken > 1 and not self._has_communicated:
                     continue
                 self._next = step._replace(batch=None)
@@ -182,11 +188,13 @@ class EvaluationSync:
 
     def _start_pass(self) -> None:
         if not self._absent:
-            # DDP would do this in the first step, which a rank with no batch does not take, and which would
-            # then seem to need the other ranks.
+            # DDP would do this in the first step. A rank with no batch does not take that step, and on the
+            # others the broadcast would make it look as if the module's steps communicate.
             names.broadcast_buffers_now(self._trainer)
 
-    def _step(self, method: Callable[..., None], batch: object, index: int, loader: int, *rest: Any) -> None:
+    def _step(
+        self, method: Callable[..., None], batch: object, index: int, loader: int, *rest: object
+    ) -> None:
         self._finish_loaders_before(loader)
         self._visited.add(loader)
         if self._is_last_step:
@@ -205,7 +213,10 @@ class EvaluationSync:
 
     @contextlib.contextmanager
     def _counting_once(self, step: Step, is_extra: bool) -> Iterator[None]:
-        """Runs around each step of a padded batch, and around a filler."""
+        """Wraps a filler, and each step of a padded batch, so that every sample counts exactly once.
+
+        `is_extra` says that Lightning would not have taken this step, so its side effects are undone.
+        """
         trainer, containers = self._trainer, containers_of(self._trainer)
         found = find_metrics(containers)
         local = local_metrics(found)
@@ -222,14 +233,14 @@ class EvaluationSync:
             return step.real if self.user_skips_fillers else not is_extra
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._step_values.unusual_step(step.is_short, counts_locally))
+            stack.enter_context(self._step_values.filler_or_short_step(step.is_short, counts_locally))
             if is_extra:
                 stack.enter_context(self._loop.step_not_recorded())
                 stack.enter_context(_random_states_kept(trainer.strategy.root_device))
             if not step.real:
-                metrics = (one.module for one in found if isinstance(one.module, Metric))
+                metrics = (module for _, module, _ in found if isinstance(module, Metric))
                 # These have a `dist_sync_fn` of their own, so `uncounted` does not reach them.
-                unbound = [one for one in metrics if one.sync_on_compute and not bound_of(one)]
+                unbound = [metric for metric in metrics if metric.sync_on_compute and not bound_of(metric)]
                 stack.enter_context(updates_undone(unbound))
                 stack.enter_context(uncounted(count_local=True))
             if padded:
@@ -238,7 +249,7 @@ class EvaluationSync:
         if padded and step.is_short and step.real:
             padded.note_counted(find_metrics(containers))
         elif padded and not step.is_short:
-            padded.hand_over(find_metrics(containers))
+            padded.transfer_states(find_metrics(containers))
             self._padded_batch = None
         if self.user_skips_fillers:
             local_states.restore()
@@ -252,20 +263,20 @@ class EvaluationSync:
         self._finish_loaders_before(self._loop.count_passes())
 
     def _finish_loaders_before(self, stop: int) -> None:
-        """Settle each loader's values and store them, in order, whether or not it gave this rank a batch."""
+        """Sync each loader's values and store them, in order, whether or not it gave this rank a batch."""
         for loader in range(self._finished, stop):
             self._finished, results = loader + 1, names.Results(self._trainer)
             self._step_values.finish()
             results.dataloader = loader if self._loop.count_passes() > 1 else None
             self._bind_metrics(self._trainer)
             if not self._trainer.sanity_checking:  # then Lightning computes nothing here
-                self.settle("at the end of an evaluation dataloader")
+                self.sync_epoch_values("at the end of an evaluation dataloader")
             if loader == 0 or loader in self._visited or results.has_values():
                 self._store_outputs()
 
 
 class _LoaderProxy:
-    """What Lightning reads in the place of a loader."""
+    """What Lightning reads instead of a loader."""
 
     def __init__(self, loader: object, batches: Iterator[object]) -> None:
         self._batches = batches

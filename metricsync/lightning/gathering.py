@@ -23,7 +23,11 @@ from metricsync.tensors import describe_tensor
 
 
 def route_all_gather(trainer: Trainer, patches: Patches) -> None:
-    """The strategy's method sees one tensor at a time. The module's sees them all, and their keys."""
+    """Make Lightning's `all_gather` accept unequal rows.
+
+    Both methods are patched. The strategy's sees one tensor at a time, and the module's sees all of them with
+    their keys, so that it can send them in one exchange.
+    """
     module_class = names.module_class(trainer)
     stock = module_class.all_gather
 
@@ -58,18 +62,22 @@ def _gather_collection(
 def _gather(tensors: dict[str, Tensor], group: Group, sync_grads: bool) -> dict[str, Tensor]:
     channel = channel_for(group)
     ranks = channel.transport.ranks if channel else [own_rank()]
-    by_owner: dict[int, dict[str, Tensor]] = dict(
+    tensors_by_rank: dict[int, dict[str, Tensor]] = dict(
         zip(ranks, all_gather(tensors, group, sync_grads=sync_grads))
     )
-    every = sorted({name for own in by_owner.values() for name in own})
-    if any(len(own) < len(every) for own in by_owner.values()):
-        lacking = {rank: [name for name in every if name not in own] for rank, own in by_owner.items()}
+    all_names = sorted({name for own in tensors_by_rank.values() for name in own})
+    if any(len(own) < len(all_names) for own in tensors_by_rank.values()):
+        lacking = {
+            rank: [name for name in all_names if name not in own] for rank, own in tensors_by_rank.items()
+        }
         facts = by_rank((rank, f"lacks {name_some(absent)}") for rank, absent in lacking.items() if absent)
         raise MismatchError(
             f"self.all_gather got other tensors on some ranks:\n{facts}\nGive it the same keys and list "
             "lengths on every rank, or use metricsync.all_gather."
         )
-    return {name: _join(name, {rank: own[name] for rank, own in by_owner.items()}) for name in every}
+    return {
+        name: _join(name, {rank: own[name] for rank, own in tensors_by_rank.items()}) for name in all_names
+    }
 
 
 def _join(name: str, parts: Mapping[int, Tensor]) -> Tensor:
@@ -79,8 +87,12 @@ def _join(name: str, parts: Mapping[int, Tensor]) -> Tensor:
         return torch.stack(tensors)
     # torch.tensor([]) is what a rank without data has to give, whatever the others' rows are like.
     shaped = [tensor for tensor in tensors if tensor.shape != (0,)] or tensors[:1]
-    if len({(one.shape[1:], one.dtype) for one in shaped}) > 1 or not all(one.ndim for one in shaped):
-        facts = by_rank((rank, describe_tensor(tuple(one.shape), one.dtype)) for rank, one in parts.items())
+    if len({(tensor.shape[1:], tensor.dtype) for tensor in shaped}) > 1 or not all(
+        tensor.ndim for tensor in shaped
+    ):
+        facts = by_rank(
+            (rank, describe_tensor(tuple(tensor.shape), tensor.dtype)) for rank, tensor in parts.items()
+        )
         raise MismatchError(
             f"self.all_gather cannot join {name}:\n{facts}\nOnly dim 0 may differ between ranks. Pad or "
             "cast the tensors, or use metricsync.all_gather."
@@ -95,7 +107,7 @@ def predict(
     *,
     dst: int | None = None,
     pad_value: float | None = None,
-    **options: Any,
+    **options: object,
 ) -> Any:
     """Run `trainer.predict`, and return what `metricsync.predict` would. Every rank must call this.
 
@@ -121,7 +133,7 @@ class _Prediction:
         self._loop = names.PredictionLoop(trainer)
         self.outputs: object = None
 
-    def check_trainer(self, options: dict[str, Any]) -> None:
+    def check_trainer(self, options: Mapping[str, object]) -> None:
         if self._loop.runs_in_other_processes():
             raise ValueError(
                 "This strategy spawns or forks its ranks, and cannot return their predictions. Use "

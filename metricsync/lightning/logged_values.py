@@ -1,14 +1,20 @@
 """Syncs the values given to `self.log` by key. Afterwards every rank has every key, and reads it on its own.
 
-An epoch's values are synced by `settle`, which every rank calls at the same moments.
+An epoch's values are synced by `sync_epoch_values`, which every rank calls at the same moments.
 
-A step's values, if logged with `sync_dist=True`, are held back and synced in one exchange.
-A step passes a few points, numbered in order: the step method's return, the start of each callback's hook
-for the batch's end, and the step's end. A rank stops at a point if it holds values, so a run that logs none
-never meets. Once any rank has stopped at a point, every rank stops there in later steps, with values or not.
+A step's values, if logged with `sync_dist=True`, are held back and synced in one exchange. That can happen at
+a few points of a step, which are numbered in order:
 
-Ranks may yet arrive from different positions, as when one of them reads its values straight after logging
-them. The earliest then goes on with its result, and the others meet again until it has caught up.
+    0           The step method has returned.
+    1, 2, ...   The next callback's `on_*_batch_end` is about to run.
+    infinity    The step ends.
+
+A rank syncs at a point if it holds unsynced values, so a run that logs none never syncs. Once any rank has
+synced at a point, every rank syncs there in later steps, whether or not it has values.
+
+Ranks may still enter an exchange from different points, as when one of them reads its values straight after
+logging them. The rank at the earliest point then continues with its result, and the others repeat the
+exchange until it has caught up.
 """
 
 from __future__ import annotations
@@ -16,7 +22,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,12 +51,12 @@ class LoggedValues(NamedTuple):
     numbers: dict[str, tuple[float, float]]  # of each tensor: its value, and its weight in a mean
 
 
-def _merge(by_owner: Mapping[int, LoggedValues], options: Mapping[str, LogOptions]) -> dict[str, float]:
+def _merge(values_by_rank: Mapping[int, LoggedValues], options: Mapping[str, LogOptions]) -> dict[str, float]:
     """One value for each key, from the ranks that have it. A mean is weighted, as on one process."""
     merged = {}
-    for key in sorted({key for own in by_owner.values() for key in own.numbers} & options.keys()):
+    for key in sorted({key for own in values_by_rank.values() for key in own.numbers} & options.keys()):
         rule = options[key].reduce_fx
-        pairs = [own.numbers[key] for own in by_owner.values() if key in own.numbers]
+        pairs = [own.numbers[key] for own in values_by_rank.values() if key in own.numbers]
         # The mean of no samples may be NaN, and must not spoil the others.
         pairs = [(value, weight) for value, weight in pairs if weight or rule != "mean"]
         values = torch.tensor([value for value, _ in pairs], dtype=torch.float64, device=CPU).unbind()
@@ -59,11 +65,11 @@ def _merge(by_owner: Mapping[int, LoggedValues], options: Mapping[str, LogOption
     return merged
 
 
-def _agree_on_options(by_owner: Mapping[int, LoggedValues]) -> dict[str, LogOptions]:
+def _agree_on_options(values_by_rank: Mapping[int, LoggedValues]) -> dict[str, LogOptions]:
     """Each key's options. Refuses a key under which the ranks have logged different kinds of things."""
     agreed = {}
-    for key in sorted({key for own in by_owner.values() for key in own.options}):
-        options = {rank: own.options[key] for rank, own in by_owner.items() if key in own.options}
+    for key in sorted({key for own in values_by_rank.values() for key in own.options}):
+        options = {rank: own.options[key] for rank, own in values_by_rank.items() if key in own.options}
         agreed[key] = next(iter(options.values()))
         kinds = {
             rank: f"a {own.reduce_fx} of tensors" if own.is_tensor else f"the metric {own.metric_attribute!r}"
@@ -77,8 +83,8 @@ def _agree_on_options(by_owner: Mapping[int, LoggedValues]) -> dict[str, LogOpti
     return agreed
 
 
-def settle(trainer: Trainer, moment: str) -> None:
-    """Every rank must call this at the same moments, even with nothing to settle."""
+def sync_epoch_values(trainer: Trainer, moment: str) -> None:
+    """Sync the values logged for the epoch. Every rank must call this at the same moments, even with none."""
     channel, results = channel_for(data_parallel_group(trainer)), Results(trainer)
     label = f"Lightning's logged values {moment}"
     if results.dataloader is not None:
@@ -87,20 +93,22 @@ def settle(trainer: Trainer, moment: str) -> None:
     keys = [key for key, group in groups.items() if group is None]
     changed = share(channel, label, lambda: list(filter(results.is_pending, keys)))
     if pending := {key for own in changed.values() for key in own}:
-        _settle_keys(channel, label, results, [key for key in keys if key in pending])
+        _sync_keys(channel, label, results, [key for key in keys if key in pending])
     for key in sorted(key for key, group in groups.items() if group is not None and results.is_pending(key)):
-        _settle_keys(channel_for(groups[key]), f"{label}: {key}", results, [key])
+        _sync_keys(channel_for(groups[key]), f"{label}: {key}", results, [key])
 
 
 def refuse_synced_values(trainer: Trainer, absent: list[int]) -> None:
-    """In place of `settle`, when Lightning has skipped the loop on some ranks, so that they will not come."""
+    """Raise if a logged value needs the `absent` ranks, on which Lightning has skipped the loop."""
     results, common_groups = Results(trainer), (None, data_parallel_group(trainer))
     for key, group in results.synced_for_the_epoch().items():
         options = results.options(key)
         needs_all = group is None and options.sync_dist
         if not options.is_tensor:
             members = metrics_computed_with(results.metric(key, options))
-            needs_all = any(one.would_sync() and one.metric.process_group in common_groups for one in members)
+            needs_all = any(
+                bound.would_sync() and bound.metric.process_group in common_groups for bound in members
+            )
         if needs_all:
             raise _skipped_ranks_error(absent, options)
 
@@ -113,20 +121,22 @@ def _skipped_ranks_error(absent: list[int], options: LogOptions) -> StateError:
     )
 
 
-def _settle_keys(channel: Channel | None, label: str, results: Results, keys: list[str]) -> None:
+def _sync_keys(channel: Channel | None, label: str, results: Results, keys: list[str]) -> None:
     def describe() -> LoggedValues:
         options = {key: results.options(key) for key in keys}
         return LoggedValues(
             options, {key: results.epoch_value(key) for key in keys if options[key].is_tensor}
         )
 
-    by_owner = share(channel, label, describe)
-    options = _agree_on_options(by_owner)
-    some_rank_lacks_a_key = any(len(own.options) < len(options) for own in by_owner.values())
+    values_by_rank = share(channel, label, describe)
+    options = _agree_on_options(values_by_rank)
+    some_rank_lacks_a_key = any(len(own.options) < len(options) for own in values_by_rank.values())
     with channel.confirming(lambda: label) if channel and some_rank_lacks_a_key else contextlib.nullcontext():
         metrics = {key: _metric(results, key, own) for key, own in options.items() if not own.is_tensor}
-    members = {one: name for key in metrics for one, name in metrics_computed_with(metrics[key], key).items()}
-    merged = _merge(by_owner, options)
+    members = {
+        bound: name for key in metrics for bound, name in metrics_computed_with(metrics[key], key).items()
+    }
+    merged = _merge(values_by_rank, options)
     with prefetch(members, fetch_with=fetch_by_key):
         for key in options:
             results.set_epoch_value(key, options[key], metrics[key] if key in metrics else merged[key])
@@ -147,11 +157,11 @@ _AFTER_THE_LAST_STEP = math.inf
 
 
 @record
-class StepArrival(NamedTuple):
-    """What a rank brings to an exchange."""
+class StepReport(NamedTuple):
+    """What a rank sends in an exchange of step values."""
 
     step: float
-    point: float  # halfway between two points for a rank that has come to read
+    point: float  # halfway between two points if the rank syncs because its values are being read
     logged: LoggedValues  # all that it has logged in this step
 
 
@@ -178,20 +188,20 @@ class StepValues:
         patches.before(names.logger_connector(trainer), names.BATCH_END, self._end_step)
 
     @contextlib.contextmanager
-    def unusual_step(self, is_short: bool, counts_locally: Callable[[], bool]) -> Iterator[None]:
+    def filler_or_short_step(self, is_short: bool, counts_locally: Callable[[], bool]) -> Iterator[None]:
         """For a filler or a short step. `counts_locally` says whether values that are not synced count."""
         with replaced(self, _is_short_step=is_short, _counts_locally=counts_locally):
             yield
 
     def finish(self) -> None:
-        """Every rank calls this after a loader's last step, and serves those that have steps left."""
+        """Every rank calls this after a loader's last step, and joins the syncs of those with steps left."""
         for values in self._in_order():
-            if not self.absent and (values is self._common or values.stops):
-                values.settle(_AFTER_THE_LAST_STEP, _STEP_END)
+            if not self.absent and (values is self._common or values.sync_points):
+                values.sync(_AFTER_THE_LAST_STEP, _STEP_END)
             values.clear()
         self._step, self._point = 0, -1
 
-    def _log(self, log: Callable[..., None], /, *args: Any, **options: Any) -> None:
+    def _log(self, log: Callable[..., None], /, *args: object, **options: object) -> None:
         if not options.get("on_epoch", True) and options.get("batch_size") is None:
             options["batch_size"] = 1  # or it would be whatever Lightning has inferred for some other key
         log(*args, **options)
@@ -236,21 +246,21 @@ class StepValues:
     def _reach(self, point: float) -> None:
         self._point = point
         for values in self._in_order():
-            if values.is_pending or point in values.stops:
-                values.settle(self._step, point)
+            if values.is_pending or point in values.sync_points:
+                values.sync(self._step, point)
 
     def _end_step(self) -> None:
         if Results(self._trainer).raw is self._results.raw:  # the loops have one logger connector
             self._reach(_STEP_END)
             self._step, self._point = self._step + 1, -1
-            if not self._is_short_step:  # its values stand in for those of the filler that follows
+            if not self._is_short_step:  # a short step's values are kept for the filler that follows
                 for values in self._by_group.values():
                     values.clear()
 
     def _read(self, read: Callable[[bool], object], on_step: bool) -> object:
         for values in self._in_order():
             if values.is_pending:
-                values.settle(self._step, self._point + 0.5)
+                values.sync(self._step, self._point + 0.5)
         return read(on_step)
 
 
@@ -264,36 +274,38 @@ class _GroupValues:
         self._label = f"the values logged with sync_dist=True in a {loop} step"
         self._options: dict[str, LogOptions] = {}
         self.ranks = get_process_group_ranks(sync_dist_group) if sync_dist_group else []
-        self.stops: set[float] = set()  # the points at which every rank stops
+        self.sync_points: set[float] = set()  # the points at which every rank syncs
         self.logged: dict[str, tuple[Tensor, int]] = {}  # this step's values, with their batch sizes
         self.is_pending = False
 
     def clear(self) -> None:
         self.logged, self.is_pending = {}, False
 
-    def settle(self, step: float, point: float) -> None:
+    def sync(self, step: float, point: float) -> None:
         self.is_pending = False
         while True:
-            gathered = share(channel_for(self._group), self._label, lambda: self._arrival(step, point))
-            positions = {(arrival.step, arrival.point) for arrival in gathered.values()}
+            gathered = share(channel_for(self._group), self._label, lambda: self._report(step, point))
+            positions = {(report.step, report.point) for report in gathered.values()}
             self._options |= _agree_on_options({rank: own.logged for rank, own in gathered.items()})
-            self._learn_stops(positions)
+            self._learn_sync_points(positions)
             earliest = {rank: own.logged for rank, own in gathered.items() if own.step == min(positions)[0]}
             for key, value in _merge(earliest, self._options).items():
                 self._results.set_step_value(key, self._options[key], value, self._sync_dist_group)
             if min(positions) == (step, point):
                 return
 
-    def _arrival(self, step: float, point: float) -> StepArrival:
+    def _report(self, step: float, point: float) -> StepReport:
         tensors = [tensor.detach() for tensor, _ in self.logged.values()]
         # One copy from the accelerator for all the keys.
-        numbers = torch.stack([one.to(tensors[0].device) for one in tensors]).tolist() if tensors else []
+        numbers = (
+            torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).tolist() if tensors else []
+        )
         weights = [float(size) for _, size in self.logged.values()]  # a size may be a tensor
         new_keys = {key: self._results.options(key) for key in self.logged if key not in self._options}
-        return StepArrival(step, point, LoggedValues(new_keys, dict(zip(self.logged, zip(numbers, weights)))))
+        return StepReport(step, point, LoggedValues(new_keys, dict(zip(self.logged, zip(numbers, weights)))))
 
-    def _learn_stops(self, positions: set[tuple[float, float]]) -> None:
+    def _learn_sync_points(self, positions: set[tuple[float, float]]) -> None:
         points = {point for step, point in positions if step != _AFTER_THE_LAST_STEP}
-        self.stops |= {point if point == _STEP_END else math.ceil(point) for point in points}
-        if len(points) > 1 or not points <= self.stops:
-            self.stops.add(_STEP_END)  # the one point that a rank with fewer callbacks is sure to reach
+        self.sync_points |= {point if point == _STEP_END else math.ceil(point) for point in points}
+        if len(points) > 1 or not points <= self.sync_points:
+            self.sync_points.add(_STEP_END)  # the one point that a rank with fewer callbacks is sure to reach

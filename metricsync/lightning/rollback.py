@@ -51,7 +51,7 @@ class SavedAttributes:
         self._roots = {id(root): root for root in roots}
         # Each value comes with the length of the longest container on the way to it.
         self._waiting = collections.deque((root, 0) for root in self._roots.values())
-        self._arrays: list[tuple[int, Tensor | NDArray[Any]]] = []
+        self._arrays: list[tuple[int, Tensor | NDArray[np.generic]]] = []
         seen = {}
         while self._waiting:
             value, length = self._waiting.popleft()
@@ -129,7 +129,7 @@ def _package_of(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 
 
-def _is_plain_array(value: Any) -> bool:
+def _is_plain_array(value: object) -> bool:
     if type(value) is not Tensor:
         return type(value) is np.ndarray and value.flags.writeable
     if value.requires_grad or value.is_meta or value.is_nested or value.layout != torch.strided:
@@ -145,7 +145,7 @@ def _is_plain_object(value: object) -> bool:
     return not any(issubclass(type(part), _RUNS_ELSEWHERE) for part in parts)
 
 
-def _generator_restorer(value: Any) -> Callable[[], object] | None:
+def _generator_restorer(value: object) -> Callable[[], object] | None:
     if type(value) is torch.Generator:
         return functools.partial(value.set_state, value.get_state())
     if type(value) is np.random.RandomState:
@@ -159,7 +159,7 @@ def _are_same(items: Iterable[object], saved: Iterable[object]) -> bool:
     return all(map(operator.is_, items, saved))
 
 
-def _restore_dict(now: dict[Any, Any], saved: dict[Any, Any]) -> None:
+def _restore_dict(now: dict[object, object], saved: dict[object, object]) -> None:
     if not (len(now) == len(saved) and _are_same(now, saved) and _are_same(now.values(), saved.values())):
         for key in now.keys() - saved.keys():
             del now[key]
@@ -167,7 +167,7 @@ def _restore_dict(now: dict[Any, Any], saved: dict[Any, Any]) -> None:
             now[key] = value
 
 
-def _restore_items(now: list[Any] | set[Any] | collections.deque[Any], saved: list[Any]) -> None:
+def _restore_items(now: list[object] | set[object] | collections.deque[object], saved: list[object]) -> None:
     if not (len(now) == len(saved) and _are_same(now, saved)):
         now.clear()
         (now.update if isinstance(now, set) else now.extend)(saved)
@@ -195,7 +195,7 @@ def _syncs(module: nn.Module) -> bool:
 
 def local_metrics(found: Iterable[Found]) -> list[nn.Module]:
     """The metrics that do not sync and are no part of one that does: those found, and all bound ones."""
-    every = [*(one.module for one in found), *(bound.metric for bound in live_bound_metrics())]
+    every = [*(module for _, module, _ in found), *(bound.metric for bound in live_bound_metrics())]
     inside_synced = {id(inner) for metric in filter(_syncs, every) for inner in metrics_in(metric)}
     return [metric for metric in every if isinstance(metric, Metric) and id(metric) not in inside_synced]
 
@@ -204,8 +204,11 @@ class PaddedBatch:
     """Makes a batch's short steps and its whole step act on the synced metrics as one step would.
 
     Code such as `if batch_idx == 0: metric.reset()` runs in both, and must not wipe what the short step has
-    counted. So a reset that an update follows takes effect in the short step, and any other in the whole one.
-    A metric that the short step made is undone with the rest, and hands its states to the one made again.
+    counted. So a reset that is followed by an update takes effect in the short step only, and any other reset
+    in the whole step only.
+
+    If the short step creates a metric, undoing the step discards it. The whole step creates it again, and the
+    new metric then gets the states of the discarded one.
     """
 
     def __init__(self) -> None:
@@ -219,14 +222,16 @@ class PaddedBatch:
         self._is_short, self._postponed = is_short, {}
         unwatched = set(map(id, local))
         with Patches() as patches:
-            for metric in (one.metric for one in live_bound_metrics() if id(one.metric) not in unwatched):
-                for name, ours in (
+            for metric in (
+                bound.metric for bound in live_bound_metrics() if id(bound.metric) not in unwatched
+            ):
+                for name, replacement in (
                     ("update", self._update),
                     ("forward", self._update),
                     ("reset", self._reset),
                 ):
                     method = getattr(metric, name)
-                    patch = functools.update_wrapper(InstanceMethod(ours, id(metric), method), method)
+                    patch = functools.update_wrapper(InstanceMethod(replacement, id(metric), method), method)
                     patches.replace(metric, name, patch)
             yield
 
@@ -238,8 +243,8 @@ class PaddedBatch:
             elif isinstance(module, Metric) and _syncs(module):
                 self._counted[path] = module
 
-    def hand_over(self, found: Iterable[Found]) -> None:
-        """Call this after the whole step."""
+    def transfer_states(self, found: Iterable[Found]) -> None:
+        """After the whole step, give each metric that it created again the states from the short step."""
         for path, new, _ in found:
             old = self._counted.get(path, new)
             if isinstance(new, Metric) and isinstance(old, type(new)) and old is not new:
@@ -248,13 +253,13 @@ class PaddedBatch:
                 states = {name: _copy_state(value) for name, value in states.items()}
                 tm_state.replace_state(new, states, {}, tm_state.count_updates(old))
 
-    def _reset(self, key: int, reset: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def _reset(self, key: int, reset: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         if self._is_short and not self._is_in_a_metric:
             self._postponed[key] = functools.partial(reset, *args, **kwargs)
         elif self._is_in_a_metric or key not in self._reset_early:
             reset(*args, **kwargs)
 
-    def _update(self, key: int, method: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    def _update(self, key: int, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         with replaced(self, _is_in_a_metric=True):  # `forward` calls `reset` itself
             if not self._is_short:
                 self._reset_early.discard(key)

@@ -56,9 +56,9 @@ def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
         bins = _find_bins(block, edges)
         sums[0] += arrays.sum_groups(torch.ones_like(gaps), bins, len(edges))
         sums[1] += arrays.sum_groups(gaps, bins, len(edges))
-    everyone = yield from peers.all_gather(sums.cpu())
-    sums = torch.stack([part.cpu() for part in everyone]).sum(0)
-    return [Computed(functools.partial(_error, one.norm, sums, dtype, device)) for one in options]
+    by_rank = yield from peers.all_gather(sums.cpu())
+    sums = torch.stack([part.cpu() for part in by_rank]).sum(0)
+    return [Computed(functools.partial(_error, own.norm, sums, dtype, device)) for own in options]
 
 
 def _find_bins(scores: Tensor, edges: Tensor) -> Tensor:

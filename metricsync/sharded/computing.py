@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 
 class ShardedForm(NamedTuple):
-    """An algorithm, and the class whose `compute` it stands in for."""
+    """An algorithm, and the class whose `compute` it replaces."""
 
     algorithm: Algorithm
     base: type[Metric]
@@ -106,16 +106,16 @@ def compute_in_shards(peers: Peers, metrics: Sequence[Metric]) -> list[Computed]
     by_metric = list(zip(*peers.share(lambda: _describe_metrics(metrics))))
     groups: dict[Hashable, list[int]] = {}
     for index, (metric, metadata) in enumerate(zip(metrics, by_metric)):
-        algorithm, sharing = form_of(metric).algorithm, tuple(one.shares_with for one in metadata)
+        algorithm, sharing = form_of(metric).algorithm, tuple(of_rank.shares_with for of_rank in metadata)
         groups.setdefault((algorithm, algorithm.shuffle_key(metric), sharing), []).append(index)
 
     members = [[metrics[index] for index in group] for group in groups.values()]
-    states = [[one.states for one in by_metric[group[0]]] for group in groups.values()]
+    states = [[of_rank.states for of_rank in by_metric[group[0]]] for group in groups.values()]
     results = peers.run([_compute_shared(peers, *pair) for pair in zip(members, states)])
-    given_up = [number for number, result in enumerate(results) if isinstance(result, NeedsWholeState)]
-    if given_up:
-        gathered = peers.run([_compute_gathered(peers, members[number]) for number in given_up])
-        for number, result in zip(given_up, gathered):
+    fallbacks = [number for number, result in enumerate(results) if isinstance(result, NeedsWholeState)]
+    if fallbacks:
+        gathered = peers.run([_compute_gathered(peers, members[number]) for number in fallbacks])
+        for number, result in zip(fallbacks, gathered):
             logger.debug("%s is gathered after all: %s.", type(members[number][0]).__name__, results[number])
             results[number] = result
     by_index: dict[int, Computed] = {}
@@ -131,14 +131,14 @@ def compute_in_one_shard(metric: Metric) -> Computed | None:
     return None if isinstance(result, NeedsWholeState) else result[0]
 
 
-def compute_whole(metric: Metric) -> Any:
+def compute_whole(metric: Metric) -> object:
     """The value of a metric that holds all the data, from one shard if it can be."""
     computed = compute_in_one_shard(metric)
     return computed.replay() if computed else type(metric).compute(metric)
 
 
 def _describe_metrics(metrics: Sequence[Metric]) -> list[_MetricMetadata]:
-    """Metrics without data all count as sharing, so an idle rank keeps no others apart."""
+    """Metrics without data count as sharing their states, so that an idle rank does not split a group."""
     firsts: dict[Hashable, _MetricMetadata] = {}
     metadata = []
     for index, metric in enumerate(metrics):
@@ -155,7 +155,10 @@ def _describe_states(metric: Metric) -> dict[str, _RowsMetadata]:
     metadata = {}
     for name in form_of(metric).algorithm.row_states:
         if batches := _batches(metric, name):
-            rows, dtype = sum(one.shape[0] for one in batches), common_dtype(one.dtype for one in batches)
+            rows, dtype = (
+                sum(batch.shape[0] for batch in batches),
+                common_dtype(batch.dtype for batch in batches),
+            )
             metadata[name] = _RowsMetadata(rows, dtype, tuple(batches[0].shape[1:]))
     return metadata
 
@@ -173,14 +176,14 @@ def _compute_shared(
     algorithm = form_of(metric).algorithm
     row_counts: set[tuple[int, ...]] = set()
     for name in algorithm.row_states:
-        parts = [one[name] for one in metadata if name in one]
+        parts = [of_rank[name] for of_rank in metadata if name in of_rank]
         if not any(part.rows for part in parts):
             raise NeedsWholeState("no rank has a sample")
         # As in torch.cat, an empty batch of one dimension fits any others.
         if len(shapes := {part.row_shape for part in parts if part.rows or part.row_shape}) > 1:
             raise NeedsWholeState(f"state {name!r} has several shapes")
         states[name] = Rows(_batches(metric, name), common_dtype(part.dtype for part in parts), shapes.pop())
-        row_counts.add(tuple(one[name].rows if name in one else 0 for one in metadata))
+        row_counts.add(tuple(of_rank[name].rows if name in of_rank else 0 for of_rank in metadata))
     if len(row_counts) > 1:
         raise NeedsWholeState("its states differ in length")
     rows = row_counts.pop() if row_counts else (0,) * peers.world
@@ -194,10 +197,10 @@ def _compute_gathered(peers: Peers, metrics: list[Metric]) -> Rounds[list[Comput
     reductions = dict.fromkeys(algorithm.row_states, reduction_for("cat"))
     reductions |= dict.fromkeys(algorithm.item_states, reduction_for(None))
     own = {name: reduction.encode(getattr(metric, name)) for name, reduction in reductions.items()}
-    everyone = yield from peers.all_gather(own)
+    forms_by_rank = yield from peers.all_gather(own)
     whole = {}
     for name, reduction in reductions.items():
-        parts = [RankValue(rank, read(forms[name])) for rank, forms in zip(peers.global_ranks, everyone)]
+        parts = [RankValue(rank, read(forms[name])) for rank, forms in zip(peers.global_ranks, forms_by_rank)]
         if conflict := reduction.find_conflict(parts):
             raise MismatchError(
                 f"{type(metric).__qualname__}: state {name!r} differs between ranks:\n{conflict}"

@@ -116,8 +116,8 @@ def _compute_spearman(peers: Peers, shared: SharedStates) -> Rounds[list[Compute
         columns += table.unbind()
         del table
     positions, _ = yield from find_positions(peers, columns, shared.total_rows)
-    everyone = yield from peers.all_gather(_sum_products(positions, has_nan))
-    sums = torch.stack([part.cpu() for part in everyone]).sum(0)
+    by_rank = yield from peers.all_gather(_sum_products(positions, has_nan))
+    sums = torch.stack([part.cpu() for part in by_rank]).sum(0)
     value = _correlation(sums, preds.dtype, target.dtype).view(preds.row_shape).to(shared.device)
     return [Computed(lambda: value)] * len(shared.metrics)
 
@@ -148,7 +148,7 @@ def _keeps_dtype() -> bool:
 
 
 def _spearman_beats_stock(metric: Metric, rows: int) -> bool:
-    """On a small batch stock is faster, and right unless it meets a nan or has to rank in half precision."""
+    """On a small batch stock is faster, and right unless there is a nan or it ranks in half precision."""
     if not 0 < rows < 2**11:
         return bool(rows)
     states = [dim_zero_cat(state) for state in (vars(metric)["preds"], vars(metric)["target"])]
@@ -216,10 +216,11 @@ def _compute_kendall(peers: Peers, shared: SharedStates) -> Rounds[list[Computed
     if total > _MOST_ROWS:
         return [Computed(functools.partial(_refuse, total))] * len(shared.metrics)
     # Integers are compared as they are, and with floats as float64.
-    dtypes = [one.dtype if one.dtype.is_floating_point else torch.float64 for one in (preds, target)]
+    dtypes = [state.dtype if state.dtype.is_floating_point else torch.float64 for state in (preds, target)]
     key_dtype = arrays.sorting_dtype(*dtypes) if dtype.is_floating_point else torch.int64
     xs, ys = (
-        arrays.by_column(one.batches, one.row_shape[0], key_dtype, shared.device) for one in (preds, target)
+        arrays.by_column(state.batches, state.row_shape[0], key_dtype, shared.device)
+        for state in (preds, target)
     )
     if xs.isnan().any() or ys.isnan().any():
         raise NeedsWholeState("a value is nan")
@@ -227,10 +228,10 @@ def _compute_kendall(peers: Peers, shared: SharedStates) -> Rounds[list[Computed
     return [
         Computed(
             functools.partial(
-                _finish_kendall, read_options(_KendallOptions, one), by_output, total, dtype, shared.device
+                _finish_kendall, read_options(_KendallOptions, metric), by_output, total, dtype, shared.device
             )
         )
-        for one in shared.metrics
+        for metric in shared.metrics
     ]
 
 
@@ -324,13 +325,13 @@ def _finish_kendall(
 
 def _add_up(by_rank: list[_KendallCounts], total: int) -> list[float]:
     """Concordant less discordant pairs, the pairs with no tie, and then the tie sums of x and of y."""
-    blocks = torch.tensor([one.blocks for one in by_rank], device=CPU)
+    blocks = torch.tensor([counts.blocks for counts in by_rank], device=CPU)
     above = blocks.cumsum(0) - blocks
     above_right = above.sum(1, keepdim=True) - above.cumsum(1)
-    discordant = sum(one.inversions for one in by_rank) + int((blocks * above_right).sum())
+    discordant = sum(counts.inversions for counts in by_rank) + int((blocks * above_right).sum())
     x, y, both = (
         _KendallTies._make(map(sum, zip(*parts)))
-        for parts in zip(*((one.x, one.y, one.both) for one in by_rank))
+        for parts in zip(*((counts.x, counts.y, counts.both) for counts in by_rank))
     )
     untied = math.comb(total, 2) - x.pairs - y.pairs + both.pairs
     return [untied - 2 * discordant, untied, *x, *y]

@@ -99,11 +99,16 @@ class Segment:
     def _indices(self) -> list[Tensor]:
         """Where each positive's key falls among the keys, for each field of `Steps`. Metrics share this."""
         dtype = arrays.index_dtype(sum(self.totals))
-        below, not_above = (one.to(dtype) for one in arrays.search(self.negatives.keys, self.positives.keys))
+        below, not_above = (
+            found.to(dtype) for found in arrays.search(self.negatives.keys, self.positives.keys)
+        )
         return [arrays.run_ends(self.positives.keys).to(dtype), not_above, below]
 
     def steps(self) -> Iterator[Steps]:
-        """They come in blocks, because with more ranks the positives crowd into the highest segments."""
+        """The counts at every positive's score.
+
+        They come in blocks to limit memory: with more ranks, most positives lie in the highest segments.
+        """
         for run_ends, not_above, below in zip(*map(arrays.split_for_cache, self._indices)):
             yield Steps(
                 self.positives.count(run_ends, torch.float64),
@@ -174,14 +179,14 @@ class Curves:
 
         `term` is also given the column's number of negatives.
         """
-        segments, sums = [one for one in self._segments if len(one.positives.keys)], []
+        segments, sums = [segment for segment in self._segments if len(segment.positives.keys)], []
         for segment in segments:
             total: Tensor | float = 0.0
             for steps in segment.steps():
                 terms = term(steps, segment.totals[1])
                 total += terms.sum()
             sums.append((total + segment.positives.surplus * terms[-1]) / segment.totals[0])
-        own = [one.column for one in segments], torch.stack(sums).tolist() if sums else []
+        own = [segment.column for segment in segments], torch.stack(sums).tolist() if sums else []
         means = [0.0] * len(self.totals)
         for columns, parts in (yield from self.peers.all_gather(own)):
             for column, part in zip(columns, parts):
@@ -194,26 +199,26 @@ class Curves:
         for segment in self._segments:
             keys = torch.cat([segment.positives.keys[:1], segment.negatives.keys[:1], choose(segment)])
             points = segment.points_at(arrays.sort(keys))
-            tables.append(torch.stack([one.double() for one in points[:3]]))
+            tables.append(torch.stack([field.double() for field in points[:3]]))
         lengths = [(segment.column, table.shape[1]) for segment, table in zip(self._segments, tables)]
         own = torch.cat(tables, 1).cpu() if tables else torch.empty(3, 0, dtype=torch.float64, device=CPU)
-        everyone = yield from self.peers.all_gather((lengths, own))
-        keys, *counts = torch.cat([table.cpu() for _, table in everyone], 1)
-        counts = [one.to(result_dtype()) for one in counts]
-        return self._by_column([keys, *counts], [lengths for lengths, _ in everyone])
+        by_rank = yield from self.peers.all_gather((lengths, own))
+        keys, *counts = torch.cat([table.cpu() for _, table in by_rank], 1)
+        counts = [field.to(result_dtype()) for field in counts]
+        return self._by_column([keys, *counts], [lengths for lengths, _ in by_rank])
 
     def all_points(self, columns: Container[int] | None = None) -> Rounds[list[Points]]:
         """Each column's whole curve, or those columns'. On a rank that needs no values, the list is empty."""
-        segments = [one for one in self._segments if columns is None or one.column in columns]
+        segments = [segment for segment in self._segments if columns is None or segment.column in columns]
         parts = [segment.every_point()[:3] for segment in segments] or [self._no_points()]
         is_last = [arrays.is_run_end(keys) for keys, _, _ in parts]
         lengths = torch.stack([mask.count_nonzero() for mask in is_last]).tolist()
         fields = arrays.select([_joined(field) for field in zip(*parts)], _joined(is_last))
         del parts, is_last
         own = [(segment.column, length) for segment, length in zip(segments, lengths)]
-        everyone = yield from self.peers.all_gather(own)
+        by_rank = yield from self.peers.all_gather(own)
         fields = yield from self.peers.collect(fields)
-        return self._by_column(fields, everyone) if self.peers.needs_values else []
+        return self._by_column(fields, by_rank) if self.peers.needs_values else []
 
     def _no_points(self) -> tuple[Tensor, Tensor, Tensor]:
         counts = torch.empty(0, dtype=result_dtype(), device=self.device)

@@ -14,7 +14,6 @@ import io
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,7 +61,7 @@ def why_not_shardable(metric: Metric) -> str | None:
 
 
 def try_out(metric: Metric) -> None:
-    """Compare the class with our algorithm now, if that is still to do. It captures warnings and output."""
+    """Run the parity check now, unless it has run already. It captures warnings and output."""
     if form := find_form(type(metric)):
         _why_not_covered(metric, form)
 
@@ -87,7 +86,7 @@ def break_even_bytes(metric: Metric) -> int:
     return algorithm.break_even_bytes
 
 
-def corrected_compute(metric: Metric) -> Callable[[], Any] | None:
+def corrected_compute(metric: Metric) -> Callable[[], object] | None:
     """What to call in place of the class's `compute` on whole states, if one shard may be better.
 
     This reads no state or option, so the metric's constructor may still be running.
@@ -101,7 +100,7 @@ def corrected_compute(metric: Metric) -> Callable[[], Any] | None:
     return functools.partial(_compute_alone, metric, form)
 
 
-def _compute_alone(metric: Metric, form: ShardedForm) -> Any:
+def _compute_alone(metric: Metric, form: ShardedForm) -> object:
     algorithm = form.algorithm
     if torch.compiler.is_compiling():
         if algorithm.corrects_stock:
@@ -181,7 +180,7 @@ def _describe_options(metric: Metric) -> str:
     added = [name for name in _parameters(base) if name in vars(metric)] if algorithm.samples else []
     options = {name: getattr(metric, name, None) for name in (*algorithm.options[base.__name__], *added)}
     # A function's repr holds its address. Each rank calls its own, as it does after a gather.
-    shown = [f"{name}={'<function>' if callable(one) else repr(one)}" for name, one in options.items()]
+    shown = [f"{name}={'<function>' if callable(value) else repr(value)}" for name, value in options.items()]
     return f"{base.__name__}({', '.join(shown)}) {algorithm.shuffle_key(metric)}"
 
 
@@ -256,7 +255,9 @@ def _are_close(value: object, expected: object) -> bool:
     return type(value) is type(expected) and value == expected
 
 
-def _observe(compute: Callable[[], Any], caught: list[warnings.WarningMessage]) -> tuple[Any, list[str]]:
+def _observe(
+    compute: Callable[[], object], caught: list[warnings.WarningMessage]
+) -> tuple[object, list[str]]:
     """The value, and the texts of the warnings and of the error."""
     caught.clear()
     value, errors = None, []
@@ -264,4 +265,4 @@ def _observe(compute: Callable[[], Any], caught: list[warnings.WarningMessage]) 
         value = compute()
     except Exception as error:
         errors.append(repr(error))
-    return value, [str(one.message) for one in caught if names.is_own_warning(one)] + errors
+    return value, [str(warning.message) for warning in caught if names.is_own_warning(warning)] + errors

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -96,7 +96,7 @@ def _auroc(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Com
         return area.div_(max(negatives, 1))
 
     areas = yield from curves.mean_over_positives(term)
-    if warnings := _roc_warnings(curves):  # stock's stand-in for an undefined rate has the scores' dtype
+    if warnings := _roc_warnings(curves):  # stock fills an undefined rate with zeros of the scores' dtype
         return _average(options, curves, layout, areas.to(_wide_dtype(curves)), warnings)
     areas = standardize(areas, max_fpr) if max_fpr < 1 else areas
     return _average(options, curves, layout, areas.to(result_dtype()), [])
@@ -107,9 +107,8 @@ def _average_precision(options: _Options, curves: Curves, layout: CurveLayout) -
         lambda steps, _: steps.true_positives / (steps.true_positives + steps.false_positives)
     )
     lacks_recall = _lacks_recall(curves, layout)
-    areas[[not positives and not lacks for (positives, _), lacks in zip(curves.totals, lacks_recall)]] = (
-        math.nan
-    )
+    is_undefined = [not positives and not lacks for (positives, _), lacks in zip(curves.totals, lacks_recall)]
+    areas[is_undefined] = math.nan
     warnings = [_NO_RECALL] * sum(lacks_recall)
     return _average(options, curves, layout, areas.to(result_dtype()), warnings)
 
@@ -146,14 +145,18 @@ def _sensitivity_at_specificity(options: _Options, curves: Curves, layout: Curve
     limit = options.min_specificity
     found = yield from _best_corners(curves, lambda at: (~(1 - at.false_positive_rate < limit), at.recall))
     choose = functools.partial(names.sensitivity_at_specificity, limit=limit)
-    return _choose(choose, [_roc_curve(one, curves) for one in found], curves, layout, _roc_warnings(curves))
+    return _choose(
+        choose, [_roc_curve(points, curves) for points in found], curves, layout, _roc_warnings(curves)
+    )
 
 
 def _specificity_at_sensitivity(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     limit = options.min_sensitivity
     found = yield from _best_corners(curves, lambda at: (at.recall >= limit, -at.recall))
     choose = functools.partial(names.specificity_at_sensitivity, limit=limit)
-    return _choose(choose, [_roc_curve(one, curves) for one in found], curves, layout, _roc_warnings(curves))
+    return _choose(
+        choose, [_roc_curve(points, curves) for points in found], curves, layout, _roc_warnings(curves)
+    )
 
 
 def _equal_error_rate(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
@@ -186,13 +189,15 @@ def _log_auc(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[C
 
     areas = yield from curves.mean_over_positives(term)
     found = yield from curves.some_points(choose)
-    doubtful = [column for column, points in enumerate(found) if _log_auc_doubt(points, ends) > _NEGLIGIBLE]
-    whole = (yield from curves.all_points(set(doubtful))) if doubtful else []
+    order_dependent = [
+        column for column, points in enumerate(found) if _log_auc_error_bound(points, ends) > _NEGLIGIBLE
+    ]
+    whole = (yield from curves.all_points(set(order_dependent))) if order_dependent else []
 
     def finish() -> Tensor:
         dtype = _wide_dtype(curves) if _roc_warnings(curves) else result_dtype()
         values = areas.to(curves.device, dtype)
-        for column in doubtful:
+        for column in order_dependent:
             values[column] = names.log_auc(*_roc_curve(whole[column], curves), ends)
         if layout.pooled:
             return values[0]
@@ -207,19 +212,19 @@ def _reaches(rate: float, at: Points) -> Tensor:
     return at.false_positive_rate >= rate
 
 
-def _log_auc_doubt(points: Points, ends: tuple[float, float]) -> float:
+def _log_auc_error_bound(points: Points, ends: tuple[float, float]) -> float:
     """At most how much the order of points with equal false positive rates changes stock's value."""
     if not points.negatives:
         return math.inf
     rates = [0.0, *points.false_positive_rate.tolist(), math.inf]
     heights = [0.0, *points.recall.nan_to_num().tolist(), float(points.positives > 0)]
-    doubt = 0.0
+    bound = 0.0
     for end in ends:
         first = 1 + int((~_reaches(end, points)).sum())
         left, right = rates[first - 1], rates[first]
         rise = heights[rates.index(right) + rates.count(right)] - heights[rates.index(left)]
-        doubt += rise * math.log(min(right, ends[1]) / max(left, ends[0]))
-    return doubt / math.log(ends[1] / ends[0])
+        bound += rise * math.log(min(right, ends[1]) / max(left, ends[0]))
+    return bound / math.log(ends[1] / ends[0])
 
 
 class Reducer(NamedTuple):
@@ -260,25 +265,25 @@ def _average(
     return Computed(lambda: value, warnings)
 
 
-def _best_corners(curves: Curves, judge: Callable[[Points], tuple[Tensor, Tensor]]) -> Rounds[list[Points]]:
+def _best_corners(curves: Curves, score: Callable[[Points], tuple[Tensor, Tensor]]) -> Rounds[list[Points]]:
     """For each segment of the curve, pick the best threshold that meets the constraint.
 
-    Ties go to the lowest threshold. `judge` says which points meet the constraint, and how good each is.
+    Ties go to the lowest threshold. `score` says which points meet the constraint, and how good each is.
     """
 
     def choose(segment: Segment) -> Tensor:
         corners = segment.corners()
         if not len(corners.keys):
             return corners.keys
-        is_allowed, merit = judge(corners)
-        from_end = merit.where(is_allowed, -math.inf).flip(0).argmax(0, keepdim=True)
-        return corners.keys.index_select(0, len(merit) - 1 - from_end)
+        is_allowed, scores = score(corners)
+        from_end = scores.where(is_allowed, -math.inf).flip(0).argmax(0, keepdim=True)
+        return corners.keys.index_select(0, len(scores) - 1 - from_end)
 
     return (yield from curves.some_points(choose))
 
 
 def _choose(
-    choose: Callable[..., Any],
+    choose: Callable[..., Tensor | tuple[Tensor, ...]],
     by_column: list[Curve],
     curves: Curves,
     layout: CurveLayout,
@@ -292,7 +297,8 @@ def _choose(
 
     def finish() -> Tensor | tuple[Tensor, ...]:
         chosen = [choose(*curve) for curve in by_column]
-        return join(chosen) if isinstance(chosen[0], Tensor) else tuple(map(join, zip(*chosen)))
+        tensors = [value for value in chosen if isinstance(value, Tensor)]
+        return join(tensors) if tensors else tuple(map(join, zip(*chosen)))
 
     return Computed(finish, warnings)
 
@@ -325,7 +331,7 @@ def _roc_curve(points: Points, curves: Curves) -> Curve:
 
 
 def _starting_with(first: float, rest: Tensor) -> Tensor:
-    """A number, and then room for a tensor like `rest`."""
+    """A tensor that holds `first`, followed by uninitialised room for one like `rest`."""
     joined = allocate((len(rest) + 1,), rest.dtype, rest.device)
     joined[:1].fill_(first)
     return joined
@@ -373,7 +379,8 @@ def _join_curves(options: _Options, layout: CurveLayout, by_column: list[Curve],
 
 
 _CLASSES = {form + kind: (form, kind) for form in _FORM_OPTIONS for kind in REDUCERS}
-# Our fixed costs, as the rows that stock gets through meanwhile: for each column, and for a whole compute.
+# The fixed costs of a shard, for each column and for a whole compute. Each is given as the number of rows
+# that stock computes in the same time.
 _FEWEST_ROWS, _SETUP_ROWS = 2**11, 2**13
 
 
@@ -418,7 +425,7 @@ def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
     options = [_read_options(metric) for metric in shared.metrics]
     layout = _layout(options[0])
     curves = yield from build_curves(peers, shared, layout)
-    return (yield from together([REDUCERS[one.kind].read(one, curves, layout) for one in options]))
+    return (yield from together([REDUCERS[own.kind].read(own, curves, layout) for own in options]))
 
 
 def _beats_stock(metric: Metric, rows: int) -> bool:

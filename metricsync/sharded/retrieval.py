@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -253,11 +253,11 @@ def _why_not(metric: Metric) -> str | None:
 
 def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
     ids, preds, target = shared.states.values()
-    usual = (ids.dtype, preds.dtype) == (torch.int64, torch.float32) and target.dtype in (
-        torch.int64,
-        torch.float32,
-    )
-    if not usual or any(state.row_shape for state in shared.states.values()):
+    has_usual_scores = (ids.dtype, preds.dtype) == (torch.int64, torch.float32)
+    has_usual_targets = target.dtype in (torch.int64, torch.float32)
+    if not (has_usual_scores and has_usual_targets) or any(
+        state.row_shape for state in shared.states.values()
+    ):
         raise NeedsWholeState("its states have unusual shapes or dtypes")
     columns = [arrays.join(state.batches, state.dtype, shared.device) for state in shared.states.values()]
     if peers.world > 1:
@@ -374,9 +374,9 @@ def _report(options: _Options, ids: Tensor, scores: _Scores, error: _QueryError 
     return _QueryReport(error, queries, values.cpu(), ids.cpu() if callable(options.aggregation) else None)
 
 
-def _aggregate(options: _Options, reports: Sequence[_QueryReport], device: torch.device) -> Any:
+def _aggregate(options: _Options, reports: Sequence[_QueryReport], device: torch.device) -> object:
     if errors := [report.error for report in reports if report.error]:
-        first = min(errors)  # one process meets the lowest id first
+        first = min(errors)  # one process would reach the lowest id first
         raise _ERRORS[first.kind](first.text)
     queries = sum(report.queries for report in reports)
     if not queries:

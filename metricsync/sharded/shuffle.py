@@ -1,7 +1,7 @@
 """Moves rows between the ranks of a sharded compute. No other file here uses the comm layer.
 
-Code that communicates is a generator. It yields what it wants to send, and is resumed with what came. That
-lets `Peers.run` serve every compute of an exchange in the same rounds.
+Code that communicates is a generator. It yields what it wants to send, and is resumed with what the other
+ranks sent. That lets `Peers.run` serve every compute of an exchange in the same rounds.
 
 `shuffle_by_range` is built on that. It gives each rank some ranges of a column's values, as a sample sort
 does, and is what the curves and the rank correlations start from.
@@ -50,11 +50,11 @@ Rounds = Generator[list[_Send], None, _T]
 
 
 @record
-class _ShardTurn(NamedTuple):
-    """What one rank says in one round. Both dicts are keyed by the number of the compute."""
+class _ShardRound(NamedTuple):
+    """What one rank sends in one round. Both dicts are keyed by the number of the compute."""
 
-    values: dict[int, list[Any]]
-    given_up: dict[int, str]
+    values: dict[int, list[object]]
+    fallbacks: dict[int, str]  # why a compute needs the whole state after all
     on_accelerator: bool
     row_bytes: int  # the size of all the columns that it has to send
     chunk_bytes: int
@@ -95,12 +95,12 @@ class Peers:
 
     def all_gather(self, value: _T) -> Rounds[list[_T]]:
         """Each rank's nested value. Other ranks' tensors may arrive on any device."""
-        return (yield from self._ask(_Send(value))) if self.world > 1 else [value]
+        return (yield from self._request(_Send(value))) if self.world > 1 else [value]
 
     def all_to_all(self, columns: Sequence[Tensor], counts: Sequence[int]) -> Rounds[list[Tensor]]:
         """Send each column's first `counts[0]` rows to rank 0, the next `counts[1]` to rank 1, and so on.
 
-        Returns the rows that came, in rank order and on the columns' device.
+        Returns the rows received, in rank order and on the columns' device.
         """
         spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
         return (yield from self._send_rows(columns, spans))
@@ -120,9 +120,9 @@ class Peers:
 
     def _send_rows(self, columns: Sequence[Tensor], spans: list[slice]) -> Rounds[list[Tensor]]:
         counts = [span.stop - span.start for span in spans]
-        return (yield from self._ask(_Send(counts, columns, spans))) if self.world > 1 else list(columns)
+        return (yield from self._request(_Send(counts, columns, spans))) if self.world > 1 else list(columns)
 
-    def _ask(self, request: _Send) -> Rounds[Any]:
+    def _request(self, request: _Send) -> Rounds[Any]:
         yield [request]
         answer, request.answer, request.columns = request.answer, None, ()  # callers may keep the request
         return answer
@@ -135,7 +135,7 @@ class Peers:
         """
         results: dict[int, _T | NeedsWholeState] = {}
         try:
-            while self._hold_round(computes, results):
+            while self._run_round(computes, results):
                 pass
         except SyncError:  # every rank has it already
             raise
@@ -146,10 +146,10 @@ class Peers:
                 raise
         return [results[number] for number in range(len(computes))]
 
-    def _hold_round(self, computes: Sequence[Rounds[_T]], results: dict[int, _T | NeedsWholeState]) -> bool:
+    def _run_round(self, computes: Sequence[Rounds[_T]], results: dict[int, _T | NeedsWholeState]) -> bool:
         """Take each compute as far as its next requests, and answer them. Returns whether any had one."""
         waiting: dict[int, list[_Send]] = {}
-        given_up: dict[int, str] = {}
+        fallbacks: dict[int, str] = {}
         for number, compute in enumerate(computes):
             try:
                 if number not in results:
@@ -157,40 +157,49 @@ class Peers:
             except StopIteration as stop:
                 results[number] = stop.value
             except NeedsWholeState as reason:
-                given_up[number], results[number] = str(reason), NeedsWholeState(str(reason))
+                fallbacks[number], results[number] = str(reason), NeedsWholeState(str(reason))
         if self._channel is None:
             return False
 
         columns = [column for some in waiting.values() for request in some for column in request.columns]
-        own = _ShardTurn(
+        own = _ShardRound(
             {number: [request.value for request in requests] for number, requests in waiting.items()},
-            given_up,
+            fallbacks,
             any(not column.is_cpu for column in columns),
             sum(column.nbytes for column in columns),
             settings.current.chunk_bytes,
             settings.current.shard_above is not None,
         )
-        turns = self.share(lambda: own)
-        for turn in turns:
-            for number, text in turn.given_up.items():
+        reports = self.share(lambda: own)
+        for report in reports:
+            for number, text in report.fallbacks.items():
                 computes[number].close()
                 waiting.pop(number, None)
                 results[number] = NeedsWholeState(text)
         for number, requests in waiting.items():
-            for request, *values in zip(requests, *(turn.values[number] for turn in turns), strict=True):
+            for request, *values in zip(
+                requests, *(report.values[number] for report in reports), strict=True
+            ):
                 request.answer = values
         if with_rows := [request for requests in waiting.values() for request in requests if request.columns]:
-            device = self._channel.transport.collective_device(any(turn.on_accelerator for turn in turns))
-            is_asked_for = all(turn.has_shard_above for turn in turns)
-            if is_asked_for or is_all_to_all_worthwhile(device, sum(turn.row_bytes for turn in turns)):
-                self._move_rows(self._channel, with_rows, device, min(turn.chunk_bytes for turn in turns))
+            device = self._channel.transport.collective_device(
+                any(report.on_accelerator for report in reports)
+            )
+            is_asked_for = all(report.has_shard_above for report in reports)
+            if is_asked_for or is_all_to_all_worthwhile(device, sum(report.row_bytes for report in reports)):
+                self._move_rows(
+                    self._channel, with_rows, device, min(report.chunk_bytes for report in reports)
+                )
             else:
                 self._gather_and_select(with_rows)
         return bool(waiting)
 
     def _gather_and_select(self, requests: list[_Send]) -> None:
         """Answer the requests without an all-to-all: gather all the rows, and keep those for this rank."""
-        own = [(list(one.columns), [(span.start, span.stop) for span in one.spans]) for one in requests]
+        own = [
+            (list(request.columns), [(span.start, span.stop) for span in request.spans])
+            for request in requests
+        ]
         for request, *by_rank in zip(requests, *self.share(lambda: own)):
             request.answer = []
             for number, column in enumerate(request.columns):
@@ -297,10 +306,10 @@ class Shard:
 
         `pieces` are the shard's own, or tensors of the same lengths.
         """
-        _, owned, series = self.sizes.shape
+        _, owned, count = self.sizes.shape
         for index in range(owned):
             column, number = divmod(self.first_range + index, self.inside.shape[1])
-            yield column, number, [pieces[index * series + one :: owned * series] for one in range(series)]
+            yield column, number, [pieces[index * count + series :: owned * count] for series in range(count)]
 
 
 def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) -> Rounds[Shard]:
@@ -323,14 +332,14 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
     local = torch.zeros((count, ranges, series, 2), dtype=torch.int64, device=CPU)  # inside, and at the cut
     if ranges == 1:
         cuts = torch.empty((count, 0), dtype=dtype, device=CPU)
-        local[:, 0, :, 0] = torch.tensor([[len(one) for one in column] for column in columns], device=CPU)
+        local[:, 0, :, 0] = torch.tensor([list(map(len, column)) for column in columns], device=CPU)
     else:
         cuts = yield from _choose_cuts(peers, columns, ranges, longest)
         local[:] = _count_ranges(columns, cuts)
-    everyone = torch.stack([counts.cpu() for counts in (yield from peers.all_gather(local))])
+    by_rank = torch.stack([counts.cpu() for counts in (yield from peers.all_gather(local))])
 
     firsts = [rank * count * ranges // peers.world for rank in range(peers.world + 1)]
-    sizes = everyone[..., 0].flatten(1, 2)
+    sizes = by_rank[..., 0].flatten(1, 2)
     sent = sizes[peers.rank].sum(1).tolist()
     first, last = firsts[peers.rank : peers.rank + 2]
     pieces = _without_cut_values(columns, local)
@@ -341,13 +350,13 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
         counts = [sum(sent[low:high]) for low, high in itertools.pairwise(firsts)]
         (received,) = yield from peers.all_to_all([outgoing], counts)
         pieces = list(received.split(sizes[:, first:last].flatten().tolist())) if last > first else []
-    total = everyone.sum(0)
+    total = by_rank.sum(0)
     return Shard(
         inside=total[..., 0],
         at_cut=total[..., 1],
         local_inside=local[..., 0],
         local_at_cut=local[..., 1],
-        earlier_at_cut=everyone[: peers.rank, ..., 1].sum(0),
+        earlier_at_cut=by_rank[: peers.rank, ..., 1].sum(0),
         cuts=cuts,
         pieces=pieces,
         device=device,
@@ -359,12 +368,12 @@ def shuffle_by_range(peers: Peers, columns: list[list[Tensor]], longest: int) ->
 def _choose_cuts(peers: Peers, columns: list[list[Tensor]], ranges: int, longest: int) -> Rounds[Tensor]:
     """Each column's cuts in ascending order, on the CPU. They are the same on every rank."""
     stride = max(1, longest // (ranges * _SAMPLES_PER_RANGE))
-    # Ranks with like data would all sample the same quantiles if they started at the same place.
+    # Ranks with like data would all sample the same quantiles if they started at the same offset.
     start = stride * peers.rank // peers.world
-    samples = [torch.cat([one[start::stride] for one in column]) for column in columns]
-    everyone = yield from peers.all_gather((torch.cat(samples).cpu(), [len(sample) for sample in samples]))
+    samples = [torch.cat([series[start::stride] for series in column]) for column in columns]
+    by_rank = yield from peers.all_gather((torch.cat(samples).cpu(), [len(sample) for sample in samples]))
     cuts = []
-    for parts in zip(*(joined.cpu().split(lengths) for joined, lengths in everyone)):
+    for parts in zip(*(joined.cpu().split(lengths) for joined, lengths in by_rank)):
         pooled = arrays.sort(torch.cat(parts))
         indices = [number * len(pooled) // ranges for number in range(1, ranges)]
         cuts.append(pooled[indices] if len(pooled) else pooled.new_zeros(ranges - 1))
@@ -388,6 +397,6 @@ def _without_cut_values(columns: list[list[Tensor]], counts: Tensor) -> list[Ten
     """The values that travel, in the order of column, range and series."""
     pieces = []
     for column, lengths in zip(columns, counts.transpose(1, 2).flatten(2).tolist()):
-        insides = [one.split_with_sizes(sizes)[::2] for one, sizes in zip(column, lengths)]
+        insides = [series.split_with_sizes(sizes)[::2] for series, sizes in zip(column, lengths)]
         pieces += [piece for one_range in zip(*insides) for piece in one_range]
     return pieces
