@@ -58,8 +58,8 @@ class StagedLoad:
                 if path not in live and not is_for_other_ranks(saved)
             ]
             if missing or unexpected:
-                facts = [f"it lacks {name_some(lacking)}"] * bool(missing)
-                facts += [f"it holds {name_some(spare)}, which the module lacks"] * bool(unexpected)
+                facts = [f"it lacks {name_some(missing)}"] * bool(missing)
+                facts += [f"it holds {name_some(unexpected)}, which the module lacks"] * bool(unexpected)
                 raise _of_other_metrics(", and ".join(facts))
             self._load(containers, live)
         if unseen := self._not_in(live, containers, None):  # only format 1 has missed any

@@ -100,7 +100,7 @@ class Loader:
             "num_workers": min(1, inner.num_workers),
             "generator": None,
         }
-        single = loader_names.loader_with(inner, persistent_workers=False, **options)
+        single: Iterable[object] = loader_names.loader_with(inner, persistent_workers=False, **options)
         if self.is_prepared:
             single = accelerate.lone_loader_around(self.outer, single)
         elif lightning_names.is_fabric_loader(self.outer):

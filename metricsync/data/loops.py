@@ -394,10 +394,9 @@ def _map_columns(function: Callable[[str, object], object], value: object, path:
         return instance
     # Collation gives a batch's strings as a tuple.
     if isinstance(value, tuple) and not (value and all(isinstance(part, str) for part in value)):
-        names = [f".{name}" for name in getattr(value, "_fields", ())] or map(
-            "[{}]".format, range(len(value))
-        )
-        parts = [_map_columns(function, part, path + name) for name, part in zip(names, value)]
+        fields = [f".{name}" for name in getattr(value, "_fields", ())]
+        names = fields or [f"[{index}]" for index in range(len(value))]
+        parts: list[Any] = [_map_columns(function, part, path + name) for name, part in zip(names, value)]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
     return function(path, value)
 

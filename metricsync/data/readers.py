@@ -316,13 +316,13 @@ class _WrapperReader(Reader):
         return map(Step, self._checked_batches())
 
 
-def _fingerprint_stream(loader: DataLoader[object], stream: object) -> samples.Fingerprint:
+def _fingerprint_stream(loader: DataLoader[object], stream: Iterable[object]) -> samples.Fingerprint:
     if loader not in _stream_fingerprints:
         _stream_fingerprints[loader] = samples.fingerprint_stream(stream)
     return _stream_fingerprints[loader]
 
 
-def _require_whole_stream(loader: DataLoader[object], stream: object, group: Group) -> None:
+def _require_whole_stream(loader: DataLoader[object], stream: Any, group: Group) -> None:
     """Accelerate partitions a stream on the assumption that every rank has all of it. Collective."""
     if (channel := channel_for(group)) is not None:
         fingerprints = share(channel, "lockstep's streams", lambda: _fingerprint_stream(loader, stream))
@@ -376,7 +376,9 @@ class _PreparedStreamReader(Reader):
 class _UnpaddedStream(IterableDataset[object]):
     """A proxy for the data set through which Accelerate shards a stream. It yields no padding."""
 
-    def __init__(self, shard: Any) -> None:
+    _shard: Any
+
+    def __init__(self, shard: object) -> None:
         vars(self)["_shard"] = shard
 
     def __getattr__(self, name: str) -> object:
@@ -700,7 +702,7 @@ class Plan:
             return samples.Fingerprint(size)
         if size and keys.are_integers and keys.codes.max() < size:
             codes = sorted({(size - 1) * probe // (samples.PROBES - 1) for probe in range(samples.PROBES)})
-            items = codes if keys.is_bare() else [[code] for code in codes]
+            items: list[object] = [code if keys.is_bare() else [code] for code in codes]
         else:  # ranks can compare these if they have the same keys, which is when it matters most
             distinct = np.unique(keys.codes, return_index=True)
             codes, positions = (part[: samples.PROBES].tolist() for part in distinct)

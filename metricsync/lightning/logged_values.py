@@ -172,7 +172,7 @@ class StepValues:
         self._trainer, self._results, self._name = trainer, Results(trainer, loop), name
         self._step, self._point = 0, -1.0  # the latest point that this rank has passed
         self._common = _GroupValues(self._results, name, None, data_parallel_group(trainer))
-        self._by_group = {None: self._common}  # by `sync_dist_group`
+        self._by_group: dict[ProcessGroup | None, _GroupValues] = {None: self._common}  # by sync_dist_group
         self.absent: list[int] = []  # ranks on which Lightning skips the loop, so that they will not come
         self._is_short_step = False
         self._counts_locally: Callable[[], bool] = lambda: True

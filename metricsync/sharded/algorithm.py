@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -59,9 +59,9 @@ class Algorithm:
     samples: Callable[[Metric, torch.Generator], Iterable[Sequence[object]]] | None = None
     row_states: tuple[str, ...] = ()
     item_states: tuple[str, ...] = ()
-    item_bytes: Callable[[Metric], int] = lambda metric: 0
-    why_not: Callable[[Metric], str | None] = lambda metric: None
-    shuffle_key: Callable[[Metric], Hashable] = lambda metric: None
+    item_bytes: Callable[[Any], int] = lambda metric: 0
+    why_not: Callable[[Any], str | None] = lambda metric: None
+    shuffle_key: Callable[[Any], Hashable] = lambda metric: None
     beats_stock: Callable[[Metric, int], bool] = lambda metric, rows: True
     corrects_stock: bool = False
 
@@ -79,7 +79,7 @@ class Rows:
 class SharedStates:
     """Metrics that hold the same data, and so share one shuffle."""
 
-    metrics: list[Metric]
+    metrics: list[Any]
     states: dict[str, Rows]
     local_rows: int
     total_rows: int
@@ -90,7 +90,7 @@ class SharedStates:
 class Computed:
     """What `compute` does in one process: it warns, and then `finish` returns a value or raises an error."""
 
-    finish: Callable[[], object]
+    finish: Callable[[], Any]
     warnings: Sequence[str] = ()
 
     def replay(self) -> object:

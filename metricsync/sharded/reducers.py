@@ -265,19 +265,21 @@ def _average(
     return Computed(lambda: value, warnings)
 
 
-def _best_corners(curves: Curves, score: Callable[[Points], tuple[Tensor, Tensor]]) -> Rounds[list[Points]]:
+def _best_corners(
+    curves: Curves, evaluate: Callable[[Points], tuple[Tensor, Tensor]]
+) -> Rounds[list[Points]]:
     """For each segment of the curve, pick the best threshold that meets the constraint.
 
-    Ties go to the lowest threshold. `score` says which points meet the constraint, and how good each is.
+    Ties go to the lowest threshold. `evaluate` says which points meet the constraint, and how good each is.
     """
 
     def choose(segment: Segment) -> Tensor:
         corners = segment.corners()
         if not len(corners.keys):
             return corners.keys
-        is_allowed, scores = score(corners)
-        from_end = scores.where(is_allowed, -math.inf).flip(0).argmax(0, keepdim=True)
-        return corners.keys.index_select(0, len(scores) - 1 - from_end)
+        is_allowed, merit = evaluate(corners)
+        from_end = merit.where(is_allowed, -math.inf).flip(0).argmax(0, keepdim=True)
+        return corners.keys.index_select(0, len(merit) - 1 - from_end)
 
     return (yield from curves.some_points(choose))
 
