@@ -1,27 +1,38 @@
-"""One process group's roll calls, in which an error on one rank is raised on all of them."""
+"""A channel holds one process group's roll calls, and turns an error on one rank into an error on all.
+
+`Channel` serves blocking calls, and `BackgroundChannel` serves `async_compute`. The last functions are about
+how an exchange on a channel appears to `torch.compile`, to the profiler and in the debug log.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import math
 import operator
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
-from metricsync.comm.absence import Watchdog
-from metricsync.comm.generation import RunId
-from metricsync.comm.group import Group, GroupTransport, Transport, own_rank, resolve_group
-from metricsync.comm.progress import track
-from metricsync.comm.responder import note_training_thread, start_stack_reporter
-from metricsync.comm.rollcall import RollCall
-from metricsync.comm.store import JobStore, job_store
-from metricsync.comm.topic import CallKind, Label, OthersHaveGonePast, Tag, make_tag
+from metricsync.comm.rollcall import CallKind, Label, OthersHaveGonePast, RollCall, Tag, make_tag
+from metricsync.comm.store import ends_within, in_thread
+from metricsync.comm.transport import (
+    TICK,
+    PrivateTransport,
+    Transport,
+    address_towards,
+    check_room,
+    choose_interface,
+    own_rank,
+)
 from metricsync.compat import torch_names
+from metricsync.compat.torch_names import is_profiling
 from metricsync.errors import (
     MismatchError,
     OrderError,
@@ -32,6 +43,7 @@ from metricsync.errors import (
     name_ranks,
 )
 
+logger = logging.getLogger(__name__)
 BACKGROUND_THREAD = "metricsync compute"  # the name of the thread that uses the background channels
 
 # A record starts with two marks: which kind of round it is meant for, and the kind of its call or
@@ -40,8 +52,10 @@ _OPENING, _FOLLOW_UP = b"1", b"2"
 _OK, _FAILED = CallKind.IN_ORDER.value, b"!"
 _MOST_ERROR_BYTES = 2000
 _ERRORS = {cls.__name__: cls for cls in (MismatchError, OrderError, StateError, TransportError)}
+_CONNECT_SECONDS = 30.0  # for building a private gloo group; a large job gets more
+_TICKS_OF_GRACE = 4  # a rank that has gone may have done its part first
 
-_State = TypeVar("_State")
+_T = TypeVar("_T")
 _deferred_failure: str | None = None
 
 
@@ -76,14 +90,14 @@ class Channel:
         self._timeout: float | None = None  # the running exchange's own
         self._states: dict[type, object] = {}
 
-    def state(self, cls: type[_State]) -> _State:
+    def state(self, cls: type[_T]) -> _T:
         """This channel's one instance of a higher layer's class, made on first use with no arguments.
 
         It must not refer to the process group, or `destroy_process_group` could not free that.
         """
         if cls not in self._states:
             self._states.setdefault(cls, cls())
-        return cast(_State, self._states[cls])
+        return cast(_T, self._states[cls])
 
     def timeout(self) -> float:
         return self._timeout or self.transport.timeout()
@@ -263,43 +277,90 @@ def _out_of_step() -> OrderError:
     )
 
 
-_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+class BackgroundChannel(Channel):
+    """The ranks confirm each collective, so they agree on whether the private group must be built again."""
+
+    in_background = True
+    transport: PrivateTransport
+
+    @contextlib.contextmanager
+    def running_collective(self, label: Label) -> Iterator[float]:
+        try:
+            if not self.transport.is_attached:
+                self._connect(label)
+            with self.confirming(label):
+                try:
+                    yield self.timeout()
+                except Exception:
+                    self.transport.abandon()  # frees the ranks that are still in it, before waiting for them
+                    raise
+        except BaseException:
+            self.transport.abandon()
+            raise
+        finally:
+            self.transport.forget_collective()
+
+    def _connect(self, label: Label) -> None:
+        store, transport = self.roll_call.store, self.transport
+        with self.before_follow_up(label), _naming_remedy(label):
+            check_room(store, transport)
+            address = address_towards(*store.address) if store.address else ""
+        addresses = self.follow_up(make_tag("addresses", label), address.encode())
+        with self.confirming(label), _naming_remedy(label):
+            device = torch_names.gloo_device(*choose_interface(address, addresses))
+        with self.confirming(label), _naming_remedy(label):
+            self._build_gloo(device)
+
+    def _build_gloo(self, device: object) -> None:
+        store, transport = self.roll_call.store, self.transport
+        prefix = f"{self.roll_call.run_id.prefix}gloo {self.roll_call.commits}"
+        seconds = _CONNECT_SECONDS + len(transport.ranks) / 10
+
+        def build() -> torch_names.Gloo:
+            # gloo blocks on this connection until every rank has come.
+            connection = dist.PrefixStore(
+                prefix, store.connections.connect() if store.address else store.root
+            )
+            return torch_names.make_gloo(connection, transport.rank, len(transport.ranks), device, seconds)
+
+        building = in_thread("connect", build)
+        try:
+            watch(self, lambda: ends_within(building, TICK.total_seconds()), min(seconds, self.timeout()))
+            transport.attach(building.result())
+        except Exception:
+            self._release_peers()
+            raise
 
 
-def channel_for(group: Group) -> Channel | None:
-    """The group's channel, or None if there is no other rank to sync with."""
-    resolved = resolve_group(group)
-    if resolved is None:
-        return None
-    if threading.current_thread().name == BACKGROUND_THREAD:
-        raise StateError(
-            "A blocking compute or gather was called on the thread of async_compute, where its order among "
-            "the training's collectives is unknown. Make the call on the training's thread."
-        )
-    note_training_thread()
-    return _channels.get(resolved) or _channels.setdefault(resolved, _make_channel(resolved))
-
-
-def _make_channel(group: dist.ProcessGroup) -> Channel:
-    transport, store = GroupTransport(group), job_store(dist.group.WORLD or group)
-    run_id = RunId(store, torch_names.group_store(group), transport.rank, transport.ranks)
-    track(roll_call := make_roll_call(store, run_id, transport))
-    return Channel(transport, roll_call, torch_names.group_name(group))
-
-
-def make_roll_call(store: JobStore, run_id: RunId, transport: Transport) -> RollCall:
-    start_stack_reporter()
-    host = transport.ranks.index(0) if store.is_in_rank_zero and 0 in transport.ranks else None
-    return RollCall(store, run_id, Watchdog(store, run_id, transport), transport.rank, host)
-
-
-def channel_if_open(group: Group) -> Channel | None:
-    """The group's channel if it has one already. Never raises."""
+@contextlib.contextmanager
+def _naming_remedy(label: Label) -> Iterator[None]:
     try:
-        resolved = resolve_group(group)
-    except (TypeError, ValueError):
-        return None
-    return None if resolved is None else _channels.get(resolved)
+        yield
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0][:300].rstrip(".")
+        raise TransportError(
+            f"could not make the private connections for {label()} ({cause}). Set GLOO_SOCKET_IFNAME to a "
+            "network interface on which the ranks reach each other, or use a blocking compute."
+        ) from error
+
+
+def watch(channel: Channel, is_done_after_a_tick: Callable[[], bool], seconds: float) -> None:
+    """gloo can miss a peer's death in the middle of a large send, and would then wait out its timeout."""
+    watchdog, store, strikes = channel.roll_call.watchdog, channel.roll_call.store, 0
+    deadline = time.monotonic() + seconds
+    try:
+        while not is_done_after_a_tick():
+            if watchdog.find_gone(watchdog.others):
+                strikes += 1
+            elif rank := store.read(channel.interruption_key()):
+                raise RuntimeError(f"Rank {rank.decode(errors='replace')} was interrupted before it")
+            if strikes >= _TICKS_OF_GRACE:
+                raise RuntimeError("A rank has gone")
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"It did not finish within {seconds:g} s")
+    except BaseException:
+        channel.transport.abandon()
+        raise
 
 
 def member_index(channel: Channel | None, dst: int | None) -> int | None:
@@ -319,8 +380,27 @@ def member_index(channel: Channel | None, dst: int | None) -> int | None:
     return channel.transport.ranks.index(operator.index(dst))
 
 
+blocking_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+
+
 def communication_count() -> int:
     """Grows whenever this rank starts a collective or finishes a roll call, on any group."""
     return torch_names.collectives_on_all_groups() + sum(
-        c.roll_call.commits for c in list(_channels.values())
+        c.roll_call.commits for c in list(blocking_channels.values())
     )
+
+
+def run_eagerly(function: Callable[..., _T], *args: object) -> _T:
+    """Call a function that communicates outside any compiled graph, and under our profiler label."""
+    if torch.compiler.is_compiling():
+        return cast(_T, torch.compiler.disable(run_eagerly)(function, *args))
+    if is_profiling():
+        with torch.profiler.record_function("metricsync::exchange"):
+            return function(*args)
+    return function(*args)
+
+
+def log_exchange(what: Callable[[], str], size: int, start: float, details: Callable[[], str] = str) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        milliseconds = 1000 * (time.perf_counter() - start)
+        logger.debug("Exchanged %s: %d bytes in %.2f ms. %s", what(), size, milliseconds, details())

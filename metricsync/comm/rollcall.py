@@ -1,27 +1,339 @@
 """The roll call: ranks meet on the store, and either all get every rank's record or all get one error.
 
-It starts no collective, so giving up leaves the process group usable.
+It starts no collective, so giving up leaves the process group usable. The file builds it up in five steps:
+
+1. A `Tag` says what a rank has come for.
+2. Each rank appends an `Entry` to a log. The order of the entries decides the `RoundResult`.
+3. A `Round` keeps one log and its result under keys on the store.
+4. A `Wait` decides when a rank that is kept waiting warns, and when it gives up.
+5. `RollCall.call` takes part in rounds until one of them commits, or fails for this call.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
+import functools
+import hashlib
+import itertools
+import logging
+import struct
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from metricsync.comm.absence import TICK_SECONDS, Wait, Watchdog
-from metricsync.comm.generation import RunId
-from metricsync.comm.round import Round
-from metricsync.comm.store import JobStore
-from metricsync.comm.topic import CallKind, Label, OthersHaveGonePast, Tag
-from metricsync.comm.verdict import ARRIVAL, RoundResult
-from metricsync.errors import SyncTimeoutError, TransportError, VersionError, by_rank
+from metricsync.comm.store import JobStore, RunId, probe_seconds
+from metricsync.comm.watchdog import Watchdog
+from metricsync.errors import SyncTimeoutError, TransportError, VersionError, by_rank, name_ranks
+
+logger = logging.getLogger(__name__)
+
+_HOST_STAY_SECONDS = 1.5  # how long the store's host waits for a reader that may have died
+TICK_SECONDS = 0.1
+_WARN_SECONDS = 30.0
+_GRACE_SECONDS = 5.0  # that the other ranks leave the investigators for publishing the error
+_LONGEST_LABEL = 1000
+_OPTIONAL_TICK_SECONDS = 0.025  # a loop may make an optional call in every step
+_LONGEST_PAUSE_BETWEEN_QUESTIONS = 0.5
+_CAUSES = """Likely causes:
+  - The missing rank is slow or is in another collective. If it is only slow, raise \
+metricsync.configure(timeout=...).
+  - It does not make this call. Call it on every rank."""
 
 # Ranks compare this in the handshake. Change the number whenever what they exchange afterwards changes.
 PROTOCOL = f"protocol 6, {sys.byteorder}-endian"
 _OTHER_RELEASE = "The ranks run different releases of metricsync. Install the same one on every rank."
 _SPARE_KEYS = 8  # that a rank leaves undeleted when others are waiting for it
+
+
+Label = Callable[[], str]  # says in words what a rank came for; called only if something goes wrong
+
+
+class CallKind(enum.Enum):
+    """How a call pairs with the other ranks' calls. The value is a mark in the rank's record."""
+
+    IN_ORDER = b"+"  # every rank must make it next, as with a gather
+    ANY_ORDER = b"~"  # every rank must make it, but may first come for something else
+    OPTIONAL = b"="  # this rank has an answer already, which stands if the others do not make the call
+
+
+def is_optional(record: bytes) -> bool:
+    """A channel starts each record with the kind of its round, and then the kind of its call."""
+    return record[1:2] == CallKind.OPTIONAL.value
+
+
+class OthersHaveGonePast(Exception):
+    """Ends an optional call that the other ranks will not make. It never reaches the user."""
+
+
+class Tag(NamedTuple):
+    digest: bytes  # equal on ranks that came for the same thing
+    label: Label
+    advice: Callable[[], str] = str  # further likely causes of a timeout, one to a line
+    kind: CallKind = CallKind.IN_ORDER
+
+
+def make_tag(subject: Hashable, label: Label, advice: Callable[[], str] = str) -> Tag:
+    """The subject is text, or a tuple of values that print alike on every rank."""
+    return Tag(_digest_of(subject), label, advice)
+
+
+@functools.lru_cache(maxsize=256)
+def _digest_of(subject: Hashable) -> bytes:
+    return hashlib.blake2b(ascii(subject).encode(), digest_size=8).digest()
+
+
+ARRIVAL, LABEL, ABORT = b"A", b"L", b"X"
+_ENTRY_HEADER = struct.Struct("<c8sII")  # kind, digest, number, length of the content
+
+
+class Entry(NamedTuple):
+    kind: bytes
+    digest: bytes  # of the tag that the rank came for
+    number: int  # in a log, the rank; in a result, how many ranks the entry stands for
+    content: bytes = b""  # the rank's record, its tag's label, or the reason for an abort
+
+    def encode(self) -> bytes:
+        return _ENTRY_HEADER.pack(self.kind, self.digest, self.number, len(self.content)) + self.content
+
+
+def _decode_entries(data: bytes) -> Iterator[Entry]:
+    position = 0
+    while position < len(data):
+        kind, digest, number, length = _ENTRY_HEADER.unpack_from(data, position)
+        position += _ENTRY_HEADER.size + length
+        yield Entry(kind, digest, number, data[position - length : position])
+
+
+@dataclass
+class Log:
+    """A round's entries up to the one that decides it."""
+
+    arrivals: dict[int, Entry] = field(default_factory=dict)  # by rank
+    labels: dict[bytes, str] = field(default_factory=dict)  # by digest
+    abort: Entry | None = None
+
+
+def parse_log(data: bytes, world: int) -> Log:
+    log = Log()
+    for entry in _decode_entries(data):
+        if entry.kind == ARRIVAL:
+            log.arrivals[entry.number] = entry
+        elif entry.kind == LABEL:
+            log.labels[entry.digest] = entry.content.decode(errors="replace")
+        else:
+            log.abort = entry
+        if log.abort or len(log.arrivals) == world:
+            break
+    return log
+
+
+class RoundResult(NamedTuple):
+    digests: set[bytes]  # of every tag that a rank came for in time
+    arrived: int  # how many ranks came in time
+    records: list[bytes]  # in rank order; none if the round was aborted
+    abort: str | None  # the reason; empty if a rank only withdrew, so that the others can meet again
+
+
+def encode_result(log: Log, world: int) -> bytes | None:
+    """None if the round is undecided. Neighbouring ranks with equal records take one entry together."""
+    if log.abort:
+        digests = {entry.digest for entry in log.arrivals.values()}
+        entries = [Entry(LABEL, digest, 0) for digest in sorted(digests)] + [
+            log.abort._replace(number=len(log.arrivals))
+        ]
+    elif len(log.arrivals) == world:
+        runs = itertools.groupby(
+            (log.arrivals[rank].digest, log.arrivals[rank].content) for rank in range(world)
+        )
+        entries = [Entry(ARRIVAL, digest, len(list(run)), record) for (digest, record), run in runs]
+    else:
+        return None
+    return b"".join([entry.encode() for entry in entries])
+
+
+def parse_result(data: bytes) -> RoundResult:
+    digests, records = set(), []
+    for kind, digest, count, content in _decode_entries(data):
+        digests.add(digest)
+        if kind == ABORT:
+            return RoundResult(digests, count, [], content.decode(errors="replace"))
+        records += [content] * count
+    return RoundResult(digests, len(records), records, None)
+
+
+class Round:
+    """One rank's view of a round. `host` is the member whose process serves the store, if any is."""
+
+    def __init__(self, store: JobStore, prefix: str, rank: int, world: int, host: int | None) -> None:
+        self.prefix = prefix
+        self.position = 0  # how many ranks had arrived once this one had
+        self.result: RoundResult | None = None
+        self._store, self._rank, self._world, self._host = store, rank, world, host
+
+    def append(self, kind: bytes, digest: bytes, content: bytes) -> None:
+        self._store.append(self.prefix + "log", Entry(kind, digest, self._rank, content).encode())
+
+    def count_in(self) -> None:
+        self.position = self._store.count(self.prefix + "arrived")
+        if self.position >= self._world:
+            self.read_log()
+
+    def read_log(self) -> Log:
+        """If the log has decided the round, this also publishes the result."""
+        log = parse_log(self._store.read(self.prefix + "log") or b"", self._world)
+        if encoded := encode_result(log, self._world):
+            self._store.set(self.prefix + "verdict", encoded)
+            self.result = parse_result(encoded)
+        return log
+
+    def abort(self, digest: bytes, reason: str) -> None:
+        """The round commits all the same if the last rank has arrived meanwhile."""
+        self.append(ABORT, digest, reason.encode(errors="backslashreplace"))
+        self.read_log()
+
+    def lacks_a_rank(self) -> bool:
+        """Whether a rank has yet to come to this round. Once all have come and left, the count is deleted."""
+        arrived = self._store.read(self.prefix + "arrived")
+        return arrived is not None and int(arrived) < self._world
+
+    def wait(self, seconds: float) -> None:
+        """Wait that long at most for another rank to publish the result."""
+        key = self.prefix + "verdict"
+        if self._store.wait(key, seconds) and (encoded := self._store.read(key)):
+            self.result = parse_result(encoded)
+
+    def leave(self) -> None:
+        """Say that this rank has read the result. Every rank does so once, however late it comes."""
+        if self.result is None:
+            return
+        store, all_left = self._store, self.prefix + "all left"
+        left = store.count(self.prefix + "left")
+        if left == self._world:
+            store.delete_later(*[self.prefix + name for name in ("log", "arrived", "verdict", "left")])
+        if self._rank == self._host and left != self.result.arrived:
+            if left < self.result.arrived and not store.wait(all_left, _HOST_STAY_SECONDS):
+                store.set(all_left, b"1")
+            store.delete_later(all_left)
+        elif self._host not in (None, self._rank) and left == self.result.arrived:
+            store.set(all_left, b"1")
+
+
+class Wait:
+    """The clock of one roll call. `timeout` is a function because users change a group's timeout."""
+
+    def __init__(self, store: JobStore, watchdog: Watchdog, tag: Tag, timeout: Callable[[], float]) -> None:
+        self.tag = tag
+        self._now, self._watchdog, self._timeout = store.now, watchdog, timeout
+        self._start = store.now()
+        self._probe_seconds = probe_seconds(len(watchdog.ranks))  # each probe reads every arrival
+        self._next_probe = self._probe_seconds
+        self._has_warned = False
+        self._next_question = 2 * _OPTIONAL_TICK_SECONDS
+        self._has_asked = False
+        self.others_have_gone_past = False
+
+    def tick(self, usual: float) -> float:
+        """The seconds to wait for the result before `reason_to_give_up` is called again."""
+        is_quick = self.tag.kind is CallKind.OPTIONAL and self._waited() < _LONGEST_PAUSE_BETWEEN_QUESTIONS
+        return _OPTIONAL_TICK_SECONDS if is_quick else usual
+
+    def has_expired(self) -> bool:
+        return self._waited() >= self._timeout()
+
+    def reason_to_give_up(self, round_: Round) -> str | None:
+        """Called at each tick of the wait. An empty reason withdraws from the round, and fails no rank."""
+        waited, timeout = self._waited(), self._timeout()
+        if not _keeps_watch(round_.position) and waited < timeout + _GRACE_SECONDS:
+            return None
+        if self.tag.kind is CallKind.OPTIONAL and self._have_others_gone_past(round_):
+            self.others_have_gone_past = True
+            return ""
+        warn_now = not self._has_warned and waited >= min(_WARN_SECONDS, timeout / 3)
+        if not (warn_now or waited >= min(timeout, self._next_probe)):
+            return None
+        log = round_.read_log()
+        if round_.result:
+            return None
+        absent = self._absent(log)
+        if gone := self._watchdog.find_gone(absent):
+            is_alone = self.tag.kind is CallKind.OPTIONAL and not self._in_earnest(log)
+            if is_alone and self._watchdog.find_left(gone) == gone:
+                self.others_have_gone_past = True
+                return ""
+            return (
+                f"Stopped waiting for {name_ranks(gone)}, which has died or left the "
+                f"job.\n{self._asked(log)}\nLook for the cause in that rank's log. If it finished early, it "
+                "must make this call too."
+            )
+        # Probing many ranks takes time, which must stay a small part of the wait.
+        self._next_probe = waited + max(self._probe_seconds, 10 * (self._waited() - waited))
+        if waited >= timeout:
+            stacks = self._watchdog.locate(absent, round_.prefix)
+            advice = _CAUSES + "".join(f"\n  - {line}" for line in self.tag.advice().splitlines())
+            headline = f"Gave up after {timeout:g} s of waiting for {name_ranks(absent)}."
+            return f"{headline}\n{self._asked(log)}{stacks}\n{advice}"
+        if warn_now:
+            self._warn(round_, log, absent)
+        return None
+
+    def _have_others_gone_past(self, round_: Round) -> bool:
+        """Whether an optional call may end with this rank's own answer.
+
+        One rank that is further on shows that the call is not one that all ranks make. But if a rank has come
+        for it without an answer of its own, only that rank's progress counts.
+        """
+        watchdog, waited = self._watchdog, self._waited()
+        ahead = watchdog.find_ahead() if self._has_asked else set()
+        if not ahead and waited < self._next_question:
+            return False
+        log = round_.read_log()
+        if round_.result:
+            return False
+        witnesses = self._in_earnest(log) or self._absent(log)
+        if not ahead.isdisjoint(witnesses):
+            return True
+        if not self._has_asked:
+            watchdog.find_ahead()  # this discards the answers that came too late for an earlier call
+        watchdog.ask_for_progress(witnesses)
+        self._has_asked, self._next_question = True, waited + min(waited, _LONGEST_PAUSE_BETWEEN_QUESTIONS)
+        return False
+
+    def _in_earnest(self, log: Log) -> list[int]:
+        """The ranks that have come for this tag and cannot do without it."""
+        return [
+            self._watchdog.ranks[member]
+            for member, entry in log.arrivals.items()
+            if entry.digest == self.tag.digest and not is_optional(entry.content)
+        ]
+
+    def _absent(self, log: Log) -> list[int]:
+        return [rank for member, rank in enumerate(self._watchdog.ranks) if member not in log.arrivals]
+
+    def _waited(self) -> float:
+        return self._now() - self._start
+
+    def _warn(self, round_: Round, log: Log, absent: list[int]) -> None:
+        self._has_warned, label = True, self.tag.label()
+        if self.tag.digest not in log.labels:  # whoever gives up first can then say what this rank wanted
+            round_.append(LABEL, self.tag.digest, label[:_LONGEST_LABEL].encode(errors="backslashreplace"))
+        stacks = self._watchdog.locate(absent, round_.prefix)
+        text = "%s has waited %.3g s for %s, and gives up at %g s.%s"
+        logger.warning(text, label, self._waited(), name_ranks(absent), self._timeout(), stacks)
+
+    def _asked(self, log: Log) -> str:
+        labels = {**log.labels, self.tag.digest: self.tag.label()[:_LONGEST_LABEL]}
+        return by_rank(
+            (self._watchdog.ranks[member], "asked for " + labels.get(entry.digest, "something else"))
+            for member, entry in sorted(log.arrivals.items())
+        )
+
+
+def _keeps_watch(position: int) -> bool:
+    """The first eight ranks to arrive, then the 16th, the 32nd and so on. All would swamp the store."""
+    return position <= 8 or position.bit_count() == 1
 
 
 class RollCall:

@@ -16,12 +16,10 @@ from typing import Any, NamedTuple, cast
 
 import torch.distributed as dist
 
-from metricsync.comm.absence import Watchdog
-from metricsync.comm.generation import RunId
-from metricsync.comm.posting import HEADER
-from metricsync.comm.rollcall import RollCall
-from metricsync.comm.store import JobStore
-from metricsync.comm.topic import make_tag
+from metricsync.comm.messages import HEADER
+from metricsync.comm.rollcall import RollCall, make_tag
+from metricsync.comm.store import JobStore, RunId
+from metricsync.comm.watchdog import Watchdog
 from metricsync.errors import SyncTimeoutError
 from metricsync.testing import RankPool
 

@@ -50,10 +50,10 @@ FAULTS = {
         "metricsync.wire", move_small_ones=lambda pieces, device: pieces, _JOINABLE=()
     ),
     checks.no_all_to_all_for_a_modest_state: mock.patch(
-        "metricsync.comm.collective._ACCELERATOR_ALL_TO_ALL_BYTES", 0
+        "metricsync.comm.collectives._ACCELERATOR_ALL_TO_ALL_BYTES", 0
     ),
-    checks.out_of_memory_fails_every_rank: mock.patch("metricsync.comm.posting.allocate"),
-    checks.buffers_wait_for_their_stream: mock.patch("metricsync.comm.collective.wait_for_stream"),
+    checks.out_of_memory_fails_every_rank: mock.patch("metricsync.comm.messages._check_room_on"),
+    checks.buffers_wait_for_their_stream: mock.patch("metricsync.comm.collectives.wait_for_stream"),
 }
 
 

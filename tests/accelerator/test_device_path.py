@@ -106,7 +106,7 @@ def test_a_large_float_sum_has_the_bits_of_one_process(limit, route):
     device, group = join()
     metricsync.configure(chunk_bytes=512 * KIB)
     options = {"default": torch.zeros(2**18 + 1), "reduction": "sum"}
-    with mock.patch("metricsync.comm.collective._ACCELERATOR_ALL_TO_ALL_BYTES", limit):
+    with mock.patch("metricsync.comm.collectives._ACCELERATOR_ALL_TO_ALL_BYTES", limit):
         compare_epochs(device, group, Holder, options, lambda seed: [floats(seed, 2**18 + 1)], exactly)
     assert set(group.started) == {route}
 

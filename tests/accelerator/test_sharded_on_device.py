@@ -125,7 +125,7 @@ def test_few_rows_are_shuffled_without_an_all_to_all_unless_the_user_asks(shard_
     metricsync.configure(shard_above=shard_above)
     with (
         box_precision() as build,
-        mock.patch("metricsync.comm.collective._ACCELERATOR_ALL_TO_ALL_BYTES", limit),
+        mock.patch("metricsync.comm.collectives._ACCELERATOR_ALL_TO_ALL_BYTES", limit),
     ):
         metric, reference = metricsync.wrap(build(process_group=group)).to(device), build()
         metric.update(*moved(one_box(rank()), device))

@@ -15,8 +15,8 @@ from torchmetrics import SumMetric
 
 import metricsync
 from metricsync import SyncError, SyncTimeoutError, TransportError
-from metricsync.comm import channel_for, responder
-from metricsync.comm.store import job_store
+from metricsync.comm import channel_for, watchdog
+from metricsync.comm.job import job_store
 
 
 def total_of_one():
@@ -49,7 +49,7 @@ def test_a_dead_rank_is_named_long_before_the_timeout(ranks, warm, late):
 def test_without_gloo_a_rank_that_leaves_says_so():
     total, store = total_of_one(), job_store(dist.group.WORLD)
     channel_for(None).transport.can_probe = False
-    store.set(responder.tombstone_key(store, 1), b"metricsync/an earlier life/")
+    store.set(watchdog.tombstone_key(store, 1), b"metricsync/an earlier life/")
     time.sleep(1.3 * rank())
     assert total.compute() == 2
     total.update(1)

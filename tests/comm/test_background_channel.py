@@ -18,14 +18,15 @@ import metricsync
 from metricsync import OrderError, StateError, SyncTimeoutError, TransportError
 from metricsync.comm import (
     BACKGROUND_THREAD,
-    background,
     background_channel_for,
     before_job_ends,
     communication_count,
     make_tag,
+    messages,
     post,
-    posting,
+    transport,
 )
+from metricsync.comm import channel as channel_module
 from metricsync.compat import torch_names
 from metricsync.wire import pack
 
@@ -37,7 +38,7 @@ def test_it_starts_nothing_on_the_jobs_group_and_needs_gloo_only_for_large_messa
     with mock.patch.object(torch_names, "make_gloo", wraps=torch_names.make_gloo) as make_gloo:
         check_gather(channel, SMALL)
         assert not make_gloo.called
-        with mock.patch.object(posting, "_MOST_RANKS_WITH_SIZES", 2):
+        with mock.patch.object(messages, "_MOST_RANKS_WITH_SIZES", 2):
             check_gather(channel, SMALL)
         check_gather(channel, LARGE)
     assert make_gloo.call_count == 1 and communication_count() == before
@@ -84,19 +85,19 @@ def fail_to_connect():
 
 
 def run_out_of_files():
-    return mock.patch.object(background, "spare_files", return_value=10)
+    return mock.patch.object(transport, "spare_files", return_value=10)
 
 
 def fail_in_the_collective():
     return mock.patch.object(
-        background.PrivateTransport, "start_all_to_all", side_effect=RuntimeError("reset")
+        transport.PrivateTransport, "start_all_to_all", side_effect=RuntimeError("reset")
     )
 
 
 def fail_after_the_collective():
-    start = background.PrivateTransport.start_all_to_all
+    start = transport.PrivateTransport.start_all_to_all
     return mock.patch.object(
-        background.PrivateTransport,
+        transport.PrivateTransport,
         "start_all_to_all",
         lambda *arguments: (
             start(*arguments).wait() and mock.Mock(**{"wait.side_effect": RuntimeError("reset")})
@@ -130,16 +131,16 @@ def test_a_failure_on_one_rank_is_one_error_on_all_and_the_next_call_works(ranks
 
 @on_ranks(deadline=20)
 def test_a_collective_is_held_to_the_timeout_of_its_own_exchange():
-    channel, start = background_channel_for(None), background.PrivateTransport.start_all_to_all
+    channel, start = background_channel_for(None), transport.PrivateTransport.start_all_to_all
     can_change = hasattr(dist.ProcessGroupGloo, "set_timeout")  # else gloo keeps its time for connecting
-    with mock.patch.object(background, "_CONNECT_SECONDS", 0.8 if can_change else 30):
+    with mock.patch.object(channel_module, "_CONNECT_SECONDS", 0.8 if can_change else 30):
         check_gather(channel, LARGE)
 
     def start_late(*arguments):
         time.sleep(1.3 * rank())
         return start(*arguments)
 
-    with mock.patch.object(background.PrivateTransport, "start_all_to_all", start_late):
+    with mock.patch.object(transport.PrivateTransport, "start_all_to_all", start_late):
         check_gather(channel, LARGE)
         with channel.exchanging(TAG.label, timeout=0.95):
             assert "did not finish within 0.95 s" in refusal(TransportError, check_gather, channel, LARGE)
@@ -176,10 +177,10 @@ def test_gloo_listens_on_the_address_that_reaches_the_store():
 
 def test_the_stores_own_machine_takes_the_address_that_reaches_another(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    monkeypatch.setattr(background, "_address_towards", lambda host, _: f"towards {host}")
+    monkeypatch.setattr(transport, "address_towards", lambda host, _: f"towards {host}")
     addresses = [b"127.0.1.1", b"192.0.2.7"]
-    assert background._choose_interface("127.0.1.1", addresses) == ("towards 192.0.2.7", "")
-    assert background._choose_interface("192.0.2.7", addresses) == ("192.0.2.7", "")
+    assert transport.choose_interface("127.0.1.1", addresses) == ("towards 192.0.2.7", "")
+    assert transport.choose_interface("192.0.2.7", addresses) == ("192.0.2.7", "")
 
 
 @pytest.mark.parametrize("is_held", [False, True])

@@ -18,7 +18,7 @@ from torchmetrics import SumMetric
 
 import metricsync
 from metricsync import SyncTimeoutError
-from metricsync.comm import background_channel_for, connections, responder
+from metricsync.comm import background_channel_for, store, watchdog
 from metricsync.comm.store import JobStore
 from metricsync.compat import torch_names
 
@@ -30,7 +30,7 @@ def take_turns_to_be_late(turns, seconds=0.05):
 
 
 def counted_clones():
-    return mock.patch.object(connections, "clone_store", wraps=torch_names.clone_store)
+    return mock.patch.object(store, "clone_store", wraps=torch_names.clone_store)
 
 
 def wait_on_lazy_groups(stays_set):
@@ -68,8 +68,8 @@ def test_a_host_with_few_files_to_spare_keeps_them():
 
 @pytest.mark.parametrize(("world", "is_host", "each"), [(8, True, 4), (128, False, 3), (500, False, 0)])
 def test_the_ranks_take_at_most_half_of_the_hosts_spare_files(world, is_host, each):
-    with mock.patch.object(connections, "spare_files", return_value=1000):
-        assert connections.affordable_connections(world, is_host) == each
+    with mock.patch.object(store, "spare_files", return_value=1000):
+        assert store.affordable_connections(world, is_host) == each
 
 
 @on_ranks()
@@ -117,9 +117,9 @@ def lose_idle_connections():
     if rank():
         relay.forget()
     # Only the first ranks to arrive read the log while they wait. The others rely on their connection.
-    with mock.patch("metricsync.comm.absence._keeps_watch", return_value=False):
+    with mock.patch("metricsync.comm.rollcall._keeps_watch", return_value=False):
         take_turns_to_be_late(4)
-        with mock.patch.object(connections, "_IDLE_SECONDS", 0.5):
+        with mock.patch.object(store, "_IDLE_SECONDS", 0.5):
             check_gather(channel, SMALL)
     dist.barrier()
 
@@ -138,7 +138,7 @@ def test_connections_are_clones_so_that_they_keep_the_stores_options():
 def test_jobs_that_share_a_store_do_not_ask_each_others_reporters():
     shared = dist.HashStore()
     first, again, other = (
-        responder.question_key(JobStore(dist.PrefixStore(job, shared)), 1) for job in ("a", "a", "b")
+        watchdog.question_key(JobStore(dist.PrefixStore(job, shared)), 1) for job in ("a", "a", "b")
     )
     assert first == again != other
 
@@ -146,8 +146,8 @@ def test_jobs_that_share_a_store_do_not_ask_each_others_reporters():
 def test_a_wait_outlasts_the_longest_that_the_store_allows():
     server = dist.TCPStore("127.0.0.1", 0, is_master=True)
     threading.Timer(0.25, server.set, ("late", "1")).start()
-    with mock.patch.object(connections, "_LONGEST_WAIT", timedelta(seconds=0.1)):
-        connections.wait_for_key(torch_names.clone_store(server), "late")
+    with mock.patch.object(store, "_LONGEST_WAIT", timedelta(seconds=0.1)):
+        store.wait_for_key(torch_names.clone_store(server), "late")
     assert server.check(["late"])
 
 

@@ -21,7 +21,7 @@ from metricsync import (
     SyncTimeoutError,
     TransportError,
 )
-from metricsync.comm import channel_for, posting
+from metricsync.comm import channel_for, messages
 from metricsync.comm.store import JobStore
 from metricsync.compat.torch_names import group_store
 
@@ -183,7 +183,7 @@ def test_different_states_are_refused(ranks):
 
 
 def out_of_memory():
-    full = mock.patch("metricsync.comm.collective.allocate", side_effect=MemoryError("no room"))
+    full = mock.patch("metricsync.comm.collectives.allocate", side_effect=MemoryError("no room"))
     if rank() == 1:
         full.start()
     message = refusal(TransportError, metricsync.all_cat, torch.ones(3_000_000))
@@ -260,6 +260,6 @@ def test_a_bad_or_destroyed_group_is_named():
 
 @on_ranks()
 def test_a_manifest_past_the_limit_is_refused_before_room_is_made_for_it():
-    announcement = posting.HEADER.pack(False, 2**20, 2**32 - 1, 0)
-    with mock.patch.object(posting, "_record", return_value=announcement):
+    announcement = messages.HEADER.pack(False, 2**20, 2**32 - 1, 0)
+    with mock.patch.object(messages, "_record", return_value=announcement):
         assert "over the limit" in refusal(TransportError, metricsync.all_gather, None)

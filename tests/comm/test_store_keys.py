@@ -13,8 +13,9 @@ from helpers import exactly, on_ranks, ours, rank, refusal
 from torchmetrics import SumMetric
 
 import metricsync
-from metricsync.comm import posting, rollcall
-from metricsync.comm.store import JobStore, job_store
+from metricsync.comm import messages, rollcall
+from metricsync.comm.job import job_store
+from metricsync.comm.store import JobStore
 from metricsync.compat import torch_names
 
 
@@ -60,7 +61,7 @@ def test_ranks_with_another_protocol_refuse_each_other():
 def test_in_a_large_job_records_are_equal_and_sizes_travel_in_a_collective(dst):
     total = ours(SumMetric)
     with (
-        mock.patch.object(posting, "_MOST_RANKS_WITH_SIZES", 2),
+        mock.patch.object(messages, "_MOST_RANKS_WITH_SIZES", 2),
         mock.patch.object(
             rollcall.RollCall, "call", autospec=True, side_effect=rollcall.RollCall.call
         ) as call,

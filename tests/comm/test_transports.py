@@ -14,7 +14,7 @@ from helpers import exactly, on_ranks, rank, refusal
 import metricsync
 from metricsync import SyncError, SyncTimeoutError
 from metricsync.comm import background_channel_for, channel_for, post, sum_in_slices
-from metricsync.comm.collective import all_gather, all_to_all
+from metricsync.comm.collectives import all_gather, all_to_all
 from metricsync.matching import share
 from metricsync.tensors import CPU
 from metricsync.wire import pack

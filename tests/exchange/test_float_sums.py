@@ -9,7 +9,7 @@ from helpers import Holder, exactly, on_ranks, ours, rank, synced_value, world
 from torchmetrics import CatMetric, MetricCollection
 
 import metricsync
-from metricsync.comm import sliced_sum
+from metricsync.comm import messages
 from metricsync.state import Sum
 
 
@@ -65,7 +65,7 @@ def test_a_sliced_sum_with_mixed_dtypes_no_data_a_graph_or_a_dst():
 def allocated_for_a_sum():
     metric = ours(Holder, torch.zeros(2**20), "sum")
     metric.update(1)
-    with mock.patch.object(sliced_sum, "allocate", wraps=sliced_sum.allocate) as allocate:
+    with mock.patch.object(messages, "allocate", wraps=messages.allocate) as allocate:
         assert synced_value(metric)[-1] == world()
     return sum(call.args[0][0] for call in allocate.call_args_list)
 

@@ -9,7 +9,7 @@ from helpers import exactly, logged, on_ranks, rank, refusal, same, same_error, 
 
 import metricsync
 from metricsync import MismatchError, StateError, all_cat, all_gather
-from metricsync.comm import channel_for, delivery
+from metricsync.comm import channel_for, messages
 from metricsync.testing import collectives_started
 
 
@@ -25,7 +25,7 @@ def predictions(owner, rows):
 
 
 def gather_by_every_route(padded):
-    with mock.patch.object(delivery, "_MOST_DIRECT_RANKS", 0 if padded else 16):
+    with mock.patch.object(messages, "_MOST_DIRECT_RANKS", 0 if padded else 16):
         for sizes in ([2, 0, 5], [9001, 7003, 8002], [30_000, 1, 0]):
             parts = [predictions(owner, rows) for owner, rows in enumerate(sizes)]
             for chunk, dst in [(None, None), (50_001, None), (None, 2), (50_001, 0)]:
@@ -165,7 +165,7 @@ def extra_memory(dst):
     size = 600 * 2**20
     mine = torch.ones(size if rank() == 1 else 5, dtype=torch.uint8)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    with mock.patch.object(delivery, "_PROGRESS_SECONDS", 0), logged(30) as lines:
+    with mock.patch.object(messages, "_PROGRESS_SECONDS", 0), logged(30) as lines:
         joined = all_cat(mine, dst=dst)
     assert "moved 600 of 600 MiB" in lines[-1]
     result = 0 if joined is None else len(joined)

@@ -5,10 +5,9 @@ import collections
 from greenlet import GreenletExit, greenlet
 
 from metricsync.comm import channel
-from metricsync.comm.absence import Watchdog
-from metricsync.comm.generation import RunId
 from metricsync.comm.rollcall import RollCall
-from metricsync.comm.store import JobStore
+from metricsync.comm.store import JobStore, RunId
+from metricsync.comm.watchdog import Watchdog
 from metricsync.matching.registry import Registry
 from metricsync.tensors import CPU
 
@@ -113,7 +112,7 @@ class Rank:
         store = VirtualStore(self)
         run_id = RunId(store, store.root, rank, self.ranks, "background/" if owner else "")
         roll_call = TimedRollCall(store, run_id, Watchdog(store, run_id, self), rank, world.host)
-        self.channel = channel._channels[self] = channel.Channel(self, roll_call)
+        self.channel = channel.blocking_channels[self] = channel.Channel(self, roll_call)
         self.channel.in_background = roll_call.waits_only_once = owner is not None
 
     def sleep(self, seconds, key=None):

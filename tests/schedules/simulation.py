@@ -23,8 +23,8 @@ from torchmetrics import Metric, MetricCollection
 import metricsync
 from metricsync import background, settings
 from metricsync.adapter import api, snapshot
-from metricsync.comm import channel, rollcall
-from metricsync.comm.verdict import parse_result
+from metricsync.comm import channel, job, rollcall
+from metricsync.comm.rollcall import parse_result
 from metricsync.matching import live_metrics, negotiation
 
 MOST_STEPS = 200_000
@@ -167,7 +167,7 @@ class World:
         self.stopping = True
         rank.task.throw()
         self.stopping = False
-        del channel._channels[rank]
+        del channel.blocking_channels[rank]
 
     def work(self, worker):
         """The worker thread of `async_compute`."""
@@ -279,7 +279,7 @@ def run(seeds):
     counts, world = collections.Counter(), None
     with contextlib.ExitStack() as stack:
         for patch in (
-            mock.patch.object(channel, "resolve_group", lambda group: world.running),
+            mock.patch.object(job, "resolve_group", lambda group: world.running),
             mock.patch.object(api, "own_rank", lambda: world.running.rank),
             mock.patch.object(background, "own_rank", lambda: world.running.rank),
             mock.patch.object(background, "_running_worker", lambda: world.running.worker),

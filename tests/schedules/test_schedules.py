@@ -6,8 +6,9 @@ import pytest
 import simulation
 
 from metricsync.adapter import binding, computing
-from metricsync.comm import generation, round, verdict
+from metricsync.comm import rollcall, store
 from metricsync.comm.channel import Channel
+from metricsync.comm.rollcall import parse_log
 from metricsync.comm.store import JobStore
 from metricsync.matching import Snapshot, SyncHistory
 
@@ -20,9 +21,9 @@ def test_seeded_schedules_keep_the_invariants():
 
 
 def ignore_aborts_once_full(data, world):
-    arrivals = b"".join(e.encode() for e in verdict._decode_entries(data) if e.kind == verdict.ARRIVAL)
-    full = verdict.parse_log(arrivals, world)
-    return full if len(full.arrivals) == world else verdict.parse_log(data, world)
+    arrivals = b"".join(e.encode() for e in rollcall._decode_entries(data) if e.kind == rollcall.ARRIVAL)
+    full = parse_log(arrivals, world)
+    return full if len(full.arrivals) == world else parse_log(data, world)
 
 
 def nothing(*_, **__):
@@ -30,12 +31,12 @@ def nothing(*_, **__):
 
 
 GUARDS = {
-    "run ids": ("restart", generation, "_COMMITS_TO_TRUST", 1, "needless error"),
-    "log order": ("delays", round, "parse_log", ignore_aborts_once_full, "disagreement"),
+    "run ids": ("restart", store, "_COMMITS_TO_TRUST", 1, "needless error"),
+    "log order": ("delays", rollcall, "parse_log", ignore_aborts_once_full, "disagreement"),
     "void loans": ("late updates", Snapshot, "matches", lambda *_: True, "wrong value"),
     "failed syncs": ("interrupt", SyncHistory, "note_failure", nothing, "wrong value"),
     "deleting keys": ("none", JobStore, "delete_later", nothing, "unbounded"),
-    "the host's limit": ("death", round, "_HOST_STAY_SECONDS", 60, "blocked"),
+    "the host's limit": ("death", rollcall, "_HOST_STAY_SECONDS", 60, "blocked"),
     "interruptions": ("interrupt", Channel, "_note_interruption", nothing, "wrong value"),
     "keys": ("none", binding, "find_keys", nothing, "needless error"),
     "sync sites": (

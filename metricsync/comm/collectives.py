@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
 from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from metricsync.comm.channel import Channel
-from metricsync.comm.topic import Label
+from metricsync.comm.channel import Channel, watch
+from metricsync.comm.rollcall import Label
+from metricsync.comm.transport import finishes_in_a_tick
 from metricsync.compat.torch_names import raise_if_aborted, wait_for_stream
 from metricsync.errors import TransportError, name_ranks
 from metricsync.tensors import allocate
 
-TICK = timedelta(seconds=0.5)
-_TICKS_OF_GRACE = 4  # a rank that has gone may have done its part first
 _ACCELERATOR_ALL_TO_ALL_BYTES = 256 * 2**20
 
 
@@ -158,28 +154,3 @@ def _run(channel: Channel, label: Label, device: torch.device, start: Callable[[
                 f"A collective failed while syncing {label()}. {cause.rstrip('.')}. Look for the first error "
                 f"in the ranks' logs.{outlook}"
             ) from error
-
-
-def watch(channel: Channel, is_done_after_a_tick: Callable[[], bool], seconds: float) -> None:
-    """gloo can miss a peer's death in the middle of a large send, and would then wait out its timeout."""
-    watchdog, store, strikes = channel.roll_call.watchdog, channel.roll_call.store, 0
-    deadline = time.monotonic() + seconds
-    try:
-        while not is_done_after_a_tick():
-            if watchdog.find_gone(watchdog.others):
-                strikes += 1
-            elif rank := store.read(channel.interruption_key()):
-                raise RuntimeError(f"Rank {rank.decode(errors='replace')} was interrupted before it")
-            if strikes >= _TICKS_OF_GRACE:
-                raise RuntimeError("A rank has gone")
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"It did not finish within {seconds:g} s")
-    except BaseException:
-        channel.transport.abandon()
-        raise
-
-
-def finishes_in_a_tick(work: dist.Work) -> bool:
-    with contextlib.suppress(RuntimeError):  # a timeout here leaves the collective running
-        work.wait(TICK)
-    return work.is_completed()

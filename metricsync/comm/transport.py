@@ -1,10 +1,18 @@
-"""What a channel needs from the connections between its ranks, and how a process group provides that."""
+"""What a channel needs from the connections between its ranks, and the two ways to provide it.
+
+`GroupTransport` uses the job's own process group, for blocking calls. `PrivateTransport` uses a gloo group of
+our own, for the background. The file starts with the functions that read a user's `group=` argument.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import ipaddress
 import os
+import socket
 import weakref
+from datetime import timedelta
 from typing import Protocol, cast
 
 import torch
@@ -13,14 +21,16 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from metricsync import settings
-from metricsync.comm.connections import ends_within, in_thread
+from metricsync.comm.store import JobStore, ends_within, in_thread, spare_files
 from metricsync.compat import torch_names
 from metricsync.errors import TransportError
 from metricsync.tensors import CPU
 
+TICK = timedelta(seconds=0.5)
 WITHOUT_STORE = {"fake", "mpi", "xla"}
 PROBE_TAG = 0x6D737963  # of point-to-point messages that no rank ever receives
 _PROBE_SECONDS = 0.5
+_SPARE_FILES = 32  # that the private group leaves for the program
 
 Group = dist.ProcessGroup | DeviceMesh | None  # what users may pass as a group
 
@@ -214,3 +224,117 @@ class GroupTransport(Transport):
 
     def abandon(self) -> None:
         never_free(self.group)
+
+
+class PrivateTransport(Transport):
+    """A gloo group that torch.distributed does not know of, so it outlasts `destroy_process_group`."""
+
+    has_gloo = True
+
+    def __init__(self, job: GroupTransport) -> None:
+        self.rank, self.ranks, self._default_timeout = job.rank, job.ranks, job.default_timeout()
+        self.can_probe = False
+        self._job = job
+        self._gloo: torch_names.Gloo | None = None
+        self._work: dist.Work | None = None  # the latest
+        # Those that had closed their end when this rank closed its own. The living come to confirm that.
+        self._lost: set[int] = set()
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        raise TransportError("A compute in the background cannot use the job's process group.")
+
+    @property
+    def is_attached(self) -> bool:
+        return self._gloo is not None
+
+    def attach(self, gloo: torch_names.Gloo) -> None:
+        self._gloo, self.can_probe = gloo, True
+
+    def _connected(self) -> torch_names.Gloo:
+        assert self._gloo is not None
+        return self._gloo
+
+    def timeout(self) -> float:
+        return settings.current.timeout or self._default_timeout
+
+    def note_device(self, device: torch.device | None) -> None:
+        pass
+
+    def accelerator(self) -> torch.device:
+        return CPU
+
+    def collective_device(self, any_on_accelerator: bool) -> torch.device:
+        return CPU
+
+    def start_all_gather(self, receive_buffer: Tensor, send_buffer: Tensor) -> dist.Work:
+        self._work = self._connected().allgather(
+            [list(receive_buffer.view(len(self.ranks), -1))], [send_buffer]
+        )
+        return self._work
+
+    def start_all_to_all(
+        self, receive_buffer: Tensor, send_buffer: Tensor, receives: list[int], sends: list[int]
+    ) -> dist.Work:
+        self._work = self._connected().alltoall_base(receive_buffer, send_buffer, receives, sends)
+        return self._work
+
+    def is_connected_to(self, rank: int) -> bool:
+        if self._gloo is None:
+            return rank not in self._lost and self._job.is_connected_to(rank)
+        try:
+            self._gloo.send([torch.empty(0, device=CPU)], self.ranks.index(rank), PROBE_TAG)
+        except RuntimeError:
+            return False
+        return True
+
+    def abandon(self) -> None:
+        """Close the connections. That ends this rank's collective, and those of its peers."""
+        gloo, work = self._gloo, self._work
+        if gloo is None:
+            return
+        peers = {member: rank for member, rank in enumerate(self.ranks) if member != self.rank}
+        self._lost = {rank for rank in peers.values() if not self.is_connected_to(rank)}
+        self._gloo = self._work = None
+        for member in peers:
+            with contextlib.suppress(RuntimeError):  # gloo closes them all when a receive times out
+                gloo.recv([torch.empty(0, device=CPU)], member, PROBE_TAG + 1).wait(timedelta(milliseconds=1))
+        if work and not finishes_in_a_tick(work):
+            never_free(gloo)
+
+    def forget_collective(self) -> None:
+        self._lost, self._work = set(), None  # the work holds its buffers
+        self.can_probe = self.is_attached
+
+
+def finishes_in_a_tick(work: dist.Work) -> bool:
+    with contextlib.suppress(RuntimeError):  # a timeout here leaves the collective running
+        work.wait(TICK)
+    return work.is_completed()
+
+
+def check_room(store: JobStore, transport: Transport) -> None:
+    is_host = store.is_in_rank_zero and transport.ranks[transport.rank] == 0
+    needed = len(transport.ranks) * (1 + is_host) + _SPARE_FILES
+    if spare_files() < needed:
+        raise OSError(f"they need room for {needed} more open files, so raise `ulimit -n`")
+
+
+def address_towards(host: str, port: int) -> str:
+    """This machine's address on the route to that host. gloo's default, the host name's, may be on none."""
+    for family, kind, _, _, target in sorted(socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)):
+        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(target)  # for UDP this only picks the route, and sends nothing
+            return str(probe.getsockname()[0])
+    raise OSError(f"there is no route to {host}")
+
+
+def choose_interface(own: str, addresses: list[bytes]) -> tuple[str, str]:
+    """An address or the name of an interface, for gloo to listen on. With neither, gloo chooses."""
+    if names := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return "", names.partition(",")[0]
+    # On the store's own machine the route to it may be the loopback, which other machines cannot reach.
+    remote = [
+        one for one in map(bytes.decode, addresses) if one and not ipaddress.ip_address(one).is_loopback
+    ]
+    return address_towards(remote[0], 1) if remote and own not in remote else own, ""

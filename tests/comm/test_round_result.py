@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metricsync.comm.verdict import (
+from metricsync.comm.rollcall import (
     ABORT,
     ARRIVAL,
     LABEL,
