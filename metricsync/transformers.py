@@ -39,6 +39,7 @@ from metricsync.compat.torchmetrics_names.states import updates_undone
 from metricsync.data import Epoch, ShardSampler, Step
 from metricsync.errors import MismatchError, name_ranks
 from metricsync.gather import all_cat, all_gather
+from metricsync.keyed import Estimate
 from metricsync.matching import share
 from metricsync.search import metrics_in
 from metricsync.wire import record
@@ -530,5 +531,8 @@ def _flatten(name: str, value: object) -> Iterator[tuple[str, float]]:
     if isinstance(value, (Mapping, list, tuple)):
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _flatten(f"{name}_{key}" if name else str(key), part)
+    elif isinstance(value, Estimate):
+        yield from _flatten(name, value.value)
+        yield from _flatten(f"{name}_stderr", value.stderr)
     elif isinstance(value, (int, float)):
         yield name, value

@@ -222,6 +222,10 @@ def update_inside_compute_metrics(prepare):
         scalars, called, resampled = metricsync.Scalars(), BinaryStatScores(), BootStrapper(BinaryAUROC(), 2)
         scalars.update({"rows": len(gathered.label_ids)}, reduce="sum")
         called(*as_batch(gathered))
+        bars, sliced = metricsync.ErrorBars(SumMetric()), metricsync.ByKey(SumMetric())
+        bars.update(torch.arange(100.0), ids=torch.arange(100))
+        sliced.update(gathered.label_ids.tolist(), as_batch(gathered)[0])
+        values.append([bars.compute().value, sliced.compute()])
         torch.manual_seed(rank())
         resampled.update(*as_batch(gathered))
         resampled.compute()
@@ -293,6 +297,7 @@ def test_a_compute_metrics_that_shards_the_rows_is_refused(run, by_hand, cause):
 def record_in_compute_loss(prepare):
     bound, unbound, called, gathered = metricsync.Scalars(), SumMetric(), SumMetric(), []
     grouped = MetricCollection({"a": MeanMetric(), "b": MeanMetric()})
+    sliced = metricsync.ByKey(MeanMetric())
 
     class Recording(Trainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
@@ -301,13 +306,15 @@ def record_in_compute_loss(prepare):
             unbound.update(totals)
             called(totals)
             grouped.update(totals)
+            sliced.update(["odd" if total % 2 else "even" for total in totals], totals)
             gathered.append(self.accelerator.gather_for_metrics(totals))
             assert self.accelerator.gather_for_metrics(totals.sum()).sum() == gathered[-1].sum()
             assert len(self.accelerator.gather(totals)) >= len(gathered[-1])
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def compute_metrics(_):
-        return bound.compute() | grouped.compute() | {"plain": unbound.compute(), "called": called.compute()}
+        values = bound.compute() | grouped.compute() | sliced.compute()
+        return values | {"plain": unbound.compute(), "called": called.compute()}
 
     logged = prepare(writer(Recording, compute_metrics=compute_metrics)).evaluate(texts(17))
     return untimed(logged), torch.cat(gathered)[:17], world() == 1 or sum(map(len, gathered)) == 17
@@ -382,13 +389,17 @@ def log_values_that_are_not_scalars():
         metrics["stats"].update(logits.softmax(1)[:, 1], labels)
         metrics["named"].update({"rows": len(labels)}, reduce="sum")
         metrics["long"].update(torch.ones(101))
+        metrics["mean"].update(inputs["input_ids"].flatten(), ids=inputs["input_ids"].flatten())
 
     metrics = {"stats": BinaryStatScores(), "named": metricsync.Scalars(), "long": CatMetric()}
+    metrics["mean"] = metricsync.ErrorBars(MeanMetric())
     trainer = attach(Trainer(classifier(), arguments()), metrics, update)
     with warned() as warnings:
         logged = untimed(trainer.evaluate(sentences(13)))
     assert any("'long'" in text and "not logged" in text for text in warnings)
     assert [logged.pop(f"eval_stats_{index}") for index in range(5)] == metrics["stats"].compute().tolist()
+    mean = metrics["mean"].compute()
+    assert (logged.pop("eval_mean"), logged.pop("eval_mean_stderr")) == (mean.value, mean.stderr)
     assert logged.keys() - {"epoch"} == {"eval_loss", "eval_named_rows"}
     assert len(metrics["long"].compute()) == 4 * 101
     trainer.log_metrics("eval", logged)

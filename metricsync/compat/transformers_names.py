@@ -60,7 +60,8 @@ class _Container(EvalLoopContainer):
         super().to_cpu_and_numpy()
 
     def get_arrays(self) -> Any:
-        return self._finish(super().get_arrays())
+        self.to_cpu_and_numpy()
+        return self._finish(self.arrays)
 
 
 def finishing_arrays(finish: Callable[[Any], Any]) -> Patches:
