@@ -18,7 +18,7 @@ import metricsync
 from metricsync import ByKey, Resumable
 from metricsync.keyed import held
 from metricsync.keyed.columns import MOST_KEYS
-from metricsync.lightning.rollback import Snapshot
+from metricsync.lightning.rollback import SavedAttributes
 from metricsync.search import metrics_in
 
 
@@ -300,10 +300,10 @@ def test_forward_gives_the_batch_alone_and_keeps_the_held_rows(dist_sync_on_step
 def test_a_step_that_lightning_undoes_leaves_the_earlier_held_rows(flushes):
     sliced = ByKey(SumMetric(), sync_on_compute=False)
     sliced.update([0], torch.ones(1))
-    snapshot = Snapshot([sliced])
+    saved = SavedAttributes([sliced])
     sliced.update([0, 1], torch.ones(2))
     if flushes:
         assert sliced.compute() == {0: 2, 1: 1}
-    snapshot.restore()
+    saved.restore()
     sliced.update([2], torch.ones(1))
     assert sliced.compute() == {0: 1, 2: 1}
