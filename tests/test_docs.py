@@ -95,7 +95,7 @@ def test_the_example(ranks, tmp_path):
 
 def test_the_api_page_lists_every_public_name():
     listed = set(re.findall(r"[`.](\w+)[`(]", (DOCS / "api.md").read_text()))
-    modules = metricsync, metricsync.testing, metricsync.lightning
+    modules = metricsync, metricsync.testing, metricsync.lightning, metricsync.transformers
     assert {name for module in modules for name in module.__all__} - listed == set()
 
 

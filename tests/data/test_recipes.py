@@ -77,7 +77,7 @@ def generate_through_accelerate(accelerator, dataset):
 
 
 def test_the_page_has_every_recipe():
-    titles = ["DDP", "FSDP", "Lightning", "Fabric", "Accelerate"]
+    titles = ["DDP", "FSDP", "Lightning", "Fabric", "Accelerate", "The Hugging Face Trainer"]
     assert [title for title, _ in RECIPES] == titles
 
 
