@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import threading
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -25,10 +26,13 @@ from metricsync.tensors import CPU
 
 
 class _DrawingFrom(TorchFunctionMode):
-    """On this thread, the draws that torchmetrics makes take their values from the given CPU generator."""
+    """On this thread, the draws that `_replaces` picks take their values from the given CPU generator."""
 
     def __init__(self, generator: torch.Generator) -> None:
         self._generator = generator
+
+    def _replaces(self, func: object, args: Sequence[Tensor]) -> bool:
+        raise NotImplementedError
 
     def __torch_function__(
         self,
@@ -38,13 +42,45 @@ class _DrawingFrom(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> Tensor:
         kwargs = kwargs or {}
+        is_replaced = "generator" not in kwargs and self._replaces(func, args)
         result = func(*args, **kwargs)
-        if func not in (torch.randperm, torch.poisson, torch.multinomial) or "generator" in kwargs:
+        if not is_replaced:
             return result
         if func is torch.randperm:
             return result.copy_(torch.randperm(len(result), generator=self._generator, device=CPU))
         weights, *others = args
         return result.copy_(func(weights.cpu(), *others, **kwargs, generator=self._generator))
+
+
+class _SharedShuffles(_DrawingFrom):
+    """Replaces the shuffles in a `compute`, unless that seeds the process's generator itself.
+
+    Example: a subclass that calls `torch.manual_seed(0)` and then `super().compute()` keeps its own shuffles.
+    """
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__(generator)
+        self._seed, self._start = torch.initial_seed(), torch.get_rng_state()
+        self._has_seeded = False
+
+    def _replaces(self, func: object, args: Sequence[Tensor]) -> bool:
+        if func is not torch.randperm:
+            return False
+        # Seen from a background thread, a new seed is more likely to be the training loop's.
+        if not self._has_seeded and threading.current_thread() is threading.main_thread():
+            self._has_seeded = torch.initial_seed() != self._seed or self._is_back_at_its_seed()
+        return not self._has_seeded
+
+    def _is_back_at_its_seed(self) -> bool:
+        state, fresh = torch.get_rng_state(), torch.Generator().manual_seed(self._seed).get_state()
+        return state.equal(fresh) and not state.equal(self._start)
+
+
+class _IndependentResamples(_DrawingFrom):
+    """Replaces `BootStrapper`'s draws, which give each row a weight of one, and not those of its members."""
+
+    def _replaces(self, func: object, args: Sequence[Tensor]) -> bool:
+        return func in (torch.poisson, torch.multinomial) and bool(args) and bool((args[0] == 1).all())
 
 
 def draws_in_compute(metric: Metric) -> bool:
@@ -63,7 +99,7 @@ def shared_draws(generator_state: Tensor | None) -> contextlib.AbstractContextMa
     """Draw as a process would whose `torch.get_rng_state()` is this. None leaves the draws alone."""
     if generator_state is None:
         return contextlib.nullcontext()
-    return _DrawingFrom(torch.Generator().set_state(generator_state.clone()))
+    return _SharedShuffles(torch.Generator().set_state(generator_state.clone()))
 
 
 def independent_draws(metric: Metric) -> contextlib.AbstractContextManager[object]:
@@ -75,4 +111,4 @@ def independent_draws(metric: Metric) -> contextlib.AbstractContextManager[objec
     device = torch.get_default_device()
     state = torch.get_rng_state() if device == CPU else torch.get_device_module(device).get_rng_state(device)
     seed = hashlib.blake2b(state.numpy().tobytes() + str(rank).encode(), digest_size=8).digest()
-    return _DrawingFrom(torch.Generator().manual_seed(int.from_bytes(seed, "little")))
+    return _IndependentResamples(torch.Generator().manual_seed(int.from_bytes(seed, "little")))

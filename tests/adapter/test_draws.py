@@ -102,3 +102,41 @@ def test_a_bootstrap_repeats_with_its_seed_and_leaves_the_generator_where_stock_
     assert not first.equal(second)
     assert first.equal(stock[0]) == (rank() == 0)
     exactly(run(metricsync.wrap(BootStrapper(MeanMetric(sync_on_compute=False)))), stock)
+
+
+class SeededScore(InceptionScore):
+    def compute(self):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return super().compute()
+
+
+@on_ranks()
+def test_a_compute_that_seeds_itself_keeps_its_value():
+    def fed(build, rows):
+        metric = build(SeededScore, nn.Identity(), splits=4)
+        metric.update(rows)
+        return metric
+
+    for seed in (0, rank(), 7):  # the program's own may be the same as the metric's
+        torch.manual_seed(seed)
+        torch.rand(1)
+        same(fed(ours, ROWS.chunk(2)[rank()]).compute(), fed(alone, ROWS).compute())
+
+
+class DrawingMean(MeanMetric):
+    def update(self, value):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            odds = torch.arange(1.0, 9)
+            self.drawn = torch.randperm(8), torch.poisson(odds), torch.multinomial(input=odds, num_samples=4)
+        super().update(value)
+
+
+@on_ranks()
+def test_a_bootstrap_leaves_its_members_own_draws_alone():
+    bootstrap, reference = metricsync.wrap(BootStrapper(DrawingMean(), 3)), DrawingMean()
+    bootstrap.update(SCORES)
+    reference.update(SCORES)
+    for member in bootstrap.metrics:
+        exactly(member.drawn, reference.drawn)
