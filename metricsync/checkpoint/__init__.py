@@ -4,7 +4,7 @@
 >>> Resumable(metrics).load_state_dict(torch.load(path, weights_only=True))
 
 A checkpoint has one part for each rank that saved it (`save.py`), under each metric's path (`format.py`).
-`load.py` checks that it is of these metrics, and `reshard.py` works out this rank's share.
+`load.py` checks that it is of these metrics, and works out this rank's share.
 """
 
 from __future__ import annotations

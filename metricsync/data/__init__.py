@@ -14,4 +14,4 @@ from metricsync.data.loaders import is_stream
 from metricsync.data.loops import Epoch, count_padding, lockstep, predict
 from metricsync.data.readers import Step
 from metricsync.data.sampler import ShardSampler, length_of
-from metricsync.data.samples import random_states_kept
+from metricsync.data.samples import generator_restorer, random_states_kept

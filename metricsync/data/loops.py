@@ -263,7 +263,7 @@ def _defer(error: Exception) -> None:
     """
     failure = f"The loader failed on rank {own_rank()} ({error!r})"
     fail_next_sync(
-        f"{failure} under lockstep, so the rest of its samples were not counted. Mend the loader, reset the "
+        f"{failure} under lockstep, so the rest of its samples were not counted. Fix the loader, reset the "
         "metrics, and evaluate again."
     )
     warnings.warn(

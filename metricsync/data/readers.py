@@ -424,7 +424,7 @@ class _DispatchReader(Reader):
         self.advance()
 
     def count_steps(self, limit: int | None) -> None:
-        return None  # so that the ranks synchronize on each step, and hear of an error on rank 0 at once
+        return None  # so that the ranks synchronize on each step, and get an error from rank 0 at once
 
     def read_spare_batch(self) -> list[object]:
         return []

@@ -86,14 +86,14 @@ def random_states_kept(*owners: object) -> Iterator[None]:
         generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
     with contextlib.ExitStack() as stack:
         for value in (*generators, *search(owners, _parts_and_methods, _GENERATOR_DEPTH)):
-            if restore := _save_generator(value):
+            if restore := generator_restorer(value):
                 stack.callback(restore)
             elif _makes_samples(value):
                 stack.callback(_restore_seeding, value, dict(vars(value)))
         yield
 
 
-def _save_generator(value: object) -> Callable[[], object] | None:
+def generator_restorer(value: object) -> Callable[[], object] | None:
     """If the value is a random generator, a function that brings it back to its present state."""
     if isinstance(value, np.random.Generator):
         value = value.bit_generator
@@ -123,7 +123,7 @@ def _restore_seeding(owner: object, before: dict[str, object]) -> None:
     now = vars(owner)
     changed = [value for name, value in now.items() if value is not before.get(name)]
     holds_only_scalars = all(isinstance(value, _SCALARS) for value in (*before.values(), *now.values()))
-    if changed and (holds_only_scalars or any(map(_save_generator, changed))):
+    if changed and (holds_only_scalars or any(map(generator_restorer, changed))):
         now.clear()
         now.update(before)
 

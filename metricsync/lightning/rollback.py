@@ -9,7 +9,6 @@ import copy
 import functools
 import operator
 import queue
-import random
 import socket
 import sys
 import threading
@@ -27,6 +26,7 @@ from torchmetrics.wrappers import MetricTracker
 from metricsync.adapter.bound import InstanceMethod, live_bound_metrics
 from metricsync.compat.python_names import Patches, replaced
 from metricsync.compat.torchmetrics_names import states as tm_state
+from metricsync.data import generator_restorer
 from metricsync.search import MODULE_ATTRIBUTES, Found, may_hold_metrics, metrics_in
 from metricsync.tensors import CPU
 
@@ -35,6 +35,7 @@ _ATOMS = {bool, bytes, float, int, str, type(None)}
 # An object that holds one of these is also changed from elsewhere, and that must not be undone.
 _RUNS_ELSEWHERE = (threading.Thread, queue.Queue, concurrent.futures.Executor, socket.socket)
 _STANDARD_LIBRARY = sys.stdlib_module_names - {"argparse", "collections", "types"}  # these have plain classes
+_GENERATOR_PACKAGES = {"numpy", "random", "torch"}
 _MODULE_LIBRARIES = {"abc", "builtins", "torch", "typing"}
 # A container may hold a whole epoch's outputs, so only so much of the arrays in containers is copied.
 _MOST_ARRAYS, _MOST_BYTES = 4096, 64 * 2**20
@@ -75,7 +76,7 @@ class SavedAttributes:
             self._save_module(value, length)
         elif id(value) in self._roots or _is_plain_object(value):
             self._save_attributes(value, length)
-        elif restore := _generator_restorer(value):
+        elif _package_of(cls) in _GENERATOR_PACKAGES and (restore := generator_restorer(value)):
             self._restorers.append(restore)
 
     def _visit(self, values: Iterable[object], length: int) -> None:
@@ -143,16 +144,6 @@ def _is_plain_object(value: object) -> bool:
         return False
     parts = [value, *getattr(value, "__dict__", {}).values()]
     return not any(issubclass(type(part), _RUNS_ELSEWHERE) for part in parts)
-
-
-def _generator_restorer(value: object) -> Callable[[], object] | None:
-    if type(value) is torch.Generator:
-        return functools.partial(value.set_state, value.get_state())
-    if type(value) is np.random.RandomState:
-        return functools.partial(value.set_state, value.get_state(legacy=False))
-    if type(value) is np.random.Generator:
-        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    return functools.partial(value.setstate, value.getstate()) if type(value) is random.Random else None
 
 
 def _are_same(items: Iterable[object], saved: Iterable[object]) -> bool:
