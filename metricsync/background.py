@@ -12,32 +12,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import os
 import queue
 import sys
 import threading
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from metricsync.adapter import MetricsSnapshot, as_dict, compute_dict
 from metricsync.callsite import stack
-from metricsync.comm import (
-    BACKGROUND_THREAD,
-    Channel,
-    background_channel_for,
-    before_job_ends,
-    member_index,
-    own_rank,
-)
+from metricsync.comm import Channel, WorkerThread, background_channel_for, current_job, member_index, own_rank
 from metricsync.errors import StateError, SyncTimeoutError, name_some
 from metricsync.search import is_built_in
 
@@ -59,15 +50,18 @@ _DTYPE_SAFE_MODULES = ("metricsync.", "torchmetrics.aggregation")
 
 
 class _ThisThread(threading.local):
-    is_worker = False
     in_callback = False
 
 
 _this_thread = _ThisThread()
 
 
+def _is_worker_thread() -> bool:
+    return isinstance(threading.current_thread(), WorkerThread)
+
+
 def async_compute(
-    metrics: Mapping[Any, Any] | nn.Module, *, dst: int | None = None, reset: bool = False
+    metrics: Mapping[Any, nn.Module] | nn.Module, *, dst: int | None = None, reset: bool = False
 ) -> futures.Future[Any]:
     """A future of what `metricsync.compute` would return now, with its tensors on the CPU.
 
@@ -79,7 +73,7 @@ def async_compute(
         dst: The one global rank that computes. The other ranks' futures give None.
         reset: Reset the metrics at the same moment, so that each update counts in exactly one future.
     """
-    if _this_thread.is_worker or _this_thread.in_callback:
+    if _is_worker_thread() or _this_thread.in_callback:
         raise StateError(
             "async_compute was called from a future's callback, or from a compute() in the background, where "
             "its order among the other calls would differ between ranks. Make the call in the training loop."
@@ -87,7 +81,7 @@ def async_compute(
     named = as_dict(metrics)
     channel = background_channel_for(None)
     member_index(channel, dst)
-    worker = _running_worker()
+    worker = current_job().worker(_Worker)
     worker.wait_for_room()
     snapshot = MetricsSnapshot(named)
     if (classes := _classes_that_use_the_default_dtype(snapshot)) and _trainer_switches_dtype():
@@ -103,7 +97,7 @@ def async_compute(
 
 def _compute(
     snapshot: MetricsSnapshot, channel: Channel | None, dst: int | None, rank: int, dtype: torch.dtype
-) -> Any:
+) -> object:
     isolation = (
         _Isolation(snapshot) if any(map(_needs_isolation, snapshot.metrics)) else contextlib.nullcontext()
     )
@@ -157,7 +151,13 @@ class _Isolation(TorchFunctionMode):
         if snapshot.generator_state is not None:
             self._generator.set_state(snapshot.generator_state)
 
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if str(getattr(func, "__module__", "")).startswith("torch.distributed."):
             raise StateError(
@@ -169,15 +169,15 @@ class _Isolation(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class _Future(futures.Future[Any]):
+class _Future(futures.Future[object]):
     """It logs an error that nobody has read, once it is dropped or the job ends."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.report: weakref.finalize[Any, Any] | None = None
+        self.report: weakref.finalize[..., _Future] | None = None
         self.set_running_or_notify_cancel()  # the other ranks count on this call, so it cannot be cancelled
 
-    def add_done_callback(self, fn: Callable[[futures.Future[Any]], object]) -> None:
+    def add_done_callback(self, fn: Callable[[futures.Future[object]], object]) -> None:
         """If the future is done, the callback runs on this thread. It must be refused the same calls here."""
         outer, _this_thread.in_callback = _this_thread.in_callback, True
         try:
@@ -185,12 +185,12 @@ class _Future(futures.Future[Any]):
         finally:
             _this_thread.in_callback = outer
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> object:
         self.exception(timeout)
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if _this_thread.is_worker and timeout is None and not self.done():
+        if _is_worker_thread() and timeout is None and not self.done():
             raise StateError(
                 "A future's callback waited for a later async_compute, which cannot start until the callback "
                 "returns. Give the later future a callback of its own."
@@ -211,23 +211,21 @@ _failed: weakref.WeakSet[_Future] = weakref.WeakSet()
 
 
 class _Worker:
-    """It lasts from the first call until the default group is destroyed, or the process exits."""
+    """Runs the calls one after another. The job starts it for the first call, and finishes it at its end."""
 
     def __init__(self) -> None:
-        self.job = None if dist.group.WORLD is None else weakref.ref(dist.group.WORLD)
-        self.has_ended = False
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], _Future] | None] = queue.SimpleQueue()
+        self._has_ended = False
+        self._calls: queue.SimpleQueue[tuple[Callable[[], object], _Future] | None] = queue.SimpleQueue()
         self._pending: deque[tuple[_Future, list[Channel]]] = deque()
         self._progress = threading.Condition()
-        self._thread = threading.Thread(target=self._run, name=BACKGROUND_THREAD, daemon=True)
+        self._thread = WorkerThread("compute", self._run)
         self._thread.start()
-        before_job_ends(self.finish)
 
     def wait_for_room(self) -> None:
         with self._progress:
             self._progress.wait_for(lambda: len(self._pending) < MOST_PENDING)
 
-    def submit(self, call: Callable[[], Any], channels: list[Channel]) -> _Future:
+    def submit(self, call: Callable[[], object], channels: list[Channel]) -> _Future:
         self._pending.append((future := _Future(), channels))
         self._calls.put((call, future))
         return future
@@ -238,7 +236,7 @@ class _Worker:
         A rank that is failing waits only a moment. The others may be in a collective that ends only when this
         process does, and then they never make the calls.
         """
-        if self.has_ended:
+        if self._has_ended:
             return
         self._calls.put(None)
         channels = {channel for _, used in list(self._pending) for channel in used}
@@ -246,7 +244,7 @@ class _Worker:
             timeout = 0 if _is_failing() else max((channel.timeout() for channel in channels), default=None)
             self._thread.join(None if timeout is None else timeout + _GRACE_SECONDS)
         finally:
-            self.has_ended = True
+            self._has_ended = True
             for future, _ in list(self._pending):
                 with contextlib.suppress(futures.InvalidStateError):
                     future.fail(SyncTimeoutError("The job ended before this async_compute had finished."))
@@ -256,11 +254,9 @@ class _Worker:
                 for channel in channels:
                     channel.roll_call.leave()
                 self._thread.join(_GRACE_SECONDS / 4)
-        _workers[:] = [worker for worker in _workers if worker is not self]  # it may hold calls' states
 
     def _run(self) -> None:
-        _this_thread.is_worker = True
-        while not self.has_ended and (item := self._calls.get()):
+        while not self._has_ended and (item := self._calls.get()):
             value, error = _outcome_of(item[0])
             with contextlib.suppress(futures.InvalidStateError):  # `finish` has given up on it
                 item[1].set_result(value) if error is None else item[1].fail(error)
@@ -270,7 +266,7 @@ class _Worker:
                 self._progress.notify_all()
 
 
-def _outcome_of(call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+def _outcome_of(call: Callable[[], object]) -> tuple[object, BaseException | None]:
     try:
         return call(), None
     except BaseException as error:  # SystemExit too, which would end the thread and leave later calls pending
@@ -286,18 +282,3 @@ def _is_failing() -> bool:
     if isinstance(error, SystemExit):
         return bool(error.code)
     return error is not None and not isinstance(error, (GeneratorExit, StopIteration))
-
-
-_workers: list[_Worker] = []  # the one that is running, if any
-os.register_at_fork(after_in_child=_workers.clear)
-_starting = threading.Lock()
-
-
-def _running_worker() -> _Worker:
-    with _starting:
-        for worker in _workers:
-            if not worker.has_ended and (worker.job and worker.job()) is dist.group.WORLD:
-                return worker
-            worker.finish()  # it was started before init_process_group
-        _workers[:] = [_Worker()]
-        return _workers[0]

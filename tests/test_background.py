@@ -40,6 +40,7 @@ from torchmetrics.image.kid import KernelInceptionDistance
 import metricsync
 from metricsync import async_compute, background
 from metricsync.adapter import bound_of
+from metricsync.comm import WorkerThread
 from metricsync.testing import collectives_started
 
 
@@ -373,7 +374,7 @@ def test_a_full_queue_makes_the_call_wait():
 
 
 def worker_threads():
-    return [thread for thread in threading.enumerate() if thread.name == background.BACKGROUND_THREAD]
+    return [thread for thread in threading.enumerate() if isinstance(thread, WorkerThread)]
 
 
 @on_ranks()

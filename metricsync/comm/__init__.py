@@ -16,7 +16,6 @@ few, and otherwise in collectives. Each file imports only from those above it in
 """
 
 from metricsync.comm.channel import (
-    BACKGROUND_THREAD,
     Channel,
     communication_count,
     fail_next_sync,
@@ -26,14 +25,16 @@ from metricsync.comm.channel import (
 )
 from metricsync.comm.collectives import ChunkedAllToAll, is_all_to_all_worthwhile, run_collective
 from metricsync.comm.job import (
+    WorkerThread,
     background_channel_for,
-    before_job_ends,
     channel_for,
     channel_if_open,
+    current_job,
     start_stack_reporter,
 )
 from metricsync.comm.messages import PendingGather, post, post_follow_up, sum_in_slices
 from metricsync.comm.rollcall import CallKind, Label, OthersHaveGonePast, Tag, make_tag
+from metricsync.comm.store import OwnThread
 from metricsync.comm.transport import (
     Group,
     GroupTransport,

@@ -44,7 +44,6 @@ from metricsync.errors import (
 )
 
 logger = logging.getLogger(__name__)
-BACKGROUND_THREAD = "metricsync compute"  # the name of the thread that uses the background channels
 
 # A record starts with two marks: which kind of round it is meant for, and the kind of its call or
 # else that its rank has failed.

@@ -254,8 +254,7 @@ class Connections:
             helpers.wanted.put(key)
         elif not helpers.is_connecting and self.reserve():
             helpers.is_connecting = True
-            thread = threading.Thread(target=helpers.serve, args=[self.open()], name="metricsync wait")
-            thread.daemon = True
+            thread = OwnThread("wait", functools.partial(helpers.serve, self.open()))
             with contextlib.suppress(RuntimeError):  # Python is exiting
                 thread.start()
         return found
@@ -328,6 +327,13 @@ def affordable_connections(world: int, is_host: bool) -> int:
     return max(0, min(spare // 2 // world, _MOST_CONNECTIONS))
 
 
+class OwnThread(threading.Thread):
+    """A thread of ours, as opposed to one of the user's. It does not keep the process from exiting."""
+
+    def __init__(self, name: str, target: Callable[[], object]) -> None:
+        super().__init__(target=target, name=f"metricsync {name}", daemon=True)
+
+
 def in_thread(name: str, function: Callable[[], _T]) -> Future[_T]:
     """Make a call of torch's that may block for long. Unlike an executor, this does not delay the exit."""
     future: Future[_T] = Future()
@@ -339,7 +345,7 @@ def in_thread(name: str, function: Callable[[], _T]) -> Future[_T]:
             future.set_exception(error.with_traceback(None))  # its frames would keep the store alive
 
     try:
-        threading.Thread(target=run, name=f"metricsync {name}", daemon=True).start()
+        OwnThread(name, run).start()
     except RuntimeError:  # from 3.12 on, Python starts no thread while it exits
         run()
     return future

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from metricsync import settings
 from metricsync.callsite import user_frames
-from metricsync.comm.store import JobStore, RunId, ends_within, read_key, wait_for_key
+from metricsync.comm.store import JobStore, OwnThread, RunId, ends_within, read_key, wait_for_key
 from metricsync.comm.transport import Transport
 from metricsync.compat import torch_names
 from metricsync.compat.python_names import thread_frame
@@ -121,7 +121,7 @@ class StackReporter:
         self._stopping = threading.Event()
         self._has_ended = False  # from then on, the store may have gone
         self._lock = threading.RLock()
-        self.thread = threading.Thread(target=self._run, name="metricsync reporter", daemon=True)
+        self.thread = OwnThread("stack reporter", self._run)
 
     def stop(self) -> None:
         store, deadline = self._store, time.monotonic() + _STOP_SECONDS
@@ -199,7 +199,7 @@ _training_thread = threading.main_thread()
 def note_training_thread() -> None:
     """The training runs on the thread that last used a metric. Under Ray Train that is not the main one."""
     global _training_thread
-    if not (thread := threading.current_thread()).name.startswith("metricsync"):
+    if not isinstance(thread := threading.current_thread(), OwnThread):
         _training_thread = thread
 
 

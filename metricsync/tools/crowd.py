@@ -9,16 +9,17 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch.distributed as dist
 
 from metricsync.comm.messages import HEADER
 from metricsync.comm.rollcall import RollCall, make_tag
 from metricsync.comm.store import JobStore, RunId
+from metricsync.comm.transport import Transport
 from metricsync.comm.watchdog import Watchdog
 from metricsync.errors import SyncTimeoutError
 from metricsync.testing import RankPool
@@ -107,8 +108,8 @@ class _CountingStore:
     def __init__(self, store: dist.Store) -> None:
         self._store, self.requests, self.bytes = store, 0, 0
 
-    def __getattr__(self, name: str) -> Any:
-        def call(*args: Any) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        def call(*args: object) -> object:
             result = getattr(self._store, name)(*args)
             parts = [part for one in (*args, result) for part in (one if isinstance(one, list) else [one])]
             self.requests += 1
@@ -132,7 +133,7 @@ class _Rank:
         store = JobStore(shared, rank, world)
         store.connections.allowance, store.connections.connect = 1, lambda: for_waiting
         run_id = RunId(store, shared, rank, self.ranks)
-        self.roll_call = RollCall(store, run_id, Watchdog(store, run_id, cast(Any, self)), rank, host=0)
+        self.roll_call = RollCall(store, run_id, Watchdog(store, run_id, cast(Transport, self)), rank, host=0)
 
     def is_connected_to(self, rank: int) -> bool:
         return True

@@ -16,7 +16,7 @@ from torchmetrics import SumMetric
 import metricsync
 from metricsync import SyncError, SyncTimeoutError, TransportError
 from metricsync.comm import channel_for, watchdog
-from metricsync.comm.job import job_store
+from metricsync.comm.job import current_job
 
 
 def total_of_one():
@@ -47,7 +47,7 @@ def test_a_dead_rank_is_named_long_before_the_timeout(ranks, warm, late):
 
 @on_ranks(deadline=20)
 def test_without_gloo_a_rank_that_leaves_says_so():
-    total, store = total_of_one(), job_store(dist.group.WORLD)
+    total, store = total_of_one(), current_job().store
     channel_for(None).transport.can_probe = False
     store.set(watchdog.tombstone_key(store, 1), b"metricsync/an earlier life/")
     time.sleep(1.3 * rank())
@@ -141,13 +141,13 @@ def test_threads_and_connections_do_not_grow_with_the_groups_and_end_with_the_jo
 
     def our_threads():
         names = (thread.name for thread in set(threading.enumerate()) - earlier)
-        return sorted(name for name in names if name in ("metricsync reporter", "metricsync wait"))
+        return sorted(name for name in names if name in ("metricsync stack reporter", "metricsync wait"))
 
     for turn in range(6):
         group = dist.new_group()
         time.sleep(0.02 * (rank() == turn % 2))
         metricsync.all_gather(None, group)
-    assert our_threads() == ["metricsync reporter", "metricsync wait"]
+    assert our_threads() == ["metricsync stack reporter", "metricsync wait"]
     del group
     dist.barrier()
     dist.destroy_process_group()

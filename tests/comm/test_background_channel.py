@@ -17,16 +17,17 @@ from helpers import on_ranks, rank, refusal
 import metricsync
 from metricsync import OrderError, StateError, SyncTimeoutError, TransportError
 from metricsync.comm import (
-    BACKGROUND_THREAD,
+    WorkerThread,
     background_channel_for,
-    before_job_ends,
     communication_count,
+    current_job,
     make_tag,
     messages,
     post,
     transport,
 )
 from metricsync.comm import channel as channel_module
+from metricsync.comm.watchdog import tombstone_key
 from metricsync.compat import torch_names
 from metricsync.wire import pack
 
@@ -71,9 +72,14 @@ def test_it_goes_on_while_the_training_waits_on_the_store():
 
 
 @on_ranks()
-def test_a_blocking_call_is_refused_on_the_background_thread():
-    with mock.patch.object(threading.current_thread(), "_name", BACKGROUND_THREAD):
-        assert "on the training's thread" in refusal(StateError, metricsync.all_gather, None)
+def test_a_blocking_call_is_refused_on_the_workers_thread_and_on_no_thread_of_the_same_name():
+    found = []
+    worker = WorkerThread("compute", lambda: found.append(refusal(StateError, metricsync.all_gather, None)))
+    namesake = threading.Thread(target=lambda: found.append(metricsync.all_gather(rank())), name=worker.name)
+    for thread in (worker, namesake):
+        thread.start()
+        thread.join()
+    assert "on the training's thread" in found[0] and found[1] == [0, 1]
 
 
 def fail_to_listen():
@@ -183,6 +189,10 @@ def test_the_stores_own_machine_takes_the_address_that_reaches_another(monkeypat
     assert transport.choose_interface("192.0.2.7", addresses) == ("192.0.2.7", "")
 
 
+def before_job_ends(finish):
+    current_job().worker(lambda: mock.Mock(finish=finish))
+
+
 @pytest.mark.parametrize("is_held", [False, True])
 @on_ranks(deadline=30)
 def test_pending_work_is_finished_when_the_group_is_destroyed(is_held):
@@ -213,7 +223,7 @@ def register_and_exit(path, has_group):
 
 
 @pytest.mark.parametrize("has_group", [False, True])
-def test_a_callback_runs_once_when_a_child_process_exits(ranks, tmp_path, has_group):
+def test_the_worker_is_finished_once_when_a_child_process_exits(ranks, tmp_path, has_group):
     (path := tmp_path / "calls").touch()
     child = multiprocessing.get_context("forkserver").Process(
         target=register_and_exit, args=(path, has_group)
@@ -224,9 +234,25 @@ def test_a_callback_runs_once_when_a_child_process_exits(ranks, tmp_path, has_gr
 
 
 @on_ranks(world=1, deadline=20)
-def test_ctrl_c_in_a_callback_still_stops_the_program():
+def test_ctrl_c_while_the_worker_finishes_still_stops_the_program():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     before_job_ends(lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         dist.destroy_process_group()
         threading.Event().wait(5)
+
+
+@on_ranks(deadline=20)
+def test_a_forked_child_has_a_worker_of_its_own_and_does_not_end_the_job():
+    job, finished = current_job(), []
+    before_job_ends(lambda: finished.append("parent"))
+    check_gather(background_channel_for(None), SMALL)
+    if (child := os.fork()) == 0:
+        try:
+            before_job_ends(lambda: finished.append("child"))
+            job.shut_down()
+        finally:
+            os._exit(finished != ["child"])
+    assert os.waitpid(child, 0)[1] == 0
+    assert job.store.read(tombstone_key(job.store, rank())) is None
+    dist.barrier()

@@ -14,7 +14,7 @@ from torchmetrics import SumMetric
 
 import metricsync
 from metricsync.comm import messages, rollcall
-from metricsync.comm.job import job_store
+from metricsync.comm.job import current_job
 from metricsync.comm.store import JobStore
 from metricsync.compat import torch_names
 
@@ -35,7 +35,7 @@ def test_sibling_groups_on_one_prefix_stay_apart():
 
 @on_ranks()
 def test_destroyed_groups_leave_no_keys():
-    store = job_store(dist.group.WORLD).root
+    store = current_job().store.root
 
     def keys_after(groups):
         for _ in range(groups):
@@ -91,7 +91,7 @@ def test_a_deleted_file_store_is_named_and_does_not_hold_up_the_exit():
     exactly(total.compute(), torch.tensor(2.0))
     dist.barrier()
     if rank() == 0:
-        shutil.rmtree(os.path.dirname(job_store(dist.group.WORLD).root.path))
+        shutil.rmtree(os.path.dirname(current_job().store.root.path))
     dist.barrier()
     total.update(1)
     assert "FileStore has been deleted" in refusal(metricsync.TransportError, total.compute)

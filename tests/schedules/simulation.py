@@ -282,7 +282,7 @@ def run(seeds):
             mock.patch.object(job, "resolve_group", lambda group: world.running),
             mock.patch.object(api, "own_rank", lambda: world.running.rank),
             mock.patch.object(background, "own_rank", lambda: world.running.rank),
-            mock.patch.object(background, "_running_worker", lambda: world.running.worker),
+            mock.patch.object(job.Job, "worker", lambda *_: world.running.worker),
             mock.patch.object(background, "background_channel_for", lambda _: world.running.worker.channel),
             mock.patch.object(snapshot, "background_channel_for", lambda _: world.running.worker.channel),
             # These two belong to a thread, and the simulated threads share one.
