@@ -7,6 +7,7 @@ import inspect
 import logging
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torchmetrics import Metric
 
 import metricsync
+from metricsync.comm.store import intervals
 
 gc.freeze()  # what the imports have made; a search for look-alikes' keys then has little to go through
 
@@ -89,6 +91,17 @@ def warned():
         warnings.simplefilter("always")
         yield texts
     texts += [str(warning.message) for warning in caught]
+
+
+@contextlib.contextmanager
+def short_waits(**seconds):
+    """Decorates a function that runs on the ranks, so that they look for dead ranks ten times as often.
+
+    The arguments replace further fields of `metricsync.comm.store.Intervals`.
+    """
+    short = {"tick": 0.02, "probe": 0.1, "collective_tick": 0.05, "reporter_poll": 0.05, "group_poll": 0.05}
+    with mock.patch.multiple(intervals, **short | seconds):
+        yield
 
 
 def on_ranks(world=2, deadline=60, store="tcp"):

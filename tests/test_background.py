@@ -24,6 +24,7 @@ from helpers import (
     refusal,
     same,
     same_error,
+    short_waits,
     world,
 )
 from torch import nn
@@ -389,10 +390,11 @@ def test_pending_work_is_finished_before_the_group_is_destroyed():
 
 
 @on_ranks()
+@short_waits()
 def test_a_slow_rank_that_is_destroying_the_group_is_not_taken_for_dead():
     total, group = SumMetric(), dist.new_group()
     total.update(1)
-    seconds = 1.3 * rank()
+    seconds = 0.3 * rank()
     async_compute(Computes(lambda _: time.sleep(seconds)))
     future = async_compute(metricsync.wrap(total, group=group))
     del group
@@ -400,6 +402,7 @@ def test_a_slow_rank_that_is_destroying_the_group_is_not_taken_for_dead():
     assert future.result(0) == 2
 
 
+@short_waits()
 def lose_a_rank(is_first_call):
     total = ours(SumMetric)
     total.update(1)
@@ -420,6 +423,7 @@ def test_a_killed_rank_is_named_long_before_the_timeout(ranks, is_first_call):
 
 @pytest.mark.parametrize("ending", [KeyboardInterrupt(), FloatingPointError(), SystemExit(1), SystemExit(0)])
 @on_ranks(deadline=20)
+@short_waits()
 def test_only_a_rank_that_ends_well_waits_for_its_pending_calls(ending):
     total, ends_well = ours(SumMetric), getattr(ending, "code", None) == 0
     total.update(1)
@@ -443,6 +447,7 @@ def test_only_a_rank_that_ends_well_waits_for_its_pending_calls(ending):
 
 @pytest.mark.parametrize("is_first_call", [False, True])
 @on_ranks(world=3, deadline=20)
+@short_waits()
 def test_ranks_wait_out_one_timeout_for_a_late_rank_and_stay_in_step_with_it(is_first_call):
     total, calls = ours(SumMetric), 2 * background.MOST_PENDING
 
@@ -451,7 +456,7 @@ def test_ranks_wait_out_one_timeout_for_a_late_rank_and_stay_in_step_with_it(is_
         return async_compute(total, reset=True)
 
     assert is_first_call or window(1).result() == 3
-    metricsync.configure(timeout=0.8)
+    metricsync.configure(timeout=0.5)
     if rank() == 2:
         dist.barrier()
     futures = [window(step) for step in range(calls)]

@@ -21,9 +21,8 @@ import torch
 import torch.distributed as dist
 
 from metricsync.comm.rollcall import CallKind, Label, OthersHaveGonePast, RollCall, Tag, make_tag
-from metricsync.comm.store import ends_within, in_thread
+from metricsync.comm.store import ends_within, in_thread, intervals
 from metricsync.comm.transport import (
-    TICK,
     PrivateTransport,
     Transport,
     address_towards,
@@ -324,7 +323,9 @@ class BackgroundChannel(Channel):
 
         building = in_thread("connect", build)
         try:
-            watch(self, lambda: ends_within(building, TICK.total_seconds()), min(seconds, self.timeout()))
+            watch(
+                self, lambda: ends_within(building, intervals.collective_tick), min(seconds, self.timeout())
+            )
             transport.attach(building.result())
         except Exception:
             self._release_peers()

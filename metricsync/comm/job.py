@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from metricsync.comm.channel import BackgroundChannel, Channel, blocking_channels
 from metricsync.comm.rollcall import RollCall, check_store_file, naming_lost_store
-from metricsync.comm.store import JobStore, OwnThread, RunId
+from metricsync.comm.store import JobStore, OwnThread, RunId, intervals
 from metricsync.comm.transport import (
     WITHOUT_STORE,
     Group,
@@ -173,7 +173,7 @@ def start_stack_reporter() -> None:
 
 def _start_reporter_once_there_is_a_group() -> None:
     while dist.group.WORLD is None:
-        time.sleep(0.5)
+        time.sleep(intervals.group_poll)
     with contextlib.suppress(RuntimeError, ValueError):  # the group has been destroyed again
         current_job().start_reporter()
 

@@ -24,15 +24,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from metricsync.comm.store import JobStore, RunId, probe_seconds
+from metricsync.comm.store import JobStore, RunId, intervals, probe_seconds
 from metricsync.comm.watchdog import Watchdog
 from metricsync.errors import SyncTimeoutError, TransportError, VersionError, by_rank, name_ranks
 
 logger = logging.getLogger(__name__)
 
-_HOST_STAY_SECONDS = 1.5  # how long the store's host waits for a reader that may have died
-TICK_SECONDS = 0.1
-_WARN_SECONDS = 30.0
 _GRACE_SECONDS = 5.0  # that the other ranks leave the investigators for publishing the error
 _LONGEST_LABEL = 1000
 _OPTIONAL_TICK_SECONDS = 0.025  # a loop may make an optional call in every step
@@ -214,7 +211,7 @@ class Round:
         if left == self._world:
             store.delete_later(*[self.prefix + name for name in ("log", "arrived", "verdict", "left")])
         if self._rank == self._host and left != self.result.arrived:
-            if left < self.result.arrived and not store.wait(all_left, _HOST_STAY_SECONDS):
+            if left < self.result.arrived and not store.wait(all_left, intervals.host_stay):
                 store.set(all_left, b"1")
             store.delete_later(all_left)
         elif self._host not in (None, self._rank) and left == self.result.arrived:
@@ -251,7 +248,7 @@ class Wait:
         if self.tag.kind is CallKind.OPTIONAL and self._have_others_gone_past(round_):
             self.others_have_gone_past = True
             return ""
-        warn_now = not self._has_warned and waited >= min(_WARN_SECONDS, timeout / 3)
+        warn_now = not self._has_warned and waited >= min(intervals.warning, timeout / 3)
         if not (warn_now or waited >= min(timeout, self._next_probe)):
             return None
         log = round_.read_log()
@@ -457,7 +454,7 @@ class RollCall:
 
     def _await_result(self, round_: Round, wait: Wait) -> RoundResult:
         while round_.result is None:
-            round_.wait(wait.tick(TICK_SECONDS) if self.run_id.is_trusted else self._handshake_tick())
+            round_.wait(wait.tick(intervals.tick) if self.run_id.is_trusted else self._handshake_tick())
             if round_.result is None and (reason := self._reason_to_abort(round_, wait)) is not None:
                 round_.abort(wait.tag.digest, reason)
         return round_.result
@@ -494,7 +491,7 @@ class RollCall:
 
     def _handshake_tick(self) -> float:
         # Every rank polls during a handshake. Together they do so a few thousand times a second at most.
-        return max(TICK_SECONDS, len(self.watchdog.ranks) / 1000)
+        return max(intervals.tick, len(self.watchdog.ranks) / 1000)
 
 
 def _is_involved(result: RoundResult, tag: Tag) -> bool:

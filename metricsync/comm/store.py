@@ -23,6 +23,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar, cast
 
@@ -40,6 +41,27 @@ _CONNECT_SECONDS = 10.0
 _IDLE_SECONDS = 60.0  # NATs drop a connection that has been idle for a few minutes
 
 _T = TypeVar("_T")
+
+
+@dataclass
+class Intervals:
+    """The seconds between the things that a waiting rank does. None of them changes a result.
+
+    They are not settings. They are gathered here so that a test can shorten the ones that it would sleep
+    through, with `mock.patch.multiple(intervals, ...)` on each rank.
+    """
+
+    tick: float = 0.1  # between two looks at the clock, in a roll call
+    probe: float = 1.0  # between two checks for dead ranks; a large job makes fewer
+    warning: float = 30.0  # before the warning, unless a third of the timeout is less
+    answer: float = 0.5  # that a missing rank gets to say where it is
+    host_stay: float = 1.5  # that the store's host waits for a reader that may have died
+    collective_tick: float = 0.5  # between two checks for dead ranks, in a collective
+    reporter_poll: float = 0.2  # between two looks for a question, without a connection to wait on
+    group_poll: float = 0.5  # between two looks for a process group that has yet to be made
+
+
+intervals = Intervals()
 
 
 class JobStore:
@@ -161,7 +183,7 @@ class _Checks(threading.local):
 
 def probe_seconds(world: int) -> float:
     """How often a waiting rank may check on things. A large job takes seconds just to arrive."""
-    return min(max(world / 1000, 1.0), 5.0)
+    return min(max(world / 1000, intervals.probe), 5.0)
 
 
 def random_prefix() -> str:

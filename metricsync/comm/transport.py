@@ -21,12 +21,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from metricsync import settings
-from metricsync.comm.store import JobStore, ends_within, in_thread, spare_files
+from metricsync.comm.store import JobStore, ends_within, in_thread, intervals, spare_files
 from metricsync.compat import torch_names
 from metricsync.errors import TransportError
 from metricsync.tensors import CPU
 
-TICK = timedelta(seconds=0.5)
 WITHOUT_STORE = {"fake", "mpi", "xla"}
 PROBE_TAG = 0x6D737963  # of point-to-point messages that no rank ever receives
 _PROBE_SECONDS = 0.5
@@ -309,7 +308,7 @@ class PrivateTransport(Transport):
 
 def finishes_in_a_tick(work: dist.Work) -> bool:
     with contextlib.suppress(RuntimeError):  # a timeout here leaves the collective running
-        work.wait(TICK)
+        work.wait(timedelta(seconds=intervals.collective_tick))
     return work.is_completed()
 
 

@@ -23,14 +23,13 @@ import torch.distributed as dist
 
 from metricsync import settings
 from metricsync.callsite import user_frames
-from metricsync.comm.store import JobStore, OwnThread, RunId, ends_within, read_key, wait_for_key
+from metricsync.comm.store import JobStore, OwnThread, RunId, ends_within, intervals, read_key, wait_for_key
 from metricsync.comm.transport import Transport
 from metricsync.compat import torch_names
 from metricsync.compat.python_names import thread_frame
 from metricsync.errors import by_rank
 
 _random = random.Random()  # of our own, since the program's must not advance
-_ANSWER_SECONDS = 0.5
 _POLL_SECONDS = 0.02
 _RANKS_PER_QUESTION = 8
 _NO_ANSWER = "did not say where it is. It may be frozen, hold the interpreter lock, or have no metric yet."
@@ -38,7 +37,6 @@ _NO_ANSWER = "did not say where it is. It may be frozen, hold the interpreter lo
 STACK, PROGRESS = "stack", "progress"  # what a rank can be asked for
 _STOP = b"stop\n"
 _STOP_SECONDS = 1.0
-_REPORTER_POLL_SECONDS = 0.2
 _FRAMES_SHOWN = 3
 
 
@@ -93,7 +91,7 @@ class Watchdog:
         if not settings.current.stacks:
             return ""
         store = self._store
-        key, deadline = f"{round_prefix}stacks {store.now()}", store.now() + _ANSWER_SECONDS
+        key, deadline = f"{round_prefix}stacks {store.now()}", store.now() + intervals.answer
         for rank in ranks:
             store.append(question_key(store, rank), f"{STACK} {key}\n".encode())
         store.delete_later(key)
@@ -169,13 +167,13 @@ class StackReporter:
                 self._opening = store.connections.open()
             if (
                 self._opening
-                and ends_within(self._opening, _REPORTER_POLL_SECONDS / 4)
+                and ends_within(self._opening, intervals.reporter_poll / 4)
                 and not self._opening.exception()
             ):
                 self._connection = self._opening.result()
                 wait_for_key(self._connection, key)
             elif not self._connection.check([key]):
-                self._stopping.wait(_REPORTER_POLL_SECONDS)
+                self._stopping.wait(intervals.reporter_poll)
                 continue
             return not self._stopping.is_set()
         return False

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import logged, on_ranks, ours, rank, refusal
+from helpers import logged, on_ranks, ours, rank, refusal, short_waits
 from torchmetrics import SumMetric
 
 import metricsync
@@ -25,6 +25,7 @@ def total_of_one():
     return total
 
 
+@short_waits()
 def outlive_rank_one(warm, late):
     total = total_of_one()
     if warm:
@@ -32,9 +33,8 @@ def outlive_rank_one(warm, late):
     dist.barrier()
     if rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    time.sleep(1.5 * (late and rank() == 2))
+    time.sleep(0.4 * (late and rank() == 2))
     message = refusal(SyncTimeoutError, total.compute)
-    time.sleep(1.5 * (late and rank() == 0))  # the store stays
     return message, total.sum_value.item()
 
 
@@ -46,11 +46,12 @@ def test_a_dead_rank_is_named_long_before_the_timeout(ranks, warm, late):
 
 
 @on_ranks(deadline=20)
+@short_waits()
 def test_without_gloo_a_rank_that_leaves_says_so():
     total, store = total_of_one(), current_job().store
     channel_for(None).transport.can_probe = False
     store.set(watchdog.tombstone_key(store, 1), b"metricsync/an earlier life/")
-    time.sleep(1.3 * rank())
+    time.sleep(0.3 * rank())
     assert total.compute() == 2
     total.update(1)
     if rank():
@@ -60,23 +61,24 @@ def test_without_gloo_a_rank_that_leaves_says_so():
 
 
 @on_ranks()
+@short_waits(warning=0.1, answer=0.1)
 def test_a_rank_that_holds_the_interpreter_lock_is_only_slow():
-    metricsync.configure(timeout=4.5)
     total = total_of_one()
     metricsync.all_gather(None)
     with logged(30) as lines:
         if rank():
-            ctypes.PyDLL(None).usleep(2_500_000)
+            ctypes.PyDLL(None).usleep(700_000)
         assert total.compute() == 2
     assert rank() or "rank 1: did not say where it is" in lines[0]
 
 
 @on_ranks()
+@short_waits()
 def test_a_long_wait_does_not_upset_torchs_detailed_debug_mode():
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     try:
         group = dist.new_group()
-        time.sleep(1.3 * rank())
+        time.sleep(0.3 * rank())
         assert metricsync.all_gather(rank(), group) == [0, 1]
         dist.all_reduce(torch.ones(1), group=group)
     finally:
@@ -96,8 +98,9 @@ def test_the_warning_and_the_error_say_where_the_absent_ranks_are(ranks, stacks,
     assert len(texts) == 2
 
 
+@short_waits()
 def wait_for_two_ranks(stacks):
-    metricsync.configure(timeout=1, stacks=stacks)
+    metricsync.configure(timeout=0.4, stacks=stacks)
     total = total_of_one()
     dist.barrier()
     if rank() < 2:
@@ -110,6 +113,7 @@ def wait_for_two_ranks(stacks):
 
 @pytest.mark.parametrize("asks", [False, True])
 @on_ranks()
+@short_waits()
 def test_stacks_can_be_turned_off_on_either_side(asks):
     metricsync.configure(timeout=0.3, stacks=asks == (rank() == 0))
     total = total_of_one()
@@ -120,12 +124,13 @@ def test_stacks_can_be_turned_off_on_either_side(asks):
     dist.barrier()
 
 
+@short_waits()
 def built_before_the_group(path):
     me = rank()
     dist.destroy_process_group()
     total = total_of_one()
     dist.init_process_group("gloo", init_method=f"file://{path}", rank=me, world_size=2)
-    metricsync.configure(timeout=1)
+    metricsync.configure(timeout=0.4)
     message = None if me else refusal(SyncTimeoutError, total.compute)
     dist.barrier()
     return message
@@ -183,7 +188,7 @@ def host_leaves_first(folder):
     with open(folder / f"errors {me}", "w+") as file:
         os.dup2(file.fileno(), 2)
         assert total_of_one().compute() == 2
-        time.sleep(0.5 * me)
+        time.sleep(0.25 * me)
         dist.destroy_process_group()
         os.dup2(errors, 2)
         file.seek(0)
@@ -194,6 +199,7 @@ def test_a_healthy_job_whose_host_leaves_first_prints_nothing(ranks, tmp_path):
     assert ranks.run(host_leaves_first, tmp_path) == ["", ""]
 
 
+@short_waits()
 def miss_a_death():
     """Rank 1 dies in a collective that never ends on rank 0, as gloo's sometimes does not."""
     metricsync.all_gather(None)
@@ -207,6 +213,7 @@ def test_a_death_that_gloo_misses_is_noticed(ranks):
     assert "connection to rank 1 is closed" in ranks.attempt(miss_a_death, deadline=20)[0].value
 
 
+@short_waits()
 def killed_during_a_transfer(delay):
     rows = torch.ones(10_000_000)
     metricsync.all_cat(rows)

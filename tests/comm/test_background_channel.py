@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 from comm_helpers import LARGE, SMALL, TAG, check_gather, eventually, start_again
-from helpers import on_ranks, rank, refusal
+from helpers import on_ranks, rank, refusal, short_waits
 
 import metricsync
 from metricsync import OrderError, StateError, SyncTimeoutError, TransportError
@@ -33,9 +33,10 @@ from metricsync.wire import pack
 
 
 @on_ranks(world=3)
+@short_waits()
 def test_it_starts_nothing_on_the_jobs_group_and_needs_gloo_only_for_large_messages():
     channel, before = background_channel_for(None), communication_count()
-    time.sleep(1.2 * (rank() == 2))  # long enough for the others to look for dead ranks
+    time.sleep(0.3 * (rank() == 2))  # long enough for the others to look for dead ranks
     with mock.patch.object(torch_names, "make_gloo", wraps=torch_names.make_gloo) as make_gloo:
         check_gather(channel, SMALL)
         assert not make_gloo.called
@@ -111,6 +112,7 @@ def fail_after_the_collective():
     )
 
 
+@short_waits()
 def fail_once(fault):
     channel = background_channel_for(None)
     with fault() if rank() == 1 else mock.MagicMock():
@@ -136,20 +138,21 @@ def test_a_failure_on_one_rank_is_one_error_on_all_and_the_next_call_works(ranks
 
 
 @on_ranks(deadline=20)
+@short_waits()
 def test_a_collective_is_held_to_the_timeout_of_its_own_exchange():
     channel, start = background_channel_for(None), transport.PrivateTransport.start_all_to_all
     can_change = hasattr(dist.ProcessGroupGloo, "set_timeout")  # else gloo keeps its time for connecting
-    with mock.patch.object(channel_module, "_CONNECT_SECONDS", 0.8 if can_change else 30):
+    with mock.patch.object(channel_module, "_CONNECT_SECONDS", 0.5 if can_change else 30):
         check_gather(channel, LARGE)
 
     def start_late(*arguments):
-        time.sleep(1.3 * rank())
+        time.sleep(0.8 * rank())
         return start(*arguments)
 
     with mock.patch.object(transport.PrivateTransport, "start_all_to_all", start_late):
         check_gather(channel, LARGE)
-        with channel.exchanging(TAG.label, timeout=0.95):
-            assert "did not finish within 0.95 s" in refusal(TransportError, check_gather, channel, LARGE)
+        with channel.exchanging(TAG.label, timeout=0.5):
+            assert "did not finish within 0.5 s" in refusal(TransportError, check_gather, channel, LARGE)
     check_gather(channel, LARGE)
 
 
@@ -165,6 +168,7 @@ def test_a_rank_that_leaves_a_call_halfway_loses_only_that_call():
 
 
 @on_ranks(deadline=20)
+@short_waits()
 def test_a_rank_that_has_left_the_job_is_named():
     check_gather(channel := background_channel_for(None), SMALL)
     if rank():

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 from comm_helpers import SMALL, check_gather, eventually, start_again
-from helpers import on_ranks, ours, rank, refusal
+from helpers import on_ranks, ours, rank, refusal, short_waits
 from torchmetrics import SumMetric
 
 import metricsync
@@ -33,6 +33,7 @@ def counted_clones():
     return mock.patch.object(store, "clone_store", wraps=torch_names.clone_store)
 
 
+@short_waits()
 def wait_on_lazy_groups(stays_set):
     """Only one side of a pair dials, so a probe blocks on one rank or the other."""
     os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
@@ -110,6 +111,7 @@ class Relay:
                     sink.sendall(data)
 
 
+@short_waits()
 def lose_idle_connections():
     start_again((relay := Relay()).connect)
     take_turns_to_be_late(6)
@@ -119,7 +121,8 @@ def lose_idle_connections():
     # Only the first ranks to arrive read the log while they wait. The others rely on their connection.
     with mock.patch("metricsync.comm.rollcall._keeps_watch", return_value=False):
         take_turns_to_be_late(4)
-        with mock.patch.object(store, "_IDLE_SECONDS", 0.5):
+        time.sleep(0.1)
+        with mock.patch.object(store, "_IDLE_SECONDS", 0.1):
             check_gather(channel, SMALL)
     dist.barrier()
 
@@ -152,8 +155,9 @@ def test_a_wait_outlasts_the_longest_that_the_store_allows():
 
 
 @on_ranks()
+@short_waits()
 def test_a_rank_that_trains_on_a_thread_says_where_that_thread_is():
-    metricsync.configure(timeout=0.5)
+    metricsync.configure(timeout=0.3)
 
     def training():
         total = ours(SumMetric)

@@ -9,18 +9,23 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import Holder, exactly, group_works, logged, on_ranks, ours, rank, refusal, same_error
+from helpers import (
+    Holder,
+    exactly,
+    group_works,
+    logged,
+    on_ranks,
+    ours,
+    rank,
+    refusal,
+    same_error,
+    short_waits,
+)
 from torchmetrics import MaxMetric, SumMetric
 from torchmetrics.wrappers import Running
 
 import metricsync
-from metricsync import (
-    MismatchError,
-    StateError,
-    SyncError,
-    SyncTimeoutError,
-    TransportError,
-)
+from metricsync import MismatchError, StateError, SyncError, SyncTimeoutError, TransportError
 from metricsync.comm import channel_for, messages
 from metricsync.comm.store import JobStore
 from metricsync.compat.torch_names import group_store
@@ -34,8 +39,9 @@ def total_of_one(warm=False):
     return total
 
 
-def refusal_in_time(cls, function, *args):
-    metricsync.configure(timeout=1)
+@short_waits()
+def refusal_in_time(cls, function, *args, timeout=0.2):
+    metricsync.configure(timeout=timeout)
     start = time.monotonic()
     message = refusal(cls, function, *args)
     assert time.monotonic() - start < 3
@@ -49,7 +55,7 @@ def late_rank(warm):
     if rank() == 1:
         dist.barrier()
     with logged(30) as lines:
-        message = refusal_in_time(SyncTimeoutError, total.compute)
+        message = refusal_in_time(SyncTimeoutError, total.compute, timeout=0.5)
     if rank() != 1:
         assert len(lines) == 1 and "SumMetric" in lines[0] and "rank 1" in lines[0]
         dist.barrier()
@@ -110,7 +116,7 @@ def survive(victim):
     if rank() == victim:
         time.sleep(0.2)
         os._exit(3)
-    return refusal_in_time(SyncError, total.compute), total.sum_value.item()
+    return refusal_in_time(SyncError, total.compute, timeout=1), total.sum_value.item()
 
 
 @pytest.mark.parametrize(("victim", "words"), [(1, "waiting for rank 1"), (0, "Lost the job's store")])

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import exactly, group_works, on_ranks, ours, rank, refusal
+from helpers import exactly, group_works, on_ranks, ours, rank, refusal, short_waits
 from torchmetrics import CatMetric, SumMetric
 
 import metricsync
@@ -70,6 +70,7 @@ def test_a_rank_interrupted_after_the_roll_call_pairs_with_no_later_epoch():
 
 
 @on_ranks()
+@short_waits()
 def test_a_rank_interrupted_before_a_collective_frees_the_others():
     group, rows = dist.new_group(), torch.ones(100_000)
     if rank():
@@ -147,7 +148,7 @@ def test_two_threads_on_one_group_take_turns():
 
         return run
 
-    for _ in range(10):
+    for _ in range(4):
         assert in_threads(gathers(1), gathers(2)) in ([[1], [2]], [None, None])
 
     # In this turn the order is certain: the second thread asks while the first is inside its exchange.

@@ -5,9 +5,8 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from metricsync.comm import rollcall
 from metricsync.comm.rollcall import ARRIVAL, Round, Wait, make_tag
-from metricsync.comm.store import JobStore, RunId
+from metricsync.comm.store import JobStore, RunId, intervals
 
 TAG = make_tag("a metric", lambda: "a metric")
 
@@ -37,7 +36,7 @@ def test_a_rank_without_a_result_does_not_count_as_having_read_it(store):
 
 def test_a_host_that_gives_up_on_a_reader_frees_its_helper_thread(store):
     arrive(store, 1, world=2)
-    with mock.patch.object(rollcall, "_HOST_STAY_SECONDS", 0.05):
+    with mock.patch.object(intervals, "host_stay", 0.05):
         arrive(store, 0, world=2).leave()
     assert store.read("round/all left")
 

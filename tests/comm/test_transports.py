@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from comm_helpers import TAG, check_gather
-from helpers import exactly, on_ranks, rank, refusal
+from helpers import exactly, on_ranks, rank, refusal, short_waits
 
 import metricsync
 from metricsync import SyncError, SyncTimeoutError
@@ -71,6 +71,7 @@ def test_a_late_or_failed_rank_fails_one_call_on_every_rank(make_channel):
     check_gather(channel, 100_000)
 
 
+@short_waits()
 def outlive_rank_two(make_channel, in_the_collective):
     channel = make_channel(None)
     check_gather(channel, 100_000)
@@ -82,9 +83,7 @@ def outlive_rank_two(make_channel, in_the_collective):
 
     if rank() == 2:
         mock.patch.object(channel.transport, "start_all_to_all", die).start() if in_the_collective else die()
-    message = refusal(SyncError, check_gather, channel, 100_000)
-    time.sleep(0.6 * (rank() == 0))  # the store stays
-    return message
+    return refusal(SyncError, check_gather, channel, 100_000)
 
 
 @both_kinds

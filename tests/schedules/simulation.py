@@ -23,8 +23,9 @@ from torchmetrics import Metric, MetricCollection
 import metricsync
 from metricsync import background, settings
 from metricsync.adapter import api, snapshot
-from metricsync.comm import channel, job, rollcall
+from metricsync.comm import channel, job
 from metricsync.comm.rollcall import parse_result
+from metricsync.comm.store import intervals
 from metricsync.matching import live_metrics, negotiation
 
 MOST_STEPS = 200_000
@@ -288,7 +289,7 @@ def run(seeds):
             # These two belong to a thread, and the simulated threads share one.
             mock.patch.object(background, "_Isolation", contextlib.nullcontext),
             torch.no_grad(),
-            mock.patch.object(rollcall, "TICK_SECONDS", 0.5),
+            mock.patch.object(intervals, "tick", 0.5),
             mock.patch.dict(vars(live_metrics)),
             mock.patch.object(negotiation, "gc"),  # no metric is discarded here
             mock.patch.object(settings.current, "stacks", False),

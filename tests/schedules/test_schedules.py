@@ -13,11 +13,12 @@ from metricsync.comm.store import JobStore
 from metricsync.matching import Snapshot, SyncHistory
 
 
-def test_seeded_schedules_keep_the_invariants():
-    counts = simulation.run(range(300))
+@pytest.mark.parametrize(("seeds", "fewest"), [(60, 2), pytest.param(300, 25, marks=pytest.mark.slow)])
+def test_seeded_schedules_keep_the_invariants(seeds, fewest):
+    counts = simulation.run(range(seeds))
     events = *simulation.FAULTS, *simulation.WAYS, "values", "errors", "aborted", "cached reads", "idle steps"
     events += "keyed", "apart"
-    assert {event: counts[event] for event in events if counts[event] < 25} == {}
+    assert {event: counts[event] for event in events if counts[event] < fewest} == {}
 
 
 def ignore_aborts_once_full(data, world):
@@ -36,7 +37,7 @@ GUARDS = {
     "void loans": ("late updates", Snapshot, "matches", lambda *_: True, "wrong value"),
     "failed syncs": ("interrupt", SyncHistory, "note_failure", nothing, "wrong value"),
     "deleting keys": ("none", JobStore, "delete_later", nothing, "unbounded"),
-    "the host's limit": ("death", rollcall, "_HOST_STAY_SECONDS", 60, "blocked"),
+    "the host's limit": ("death", store.intervals, "host_stay", 60, "blocked"),
     "interruptions": ("interrupt", Channel, "_note_interruption", nothing, "wrong value"),
     "keys": ("none", binding, "find_keys", nothing, "needless error"),
     "sync sites": (
