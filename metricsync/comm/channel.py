@@ -68,7 +68,13 @@ def fail_next_sync(message: str | None) -> None:
 
 
 class Channel:
-    """An exchange is an opening round, and then any number of follow-up rounds among the same ranks."""
+    """One process group's sequence of exchanges.
+
+    An exchange is an opening round, in which the ranks learn whether they came for the same thing, and
+    then any number of follow-up rounds and collectives among the same ranks. Work that can fail on one
+    rank goes in a `before_opening`, `before_follow_up` or `confirming` block. A rank that fails there
+    still comes to the next round, with its error in place of its record, and every rank raises that.
+    """
 
     in_background = False
 
@@ -128,7 +134,10 @@ class Channel:
         self._has_unfinished_collective = False
 
     def interruption_key(self) -> str:
-        """Set by a rank that leaves the exchange after its latest round, for those in a collective."""
+        """The key that a rank sets if it leaves the exchange after the latest round.
+
+        It releases the ranks that are waiting for it in a collective.
+        """
         return f"{self.roll_call.run_id.prefix}interrupted after {self.roll_call.commits}"
 
     def _note_interruption(self, error: BaseException, label: Label) -> None:
@@ -147,9 +156,10 @@ class Channel:
             )
 
     def open(self, tag: Tag, record: bytes) -> list[bytes] | None:
-        """Every rank's record in rank order, or None if the ranks came with different tags.
+        """Hold an opening round. Returns the records in rank order, or None if the ranks' tags differ.
 
-        An optional call raises `OthersHaveGonePast` if another rank is found to be further on in the program.
+        An optional call raises `OthersHaveGonePast` if another rank is found to be further on in the
+        program.
         """
         if failure := _deferred_failure:
             if not self.in_background:  # nobody may look at a future, so the next blocking sync raises too
@@ -178,14 +188,19 @@ class Channel:
         return known is not None and known == communication_count()
 
     def has_unsettled_optional_calls(self) -> bool:
-        """Whether the latest opening round had optional calls, beside calls that may be other ones."""
+        """Whether the ranks must still find out if the latest opening round's optional calls take place.
+
+        For example, rank 0 rereads a cached value while rank 1 computes. Rank 1 may be making the same
+        call, or a later one. There is no doubt if all ranks reread the same thing, or if one came for a
+        gather, which cannot be reordered.
+        """
         optional = CallKind.OPTIONAL.value
         if optional not in self._call_kinds or CallKind.IN_ORDER.value in self._call_kinds:
             return False
         return not (self.ranks_agreed and self._call_kinds == {optional})
 
     def follow_up(self, tag: Tag, record: bytes = b"") -> list[bytes]:
-        """Every rank's record in rank order."""
+        """Hold a further round of the open exchange. Returns every rank's record in rank order."""
         if (records := self._call(_FOLLOW_UP, tag, _OK + record)) is None:
             raise _out_of_step()
         return records
@@ -213,7 +228,7 @@ class Channel:
         if kind == _OPENING:
             self.ranks_agreed = False
         result = self.roll_call.call(tag, kind + record, self.timeout)
-        if self.in_background and kind == _OPENING and any(one[:1] != kind for one in result.records):
+        if self.in_background and kind == _OPENING and any(other[:1] != kind for other in result.records):
             # Some ranks were still in the previous call. They fail that one, and then come to this one.
             return self._call(kind, tag, record)
         records, same_tag = result.records, len(result.digests) == 1
@@ -276,7 +291,12 @@ def _out_of_step() -> OrderError:
 
 
 class BackgroundChannel(Channel):
-    """The ranks confirm each collective, so they agree on whether the private group must be built again."""
+    """A second channel for each group, which a worker thread can use while the training goes on.
+
+    It starts no collective on the job's process group, whose order of collectives belongs to the training.
+    Its roll calls have keys of their own on the store, and its collectives run on a private gloo group.
+    The ranks confirm each collective, so they agree on whether that group must be built again.
+    """
 
     in_background = True
     transport: PrivateTransport
@@ -345,7 +365,10 @@ def _naming_remedy(label: Label) -> Iterator[None]:
 
 
 def watch(channel: Channel, is_done_after_a_tick: Callable[[], bool], seconds: float) -> None:
-    """gloo can miss a peer's death in the middle of a large send, and would then wait out its timeout."""
+    """Wait for a collective, and raise RuntimeError if a rank has gone or the seconds have passed.
+
+    gloo can miss a peer's death in the middle of a large send, and would then wait out its own timeout.
+    """
     watchdog, store, strikes = channel.roll_call.watchdog, channel.roll_call.store, 0
     deadline = time.monotonic() + seconds
     try:

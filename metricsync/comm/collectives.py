@@ -135,7 +135,7 @@ def run_collective(
 
 
 def _run(channel: Channel, label: Label, device: torch.device, start: Callable[[], dist.Work | None]) -> None:
-    """Afterwards the collective's buffers are filled, and free."""
+    """Start a collective and wait for its end. Afterwards its buffers are filled, and may be reused."""
     with channel.running_collective(label) as seconds:
         try:
             if work := start():

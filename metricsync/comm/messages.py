@@ -78,6 +78,7 @@ def post_follow_up(channel: Channel, tag: Tag, message: Message, dst: int | None
 
 
 def _record(channel: Channel, message: Message) -> bytes:
+    """This rank's record: the header, then the manifest if it fits, then the body if that fits too."""
     text, world, on_file = message.manifest, len(channel.transport.ranks), channel.roll_call.store.is_file
     channel.transport.note_device(message.accelerator)
     if message.accelerator is not None:
@@ -86,13 +87,18 @@ def _record(channel: Channel, message: Message) -> bytes:
     if world > _MOST_RANKS_WITH_SIZES:
         return HEADER.pack(on_accelerator, chunk_bytes, 0, 0)
     record = HEADER.pack(on_accelerator, chunk_bytes, len(text), message.size)
-    # Every rank reads every record, so the store's one thread serves ranks x ranks x bytes.
-    limit = min(
-        _LOG_BYTES // world, _STORE_TRAFFIC // world**2, _FILE_RECORD_BYTES if on_file else _LOG_BYTES
-    )
+    limit = _most_inline_bytes(world, on_file)
     if len(text) > limit or (on_file and message.size):  # a FileStore never shrinks
         return record
     return record + text + (message.body() if len(text) + message.size <= limit else b"")
+
+
+def _most_inline_bytes(world: int, on_file: bool) -> int:
+    """How much of a message may travel in the roll call: 32 KiB with 8 ranks, and 1 KiB with 64.
+
+    Every rank reads every record, so the store's one thread serves ranks x ranks x bytes.
+    """
+    return min(_LOG_BYTES // world, _STORE_TRAFFIC // world**2, _FILE_RECORD_BYTES if on_file else _LOG_BYTES)
 
 
 def _check_room_on(device: torch.device) -> None:
@@ -103,12 +109,13 @@ def _check_room_on(device: torch.device) -> None:
 def _read_records(
     channel: Channel, label: Label, message: Message, records: list[bytes], dst: int | None
 ) -> PendingGather:
+    """Learn every rank's manifest: from the records if all are there, and otherwise in a collective."""
     on_accelerator, chunk_sizes, manifest_sizes, body_sizes = zip(*map(HEADER.unpack_from, records))
     pending = PendingGather(channel, label, message, any(on_accelerator), min(chunk_sizes), dst, body_sizes)
     if len(records) > _MOST_RANKS_WITH_SIZES:
         manifest_sizes, pending.body_sizes = _move_sizes(pending)
     if max(manifest_sizes) > MOST_MANIFEST_BYTES:
-        raise TransportError(f"A rank announced a manifest of {max(manifest_sizes):,} bytes, over the limit.")
+        raise TransportError(f"A rank has a manifest of {max(manifest_sizes):,} bytes, over the limit.")
     inline = [record[HEADER.size :] for record in records]
     if all(inline):
         pending.manifest_texts = [data[:size] for data, size in zip(inline, manifest_sizes)]
@@ -185,9 +192,9 @@ class PendingGather:
 
     @cached_property
     def manifests(self) -> list[Manifest]:
-        announced = list(zip(self.manifest_texts, self.body_sizes))
-        parsed = {pair: parse_manifest(*pair) for pair in dict.fromkeys(announced)}
-        return [parsed[pair] for pair in announced]
+        metadata = list(zip(self.manifest_texts, self.body_sizes))
+        parsed = {pair: parse_manifest(*pair) for pair in dict.fromkeys(metadata)}
+        return [parsed[pair] for pair in metadata]
 
     @property
     def device(self) -> torch.device:
@@ -321,8 +328,6 @@ class _Transfer:
         pending.message.prepare_to_fill(device)
         self._label, self._sizes, self._step = pending.label, sizes, pending.step
         me, world = channel.transport.rank, len(sizes)
-        padding_is_cheap = dst is None and max(sizes) * world <= 2 * sum(sizes)
-        ring_is_faster = padding_is_cheap and (device.type != "cpu" or world > _MOST_DIRECT_RANKS)
         self._chunks = ChunkedAllToAll(
             channel,
             pending.label,
@@ -331,7 +336,7 @@ class _Transfer:
             receives=[size if rank != me and dst in (None, me) else 0 for rank, size in enumerate(sizes)],
             longest=max(sizes),
             step=pending.step,
-            as_all_gather=ring_is_faster or not is_all_to_all_worthwhile(device, sum(sizes)),
+            as_all_gather=_prefers_all_gather(device, sizes, dst),
         )
 
     def run(self, fill: Fill) -> Iterator[tuple[int, int, Tensor]]:
@@ -352,6 +357,18 @@ class _Transfer:
                 logger.warning("%s: moved %d of %d MiB.", self._label(), moved >> 20, sum(self._sizes) >> 20)
 
 
+def _prefers_all_gather(device: torch.device, sizes: Sequence[int], dst: int | None) -> bool:
+    """Whether to pad every rank's bytes to the longest and all-gather them, rather than use an all-to-all.
+
+    An all-gather is faster on an accelerator or among many ranks, unless much of what it moves is wasted.
+    That is so if only `dst` needs the bytes, or if padding more than doubles them, as with sizes 1, 1 and 10.
+    """
+    if not is_all_to_all_worthwhile(device, sum(sizes)):
+        return True
+    wastes_little = dst is None and max(sizes) * len(sizes) <= 2 * sum(sizes)
+    return wastes_little and (device.type != "cpu" or len(sizes) > _MOST_DIRECT_RANKS)
+
+
 def _write(target: Tensor, dtype: torch.dtype, span: slice, data: Tensor) -> None:
     if target.dtype == dtype:
         as_bytes(target)[span].copy_(data)
@@ -367,9 +384,16 @@ def sum_in_slices(
     dtype: torch.dtype,
     home: torch.device,
 ) -> Tensor:
-    """The sum of the tensors of the ranks marked in `senders`, on `home`. `own` is None on the other ranks.
+    """Sum one large tensor over the ranks: each rank adds up one slice, and the slices are gathered.
 
-    With a `dst`, ranks other than that one get an empty tensor.
+    A rank moves about twice its own tensor, however many ranks there are, as in an all-reduce. Unlike an
+    all-reduce, this adds in rank order, so the result has the same bits as a sum of gathered tensors.
+
+    Args:
+        pending: The exchange's gather. If it has a `dst`, the other ranks get an empty tensor.
+        own: This rank's tensor, or None if it is not among the `senders`.
+        senders: For each rank, whether it has a tensor to add.
+        home: The device of the result.
     """
     channel, label, device = pending.channel, pending.label, pending.device
     world, me, length = len(senders), channel.transport.rank, math.prod(shape)
@@ -427,6 +451,7 @@ def _sum_gathered_chunks(
     dtype: torch.dtype,
     home: torch.device,
 ) -> Tensor:
+    """The same sum where an all-to-all is not worth its connections: gather and add chunk by chunk."""
     world, length, device = len(senders), math.prod(shape), pending.device
     widest = min(length, pending.step // dtype.itemsize)
     with pending.allocating(length * dtype.itemsize), torch.inference_mode(False), torch.no_grad():

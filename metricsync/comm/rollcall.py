@@ -30,7 +30,7 @@ from metricsync.errors import SyncTimeoutError, TransportError, VersionError, by
 
 logger = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 5.0  # that the other ranks leave the investigators for publishing the error
+_GRACE_SECONDS = 5.0  # that the other ranks give those that keep watch to publish the error
 _LONGEST_LABEL = 1000
 _OPTIONAL_TICK_SECONDS = 0.025  # a loop may make an optional call in every step
 _LONGEST_PAUSE_BETWEEN_QUESTIONS = 0.5
@@ -66,6 +66,8 @@ class OthersHaveGonePast(Exception):
 
 
 class Tag(NamedTuple):
+    """What a rank comes to a roll call for. Only the digest is sent; the rest is for messages."""
+
     digest: bytes  # equal on ranks that came for the same thing
     label: Label
     advice: Callable[[], str] = str  # further likely causes of a timeout, one to a line
@@ -87,6 +89,8 @@ _ENTRY_HEADER = struct.Struct("<c8sII")  # kind, digest, number, length of the c
 
 
 class Entry(NamedTuple):
+    """One item in a round's log, or in its encoded result."""
+
     kind: bytes
     digest: bytes  # of the tag that the rank came for
     number: int  # in a log, the rank; in a result, how many ranks the entry stands for
@@ -106,7 +110,11 @@ def _decode_entries(data: bytes) -> Iterator[Entry]:
 
 @dataclass
 class Log:
-    """A round's entries up to the one that decides it."""
+    """A round's entries, up to the one that decides it.
+
+    A round commits if every rank's arrival comes before the first abort. The log only grows, so all ranks
+    that find a result in it find the same one.
+    """
 
     arrivals: dict[int, Entry] = field(default_factory=dict)  # by rank
     labels: dict[bytes, str] = field(default_factory=dict)  # by digest
@@ -128,6 +136,8 @@ def parse_log(data: bytes, world: int) -> Log:
 
 
 class RoundResult(NamedTuple):
+    """The summary of a log that has decided its round. It is all that most ranks read."""
+
     digests: set[bytes]  # of every tag that a rank came for in time
     arrived: int  # how many ranks came in time
     records: list[bytes]  # in rank order; none if the round was aborted
@@ -135,7 +145,10 @@ class RoundResult(NamedTuple):
 
 
 def encode_result(log: Log, world: int) -> bytes | None:
-    """None if the round is undecided. Neighbouring ranks with equal records take one entry together."""
+    """The result as bytes, or None if the round is undecided.
+
+    Neighbouring ranks with equal records share one entry, so the result of a large job stays short.
+    """
     if log.abort:
         digests = {entry.digest for entry in log.arrivals.values()}
         entries = [Entry(LABEL, digest, 0) for digest in sorted(digests)] + [
@@ -162,7 +175,21 @@ def parse_result(data: bytes) -> RoundResult:
 
 
 class Round:
-    """One rank's view of a round. `host` is the member whose process serves the store, if any is."""
+    """One rank's view of a round, which is five keys on the store.
+
+    | Key | What it holds |
+    |---|---|
+    | `log` | The ranks' arrivals, and perhaps an abort. Only the last to arrive need read it. |
+    | `arrived` | A count, which tells a rank that it is the last. |
+    | `verdict` | The encoded `RoundResult`, for which the other ranks wait. |
+    | `left` | A count of those who have read the result. The last of them deletes these keys. |
+    | `all left` | Set for the store's host, which must not exit before the others have read the result. |
+
+    As with those of `RunId`, the spelling of these keys must stay the same in every release.
+
+    Args:
+        host: The member whose process serves the store, if any does.
+    """
 
     def __init__(self, store: JobStore, prefix: str, rank: int, world: int, host: int | None) -> None:
         self.prefix = prefix
@@ -174,12 +201,13 @@ class Round:
         self._store.append(self.prefix + "log", Entry(kind, digest, self._rank, content).encode())
 
     def count_in(self) -> None:
+        """Count this rank's arrival. The last rank to arrive reads the log, and publishes the result."""
         self.position = self._store.count(self.prefix + "arrived")
         if self.position >= self._world:
             self.read_log()
 
     def read_log(self) -> Log:
-        """If the log has decided the round, this also publishes the result."""
+        """Read the log. If it has decided the round, also publish the result."""
         log = parse_log(self._store.read(self.prefix + "log") or b"", self._world)
         if encoded := encode_result(log, self._world):
             self._store.set(self.prefix + "verdict", encoded)
@@ -187,7 +215,7 @@ class Round:
         return log
 
     def abort(self, digest: bytes, reason: str) -> None:
-        """The round commits all the same if the last rank has arrived meanwhile."""
+        """End the round without a commit. It commits all the same if the last rank has arrived meanwhile."""
         self.append(ABORT, digest, reason.encode(errors="backslashreplace"))
         self.read_log()
 
@@ -210,16 +238,20 @@ class Round:
         left = store.count(self.prefix + "left")
         if left == self._world:
             store.delete_later(*[self.prefix + name for name in ("log", "arrived", "verdict", "left")])
-        if self._rank == self._host and left != self.result.arrived:
+        is_last_reader = left == self.result.arrived  # of the ranks that came in time
+        if self._rank == self._host and not is_last_reader:
             if left < self.result.arrived and not store.wait(all_left, intervals.host_stay):
-                store.set(all_left, b"1")
+                store.set(all_left, b"1")  # this frees the helper thread that waits for the key
             store.delete_later(all_left)
-        elif self._host not in (None, self._rank) and left == self.result.arrived:
+        elif is_last_reader and self._host not in (None, self._rank):
             store.set(all_left, b"1")
 
 
 class Wait:
-    """The clock of one roll call. `timeout` is a function because users change a group's timeout."""
+    """Decides, as one call's wait goes on, when to look for dead ranks, to warn and to give up.
+
+    `timeout` is a function, because users may change a group's timeout.
+    """
 
     def __init__(self, store: JobStore, watchdog: Watchdog, tag: Tag, timeout: Callable[[], float]) -> None:
         self.tag = tag
@@ -256,8 +288,7 @@ class Wait:
             return None
         absent = self._absent(log)
         if gone := self._watchdog.find_gone(absent):
-            is_alone = self.tag.kind is CallKind.OPTIONAL and not self._in_earnest(log)
-            if is_alone and self._watchdog.find_left(gone) == gone:
+            if self._have_others_finished(log, gone):
                 self.others_have_gone_past = True
                 return ""
             return (
@@ -276,6 +307,16 @@ class Wait:
             self._warn(round_, log, absent)
         return None
 
+    def _have_others_finished(self, log: Log, gone: list[int]) -> bool:
+        """Whether an optional call may end with this rank's own answer, because ranks have left the job.
+
+        For example, rank 0 reads a cached value for its final report, after rank 1 has exited normally. If
+        rank 1 was killed, or if another rank needs this call, it is an error instead.
+        """
+        if self.tag.kind is not CallKind.OPTIONAL or self._ranks_that_need_it(log):
+            return False
+        return self._watchdog.find_left(gone) == gone
+
     def _have_others_gone_past(self, round_: Round) -> bool:
         """Whether an optional call may end with this rank's own answer.
 
@@ -289,7 +330,7 @@ class Wait:
         log = round_.read_log()
         if round_.result:
             return False
-        witnesses = self._in_earnest(log) or self._absent(log)
+        witnesses = self._ranks_that_need_it(log) or self._absent(log)
         if not ahead.isdisjoint(witnesses):
             return True
         if not self._has_asked:
@@ -298,7 +339,7 @@ class Wait:
         self._has_asked, self._next_question = True, waited + min(waited, _LONGEST_PAUSE_BETWEEN_QUESTIONS)
         return False
 
-    def _in_earnest(self, log: Log) -> list[int]:
+    def _ranks_that_need_it(self, log: Log) -> list[int]:
         """The ranks that have come for this tag and cannot do without it."""
         return [
             self._watchdog.ranks[member]
@@ -329,7 +370,10 @@ class Wait:
 
 
 def _keeps_watch(position: int) -> bool:
-    """The first eight ranks to arrive, then the 16th, the 32nd and so on. All would swamp the store."""
+    """Whether the rank that arrived in this position looks for the missing ranks.
+
+    The first eight do, then the 16th, the 32nd and so on. If all did, they would swamp the store.
+    """
     return position <= 8 or position.bit_count() == 1
 
 
@@ -389,7 +433,7 @@ class RollCall:
             self.is_waiting = False
 
     def _shake_hands(self, wait: Wait) -> None:
-        """One round towards trusting the run id."""
+        """Take part in one of the two rounds that make a run id trusted, and compare releases in it."""
         run_id = self.run_id
         with naming_lost_store(wait.tag.label):
             if not run_id.prefix:
@@ -413,7 +457,12 @@ class RollCall:
             _raise_if_involved(result, wait.tag)
 
     def _was_replaced(self, wait: Wait, result: RoundResult, came_late: bool) -> bool:
-        """An abort from before this rank came may be a dead job's, which a live rank will replace."""
+        """Whether an aborted handshake belonged to a dead job's run id, which a live rank has replaced.
+
+        For example, a job times out and torchrun restarts it. A rank of the new run may find the old abort
+        before any rank has noticed that the run id is stale. So a rank that came after the abort waits for
+        a replacement, until its own timeout, before it takes the error for its own.
+        """
         in_doubt = came_late and self._doubts_aborts and _is_involved(result, wait.tag)
         with contextlib.suppress(RuntimeError):  # the host gave up and left, so the abort was real
             while not self.run_id.was_replaced():
@@ -430,6 +479,7 @@ class RollCall:
         return Round(self.store, prefix, self._rank, len(self.watchdog.ranks), self._host)
 
     def _take_part(self, wait: Wait, record: bytes, round_: Round | None = None) -> RoundResult:
+        """Arrive in the next round, and wait for its result. If the wait is interrupted, abort the round."""
         round_ = round_ or self._new_round()
         try:
             if reason := self._reason_not_to_wait():
@@ -495,6 +545,7 @@ class RollCall:
 
 
 def _is_involved(result: RoundResult, tag: Tag) -> bool:
+    """Whether the round failed, rather than was withdrawn from, and a rank had come to it with this tag."""
     return bool(result.abort) and tag.digest in result.digests
 
 
@@ -514,6 +565,7 @@ def check_store_file(store: JobStore, label: Label) -> None:
 
 @contextlib.contextmanager
 def naming_lost_store(label: Label) -> Iterator[None]:
+    """Turn the store's RuntimeError into a TransportError that says what to look for."""
     try:
         yield
     except RuntimeError as error:

@@ -65,9 +65,10 @@ intervals = Intervals()
 
 
 class JobStore:
-    """All of a job's process groups share one. Its keys have no prefix of torch's.
+    """The store that all of a job's process groups share, without the key prefixes that torch adds.
 
-    `store`, `rank` and `world` are those of the default group.
+    Args:
+        store, rank, world: The store, this process's rank and the size of the default group.
     """
 
     def __init__(self, store: dist.Store, rank: int = 0, world: int = 1) -> None:
@@ -88,12 +89,19 @@ class JobStore:
 
     @functools.cached_property
     def prefix(self) -> str:
-        """For keys that belong to the whole job. Jobs that share a store differ only in torch's prefix."""
+        """The prefix of the keys that belong to the whole job, rather than to one group.
+
+        Several jobs may share a store, and then only torch's prefix tells them apart. So the ranks agree
+        on a random name under that prefix.
+        """
         return self._prefixed.compare_set("metricsync/job", "", random_prefix()).decode()
 
     @functools.cached_property
     def background(self) -> JobStore:
-        """The same store on a connection that the training cannot lock. That is opened on first use."""
+        """The same store for the background, on a connection that the training cannot lock.
+
+        The connection is opened on first use.
+        """
         self.learn_allowance()
         twin = copy.copy(self)
         twin.prefix, twin._garbage = self.prefix, deque()
@@ -134,10 +142,11 @@ class JobStore:
         return read_key(self.root, key)
 
     def wait(self, key: str, seconds: float) -> bool:
-        """Whether the key appears in that time. Someone must set it in the end, to free the helper thread.
+        """Wait that long at most for a key, and return whether it has appeared.
 
-        Without a helper the store is polled, less and less often. With one it is still polled now and then,
-        since a NAT may have dropped the helper's connection without a word.
+        A helper thread does the waiting if one is free, and stays busy until someone sets the key. Without
+        a helper the store is polled, less and less often. With one it is still polled now and then, since
+        a NAT may have dropped the helper's connection without a word.
         """
         self.learn_allowance()
         found, start = self.connections.watch(key), self.now()
@@ -159,6 +168,7 @@ class JobStore:
                 return True
 
     def delete_later(self, *keys: str) -> None:
+        """Mark keys for `delete_garbage`, which a rank calls when it would otherwise only be waiting."""
         self._garbage.extend(keys)
 
     def delete_garbage(self, keep: int = 0) -> None:
@@ -198,7 +208,23 @@ def read_key(store: dist.Store, key: str) -> bytes | None:
 
 
 class RunId:
-    """The well-known key lies in `group_store`. If that has no prefix for this group, give a `name`."""
+    """Gives a group's rounds a prefix on the store that no other group or earlier job has used.
+
+    Under torchrun the store outlives restarts, and nothing that the ranks know in common tells two runs of
+    a job apart. So the first rank to come writes a random name, the run id, under a well-known key, and
+    each rank takes a slot in it. A rank that finds its slot taken has found a dead job's run id, and
+    replaces it.
+
+    A run id is trusted after two rounds have committed in it. A dead rank's arrival can count towards the
+    first, but not towards the second, which no rank enters before it has seen the first commit.
+
+    The spelling of these keys must never change. Ranks that run different releases have to meet under
+    them, to find out that they differ.
+
+    Args:
+        group_store: Holds the well-known key.
+        name: Needed if `group_store` has no prefix of its own for this group.
+    """
 
     def __init__(
         self, store: JobStore, group_store: dist.Store, rank: int, ranks: Sequence[int], name: str = ""
@@ -215,6 +241,7 @@ class RunId:
         return self._commits >= _COMMITS_TO_TRUST
 
     def take_slot(self) -> None:
+        """Join the group's present run id, or replace it if an earlier run has taken this rank's slot."""
         stale = ""
         while True:
             prefix = self._group_store.compare_set(self._pointer, stale, random_prefix()).decode()
@@ -238,9 +265,15 @@ class RunId:
 
 
 class Connections:
-    """A process's share of connections. Its threads end when this is dropped, and never hold the store.
+    """The connections to a TCPStore that this process opens beside torch's own, and their threads.
 
-    If they did, rank 0 would keep the store's port after the end of the job.
+    torch's own `wait` ignores Ctrl-C, locks the connection that the whole process shares, and prints
+    warnings whenever it times out. So a helper thread makes that call, on a connection of its own and with
+    no time limit. Each connection costs the store's host an open file, so their number is limited. Ranks
+    that have none poll.
+
+    The threads end when this object is dropped, and never refer to the store. If they did, rank 0 would
+    keep the store's port after the end of the job.
     """
 
     def __init__(self, store: dist.Store) -> None:
@@ -260,7 +293,11 @@ class Connections:
             return True
 
     def open(self) -> Future[dist.Store]:
-        """On a thread, since a name lookup can stall for seconds, and a host that has gone for minutes."""
+        """Start to open a connection.
+
+        That happens on a thread, since a name lookup can stall for seconds, and a host that has gone for
+        minutes.
+        """
         return in_thread("connect", self.connect)
 
     def watch(self, key: str) -> queue.SimpleQueue[bool] | None:

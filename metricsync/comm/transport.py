@@ -39,7 +39,10 @@ def own_rank() -> int:
 
 
 def as_process_group(group: Group) -> dist.ProcessGroup | None:
-    """What an argument stands for. torch's mark for a rank outside a group is passed on as it is."""
+    """The process group that a user's `group=` stands for.
+
+    torch's mark for a rank outside a group is passed on as it is.
+    """
     if isinstance(group, DeviceMesh):
         if group.get_coordinate() is None:
             return cast(dist.ProcessGroup, dist.GroupMember.NON_GROUP_MEMBER)
@@ -131,7 +134,7 @@ class Transport(Protocol):
 
 
 def never_free(backend: object) -> None:
-    """gloo's destructor would wait for a collective that cannot end."""
+    """Leak a backend on purpose, because gloo's destructor would wait for a collective that cannot end."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
 
 
@@ -226,7 +229,12 @@ class GroupTransport(Transport):
 
 
 class PrivateTransport(Transport):
-    """A gloo group that torch.distributed does not know of, so it outlasts `destroy_process_group`."""
+    """A gloo group of our own, which the background uses while the training uses the job's.
+
+    torch.distributed does not know of it, so it outlasts `destroy_process_group`. `BackgroundChannel`
+    builds it when a collective is first needed. Until then, only the job's own connections can show that a
+    rank has been killed.
+    """
 
     has_gloo = True
 
@@ -236,7 +244,8 @@ class PrivateTransport(Transport):
         self._job = job
         self._gloo: torch_names.Gloo | None = None
         self._work: dist.Work | None = None  # the latest
-        # Those that had closed their end when this rank closed its own. The living come to confirm that.
+        # The ranks whose end was closed already when this rank closed its own. They may have died, or
+        # only have abandoned the collective first; the round that follows shows which.
         self._lost: set[int] = set()
 
     @property
@@ -313,6 +322,7 @@ def finishes_in_a_tick(work: dist.Work) -> bool:
 
 
 def check_room(store: JobStore, transport: Transport) -> None:
+    """Raise OSError if the private group's connections would leave the program too few open files."""
     is_host = store.is_in_rank_zero and transport.ranks[transport.rank] == 0
     needed = len(transport.ranks) * (1 + is_host) + _SPARE_FILES
     if spare_files() < needed:
@@ -334,6 +344,8 @@ def choose_interface(own: str, addresses: list[bytes]) -> tuple[str, str]:
         return "", names.partition(",")[0]
     # On the store's own machine the route to it may be the loopback, which other machines cannot reach.
     remote = [
-        one for one in map(bytes.decode, addresses) if one and not ipaddress.ip_address(one).is_loopback
+        address
+        for address in map(bytes.decode, addresses)
+        if address and not ipaddress.ip_address(address).is_loopback
     ]
     return address_towards(remote[0], 1) if remote and own not in remote else own, ""

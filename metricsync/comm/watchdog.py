@@ -55,14 +55,18 @@ class Watchdog:
         return [rank for member, rank in enumerate(self.ranks) if member != self._info.rank]
 
     def find_gone(self, ranks: Sequence[int]) -> list[int]:
-        """On gloo, a closed connection shows any death. Elsewhere only a rank's own tombstone does."""
+        """Those of the ranks that have surely died or left the job.
+
+        On gloo, a closed connection shows any death. On other backends, only the tombstone that a rank
+        writes when it leaves does.
+        """
         closed = [rank for rank in ranks if not self._info.is_connected_to(rank)]
         if closed or self._info.can_probe:
             return closed
         return self.find_left(ranks)
 
     def find_left(self, ranks: Sequence[int]) -> list[int]:
-        """Those that have destroyed their process group or exited, rather than been killed."""
+        """Those of the ranks that have destroyed their process group or exited, rather than been killed."""
         # A tombstone lists the rank's run ids, so that one from an earlier life of the job is ignored.
         prefix = self._run_id.prefix.encode()
         return [
@@ -108,10 +112,18 @@ def question_key(store: JobStore, rank: int) -> str:
 
 
 def tombstone_key(store: JobStore, rank: int) -> str:
+    """A rank that leaves the job writes its run ids under this key."""
     return f"{store.prefix}farewell {rank}"
 
 
 class StackReporter:
+    """A thread on each rank that tells waiting ranks where this one is.
+
+    It sleeps in the store's `wait`, on a connection of its own, so it costs a healthy job nothing. It has
+    to end before the store does, or torch prints a warning. So a rank that hosts the store first stops all
+    the ranks' reporters.
+    """
+
     def __init__(self, store: JobStore, rank: int, world: int) -> None:
         self._store, self._rank, self._world = store, rank, world
         self._connection = store.root
@@ -122,6 +134,7 @@ class StackReporter:
         self.thread = OwnThread("stack reporter", self._run)
 
     def stop(self) -> None:
+        """Write this rank's tombstone and end the thread. The store's host ends every rank's thread."""
         store, deadline = self._store, time.monotonic() + _STOP_SECONDS
         is_host = store.is_in_rank_zero and self._rank == 0
         with contextlib.suppress(RuntimeError):
@@ -159,24 +172,30 @@ class StackReporter:
         return connection.add(self._store.prefix + "listening", change) if self._store.is_in_rank_zero else 0
 
     def _await_question(self, key: str) -> bool:
-        """It polls for as long as it has only the shared connection."""
+        """Block until there is a question, and return False if the reporter is to stop instead.
+
+        It polls for as long as it has only the shared connection.
+        """
         store = self._store
         while not (self._stopping.is_set() or store.is_deleted()):
             store.learn_allowance()
             if self._opening is None and store.connections.reserve():
                 self._opening = store.connections.open()
-            if (
-                self._opening
-                and ends_within(self._opening, intervals.reporter_poll / 4)
-                and not self._opening.exception()
-            ):
-                self._connection = self._opening.result()
+            if connection := self._own_connection():
+                self._connection = connection
                 wait_for_key(self._connection, key)
             elif not self._connection.check([key]):
                 self._stopping.wait(intervals.reporter_poll)
                 continue
             return not self._stopping.is_set()
         return False
+
+    def _own_connection(self) -> dist.Store | None:
+        """None while the connection is still being opened, and if it was not allowed or has failed."""
+        opening = self._opening
+        if opening is None or not ends_within(opening, intervals.reporter_poll / 4) or opening.exception():
+            return None
+        return opening.result()
 
     def _answer(self, questions: list[bytes]) -> None:
         asked = [question.decode().strip().split(" ", 1) for question in set(questions)]
@@ -240,11 +259,17 @@ _roll_calls: weakref.WeakSet[TrackedRollCall] = weakref.WeakSet()
 
 
 def track(roll_call: TrackedRollCall) -> None:
+    """Count this roll call in the rank's `Progress`, for as long as it exists."""
     _roll_calls.add(roll_call)
 
 
 class Progress(NamedTuple):
-    """One rank's answer to the question of how far it has got. It travels as JSON."""
+    """One rank's answer to the question of how far it has got. It travels as JSON.
+
+    Ranks make their collectives and roll calls in one order. So a rank that has started one which this
+    rank has yet to start, in any group that both belong to, is further on in the program. Being slow or
+    silent shows nothing.
+    """
 
     collectives: Mapping[str, int] = {}  # how many it has started, by process group and backend
     waiting_in: Sequence[tuple[str, int, Sequence[int]]] = ()  # a roll call's prefix, commits and ranks
@@ -254,10 +279,10 @@ def own_progress() -> Progress:
     if _several_threads_communicate():
         return Progress()
     # The count is read first, so that a call that commits meanwhile is not taken for the next one.
-    calls = [((one.prefix, one.commits, one.ranks), one.is_waiting) for one in list(_roll_calls)]
+    states = [((call.prefix, call.commits, call.ranks), call.is_waiting) for call in list(_roll_calls)]
     return Progress(
         torch_names.device_collectives_by_group() | torch_names.gloo_collectives_by_group(if_unfinished=True),
-        [call for call, is_waiting in calls if is_waiting],
+        [position for position, is_waiting in states if is_waiting],
     )
 
 
@@ -269,7 +294,7 @@ def device_progress() -> dict[str, int]:
 
 def _several_threads_communicate() -> bool:
     """Two threads' calls have no common order, so one's progress says nothing about the other's."""
-    threads = {one.thread for one in list(_roll_calls) if one.thread and one.thread.is_alive()}
+    threads = {call.thread for call in list(_roll_calls) if call.thread and call.thread.is_alive()}
     return len(threads.union(filter(_is_in_a_collective, threading.enumerate()))) > 1
 
 
@@ -280,12 +305,13 @@ def _is_in_a_collective(thread: threading.Thread) -> bool:
 
 def find_ahead(answers: Mapping[int, Progress], own_prefix: str) -> set[int]:
     """The ranks that are further on than this one, which is waiting in the roll call with that prefix."""
-    commits = {one.prefix: one.commits for one in list(_roll_calls)}
+    commits = {call.prefix: call.commits for call in list(_roll_calls)}
     collectives = torch_names.device_collectives_by_group()
     if any(answer.collectives.keys() - collectives.keys() for answer in answers.values()):
         collectives |= torch_names.gloo_collectives_by_group(if_unfinished=False)  # tens of milliseconds
 
     def waits_for_this_rank(answer: Progress) -> bool:
+        """For example, rank 1 has skipped a reread on the default group, and waits for us in a subgroup."""
         return any(
             prefix != own_prefix and dist.get_rank() in ranks and count >= commits.get(prefix, 0)
             for prefix, count, ranks in answer.waiting_in

@@ -111,7 +111,9 @@ class _CountingStore:
     def __getattr__(self, name: str) -> Callable[..., object]:
         def call(*args: object) -> object:
             result = getattr(self._store, name)(*args)
-            parts = [part for one in (*args, result) for part in (one if isinstance(one, list) else [one])]
+            parts = [
+                part for item in (*args, result) for part in (item if isinstance(item, list) else [item])
+            ]
             self.requests += 1
             self.bytes += sum(
                 len(part) if isinstance(part, (str, bytes)) else 8 for part in parts if part is not None
@@ -139,9 +141,12 @@ class _Rank:
         return True
 
     def take_counts(self) -> tuple[int, int]:
-        counts = sum(one.requests for one in self.connections), sum(one.bytes for one in self.connections)
-        for one in self.connections:
-            one.requests = one.bytes = 0
+        counts = (
+            sum(store.requests for store in self.connections),
+            sum(store.bytes for store in self.connections),
+        )
+        for store in self.connections:
+            store.requests = store.bytes = 0
         return counts
 
 

@@ -266,6 +266,6 @@ def test_a_bad_or_destroyed_group_is_named():
 
 @on_ranks()
 def test_a_manifest_past_the_limit_is_refused_before_room_is_made_for_it():
-    announcement = messages.HEADER.pack(False, 2**20, 2**32 - 1, 0)
-    with mock.patch.object(messages, "_record", return_value=announcement):
+    header = messages.HEADER.pack(False, 2**20, 2**32 - 1, 0)
+    with mock.patch.object(messages, "_record", return_value=header):
         assert "over the limit" in refusal(TransportError, metricsync.all_gather, None)

@@ -177,7 +177,7 @@ def test_one_worker_thread_may_have_any_name():
 @on_ranks()
 def test_backward_passes_in_different_orders_are_refused():
     inputs = [torch.ones(3, requires_grad=True) for _ in range(2)]
-    losses = [metricsync.all_cat(one, sync_grads=True).sum() for one in inputs]
+    losses = [metricsync.all_cat(rows, sync_grads=True).sum() for rows in inputs]
     assert "different gathers" in refusal(MismatchError, losses[rank()].backward)
 
 
