@@ -18,14 +18,14 @@ import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from metricsync.compat.torch_names import finished, flatten, is_virtual
-from metricsync.errors import TransportError
+from metricsync.errors import MismatchError, OrderError, StateError, TransportError
 from metricsync.tensors import CPU, as_bytes, from_bytes, move_small_ones, to_bytes
 
 _Class = TypeVar("_Class", bound=type[tuple[object, ...]] | type[enum.Enum])
@@ -46,6 +46,35 @@ def is_record(cls: type) -> bool:
 
 def build_record(name: str, *fields: object) -> object:
     return RECORDS[name](*fields)
+
+
+# An error's class travels as a name, which is looked up here and nowhere else: a peer cannot choose code.
+SENDABLE_SYNC_ERRORS = (MismatchError, OrderError, StateError, TransportError)
+SENDABLE_ERRORS = (
+    *SENDABLE_SYNC_ERRORS,
+    IndexError,
+    NotImplementedError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    ZeroDivisionError,
+)
+
+
+@record
+class PeerError(NamedTuple):
+    """An exception that one rank has met, in a form from which every rank can raise it."""
+
+    kind: str  # the name of its class
+    text: str
+
+    @classmethod
+    def of(cls, error: Exception) -> PeerError:
+        return cls(type(error).__name__, str(error))
+
+    def raise_here(self) -> NoReturn:
+        """A class that is not among the `SENDABLE_ERRORS` becomes a RuntimeError."""
+        raise next((cls for cls in SENDABLE_ERRORS if cls.__name__ == self.kind), RuntimeError)(self.text)
 
 
 ALIGNMENT = 16

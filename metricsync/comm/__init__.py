@@ -39,6 +39,7 @@ from metricsync.comm.transport import (
     Group,
     GroupTransport,
     as_process_group,
+    group_sort_key,
     own_rank,
     rank_and_size,
     resolve_group,

@@ -24,6 +24,7 @@ from metricsync.comm.rollcall import CallKind, Label, OthersHaveGonePast, RollCa
 from metricsync.comm.store import ends_within, in_thread, intervals
 from metricsync.comm.transport import (
     PrivateTransport,
+    SortKey,
     Transport,
     address_towards,
     check_room,
@@ -32,15 +33,8 @@ from metricsync.comm.transport import (
 )
 from metricsync.compat import torch_names
 from metricsync.compat.torch_names import is_profiling
-from metricsync.errors import (
-    MismatchError,
-    OrderError,
-    StateError,
-    SyncError,
-    TransportError,
-    by_rank,
-    name_ranks,
-)
+from metricsync.errors import OrderError, StateError, SyncError, TransportError, by_rank, name_ranks
+from metricsync.wire import SENDABLE_SYNC_ERRORS, PeerError
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +43,6 @@ logger = logging.getLogger(__name__)
 _OPENING, _FOLLOW_UP = b"1", b"2"
 _OK, _FAILED = CallKind.IN_ORDER.value, b"!"
 _MOST_ERROR_BYTES = 2000
-_ERRORS = {cls.__name__: cls for cls in (MismatchError, OrderError, StateError, TransportError)}
 _CONNECT_SECONDS = 30.0  # for building a private gloo group; a large job gets more
 _TICKS_OF_GRACE = 4  # a rank that has gone may have done its part first
 
@@ -78,11 +71,8 @@ class Channel:
 
     in_background = False
 
-    def __init__(self, transport: Transport, roll_call: RollCall, group_name: str = "") -> None:
-        self.transport, self.roll_call = transport, roll_call
-        # A call that uses several channels takes them in this order, which is the same on every rank.
-        # Otherwise two ranks could each wait for the other on a different one.
-        self.sort_key = transport.ranks, group_name
+    def __init__(self, transport: Transport, roll_call: RollCall, sort_key: SortKey) -> None:
+        self.transport, self.roll_call, self.sort_key = transport, roll_call, sort_key
         self.ranks_agreed = False  # whether every rank came to the latest opening round with one tag
         self.open_exchange: Label | None = None  # what the ranks have met for, until that exchange ends
         self.collectives_run = 0
@@ -240,18 +230,18 @@ class Channel:
         if kind == _OPENING:
             self._call_kinds = {mark[1:] for mark in marks}
         if kind + _FAILED in marks:
-            raise self._common_error(records)
+            self._common_error(records).raise_here()
         return [record[2:] for record in records] if same_tag else None
 
-    def _common_error(self, records: Sequence[bytes]) -> SyncError:
-        failures = [
-            (rank, record[2:].decode(errors="replace").partition(" "))
+    def _common_error(self, records: Sequence[bytes]) -> PeerError:
+        """One error that quotes every rank that has failed. It has the class of the first one's."""
+        failures = {
+            rank: _decode_error(record[2:])
             for rank, record in zip(self.transport.ranks, records)
             if record[1:2] == _FAILED
-        ]
-        first_class, _, _ = failures[0][1]
-        texts = by_rank((rank, text) for rank, (_, _, text) in failures)
-        return _ERRORS.get(first_class, SyncError)(f"Nothing was synced:\n{texts}")
+        }
+        texts = by_rank((rank, failure.text) for rank, failure in failures.items())
+        return PeerError(next(iter(failures.values())).kind, f"Nothing was synced:\n{texts}")
 
 
 class _OnError:
@@ -269,12 +259,17 @@ class _OnError:
 
 
 def _encode_error(error: Exception, label: Label) -> bytes:
-    if type(error) not in _ERRORS.values():
+    if type(error) not in SENDABLE_SYNC_ERRORS:
         error = TransportError(
             f"could not get ready for {label()} ({type(error).__name__}: {str(error)[:500]}). If it ran out "
             "of memory, lower chunk_bytes, or gather with dst= or device='cpu'."
         )
-    return f"{type(error).__name__} {error}".encode(errors="backslashreplace")[:_MOST_ERROR_BYTES]
+    return " ".join(PeerError.of(error)).encode(errors="backslashreplace")[:_MOST_ERROR_BYTES]
+
+
+def _decode_error(data: bytes) -> PeerError:
+    kind, _, text = data.decode(errors="replace").partition(" ")
+    return PeerError(kind, text)
 
 
 def _unfinished_collective() -> TransportError:

@@ -29,6 +29,7 @@ from metricsync.comm.transport import (
     PrivateTransport,
     Transport,
     backends_of,
+    group_sort_key,
     resolve_group,
 )
 from metricsync.comm.watchdog import StackReporter, Watchdog, note_training_thread, track
@@ -209,7 +210,7 @@ def _make_channel(group: dist.ProcessGroup) -> Channel:
     transport, store = GroupTransport(group), current_job().store
     run_id = RunId(store, torch_names.group_store(group), transport.rank, transport.ranks)
     track(roll_call := _make_roll_call(store, run_id, transport))
-    return Channel(transport, roll_call, torch_names.group_name(group))
+    return Channel(transport, roll_call, group_sort_key(group))
 
 
 def background_channel_for(group: Group) -> Channel | None:
@@ -237,7 +238,7 @@ def _make_background_channel(group: dist.ProcessGroup) -> Channel:
     run_id = RunId(store, store.root, transport.rank, transport.ranks, name)
     roll_call = _make_roll_call(store, run_id, transport)
     roll_call.waits_only_once = True
-    return BackgroundChannel(transport, roll_call)
+    return BackgroundChannel(transport, roll_call, group_sort_key(group))
 
 
 def _make_roll_call(store: JobStore, run_id: RunId, transport: Transport) -> RollCall:

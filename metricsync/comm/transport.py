@@ -32,6 +32,7 @@ _PROBE_SECONDS = 0.5
 _SPARE_FILES = 32  # that the private group leaves for the program
 
 Group = dist.ProcessGroup | DeviceMesh | None  # what users may pass as a group
+SortKey = tuple[list[int], str]
 
 
 def own_rank() -> int:
@@ -80,6 +81,15 @@ def resolve_group(group: Group) -> dist.ProcessGroup | None:
             "this rank, or pass a group that it belongs to."
         )
     return resolved if resolved.size() > 1 else None
+
+
+def group_sort_key(group: dist.ProcessGroup | None) -> SortKey:
+    """A call that syncs on several groups takes them in this order, which is the same on every rank.
+
+    Otherwise two ranks could each wait for the other on a different group. Two groups may have the same
+    members, so their names count too. None comes first.
+    """
+    return ([], "") if group is None else (dist.get_process_group_ranks(group), torch_names.group_name(group))
 
 
 def _is_outsider(group: object) -> bool:

@@ -20,14 +20,22 @@ from metricsync import sharded
 from metricsync.compat.torch_names import children
 from metricsync.errors import MismatchError, StateError
 from metricsync.keyed.columns import MOST_KEYS, TOO_MANY_KEYS, Slices, SliceUnion
-from metricsync.keyed.slices import SLICE_ERRORS, Slice, SliceRunner
+from metricsync.keyed.slices import Slice, SliceRunner
 from metricsync.search import metrics_in
 from metricsync.sharded import Computed, Peers, Rounds, SharedStates
 from metricsync.state.keyed import Key, Keyed, type_of_key
 from metricsync.tensors import CPU, allocate
-from metricsync.wire import Unsendable, align, copy_value, pack, parse_manifest, record
+from metricsync.wire import (
+    SENDABLE_ERRORS,
+    PeerError,
+    Unsendable,
+    align,
+    copy_value,
+    pack,
+    parse_manifest,
+    record,
+)
 
-_ERRORS = {cls.__name__: cls for cls in (*SLICE_ERRORS, MismatchError)}
 Known = dict[Key, dict[int, Callable[[], Any]]]  # by key and member: values that were computed in shards
 
 
@@ -53,7 +61,7 @@ class _SliceValues(NamedTuple):
     """What one rank has found for the keys that it was given."""
 
     values: dict[Key, Any] | None  # None if they cannot be sent
-    error: tuple[str, str] | None = None  # its class and its text
+    error: PeerError | None = None
 
 
 def _compute(peers: Peers, shared: SharedStates) -> Rounds[list[Computed]]:
@@ -107,7 +115,7 @@ def share_values(
     """
     found = yield from peers.all_gather(_try_to_compute(compute_own))
     if error := next((result.error for result in found if result.error), None):
-        return Computed(functools.partial(_raise, *error))
+        return Computed(error.raise_here)
     if any(result.values is None for result in found):
         return None
     values = {key: value for result in found for key, value in (result.values or {}).items()}
@@ -181,18 +189,13 @@ def _values_of(metric: _SlicedMetric, blocks: list[Keyed], known: Known) -> dict
 def _try_to_compute(compute: Callable[[], dict[Key, Any]]) -> _SliceValues:
     try:
         values = compute()
-    except tuple(_ERRORS.values()) as error:
-        name = type(error).__name__
-        return _SliceValues({}, (name if name in _ERRORS else "RuntimeError", str(error)))
+    except SENDABLE_ERRORS as error:
+        return _SliceValues({}, PeerError.of(error))
     try:
         pack(values)
     except Unsendable:
         return _SliceValues(None)
     return _SliceValues(values)
-
-
-def _raise(cls: str, text: str) -> None:
-    raise _ERRORS[cls](text)
 
 
 def _bytes_in(value: object) -> int:

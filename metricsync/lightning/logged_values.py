@@ -26,11 +26,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup, get_process_group_ranks
+from torch.distributed import ProcessGroup
 from torchmetrics import Metric
 
 from metricsync.adapter import fetch_by_key, is_uncounted, metrics_computed_with, prefetch
-from metricsync.comm import Channel, channel_for
+from metricsync.comm import Channel, channel_for, group_sort_key
 from metricsync.compat import lightning_names as names
 from metricsync.compat.lightning_names import LogOptions, Results, Trainer, data_parallel_group
 from metricsync.compat.python_names import Patches, replaced
@@ -236,8 +236,7 @@ class StepValues:
         return self._by_group[group]
 
     def _in_order(self) -> list[_GroupValues]:
-        """Groups in one order on all ranks, or two ranks could each wait for the other on a different one."""
-        return sorted(self._by_group.values(), key=lambda values: values.ranks)
+        return sorted(self._by_group.values(), key=lambda values: values.sort_key)
 
     def _start_hook(self, callback_key: str | None) -> None:
         if callback_key is not None:
@@ -273,7 +272,7 @@ class _GroupValues:
         self._results, self._sync_dist_group, self._group = results, sync_dist_group, group
         self._label = f"the values logged with sync_dist=True in a {loop} step"
         self._options: dict[str, LogOptions] = {}
-        self.ranks = get_process_group_ranks(sync_dist_group) if sync_dist_group else []
+        self.sort_key = group_sort_key(sync_dist_group)
         self.sync_points: set[float] = set()  # the points at which every rank syncs
         self.logged: dict[str, tuple[Tensor, int]] = {}  # this step's values, with their batch sizes
         self.is_pending = False

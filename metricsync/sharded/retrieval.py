@@ -32,7 +32,7 @@ from metricsync.sharded.algorithm import (
 from metricsync.sharded.curves import area_right_of_step, standardize
 from metricsync.sharded.shuffle import Peers, Rounds
 from metricsync.tensors import CPU
-from metricsync.wire import record
+from metricsync.wire import SENDABLE_ERRORS, PeerError, record
 
 _COMMON = ("empty_target_action", "aggregation", "ignore_index")
 # Stock groups documents with a sort that keeps their order only from this many on. Below it, the order of a
@@ -186,7 +186,6 @@ _OPTIONS = dict.fromkeys(_FORMULAS, (*_COMMON, "top_k")) | {
     "RetrievalPrecision": (*_COMMON, "top_k", "adaptive_k"),
     "RetrievalRPrecision": _COMMON,
 }
-_ERRORS = {error.__name__: error for error in (IndexError, RuntimeError, TypeError, ValueError)}
 
 
 @dataclass(frozen=True)
@@ -214,8 +213,7 @@ class _QueryError(NamedTuple):
     """What stock's loop raises at one query."""
 
     query: int
-    kind: str
-    text: str
+    error: PeerError
 
 
 @record
@@ -351,14 +349,14 @@ def _score_pending(options: _Options, shard: QueryShard, scores: _Scores) -> _Qu
         try:
             scores.values[number] = options.score_query(preds, targets)
         except Exception as error:
-            if type(error) not in _ERRORS.values() or is_out_of_memory(error):
+            if type(error) not in SENDABLE_ERRORS or is_out_of_memory(error):
                 raise
-            errors.append(_QueryError(int(shard.ids[number]), type(error).__name__, str(error)))
+            errors.append(_QueryError(int(shard.ids[number]), PeerError.of(error)))
             break
     if options.empty_target_action == "error" and scores.is_empty.any():
         missing = "negative" if needs_negative else "positive"
         text = f"`compute` method was provided with a query with no {missing} target."
-        errors.append(_QueryError(int(shard.ids[scores.is_empty][0]), "ValueError", text))
+        errors.append(_QueryError(int(shard.ids[scores.is_empty][0]), PeerError.of(ValueError(text))))
     return min(errors, default=None)
 
 
@@ -376,8 +374,7 @@ def _report(options: _Options, ids: Tensor, scores: _Scores, error: _QueryError 
 
 def _aggregate(options: _Options, reports: Sequence[_QueryReport], device: torch.device) -> object:
     if errors := [report.error for report in reports if report.error]:
-        first = min(errors)  # one process would reach the lowest id first
-        raise _ERRORS[first.kind](first.text)
+        min(errors).error.raise_here()  # one process would reach the lowest id first
     queries = sum(report.queries for report in reports)
     if not queries:
         return torch.zeros((), dtype=torch.float32, device=device)

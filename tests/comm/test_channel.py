@@ -1,11 +1,13 @@
 """What a channel offers to the layers above it."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from helpers import on_ranks, rank, refusal, world
 
-from metricsync import SyncTimeoutError
-from metricsync.comm import channel_for, communication_count, make_tag
+from metricsync import StateError, SyncTimeoutError
+from metricsync.comm import background_channel_for, channel_for, communication_count, group_sort_key, make_tag
+from metricsync.wire import PeerError, copy_value
 
 
 @on_ranks()
@@ -37,3 +39,23 @@ def test_collectives_are_counted_on_each_backend_of_a_mixed_group():
     before = communication_count()
     dist.all_reduce(torch.ones(1), group=group)
     assert communication_count() > before
+
+
+@on_ranks(deadline=30)
+def test_groups_with_the_same_members_are_taken_in_one_order_on_every_rank():
+    groups = [dist.new_group() for _ in range(2)]
+    own_order = groups[:: -1 if rank() else 1]
+    assert sorted(own_order, key=group_sort_key) == groups
+    for channel_of in (channel_for, background_channel_for):
+        channels = sorted(map(channel_of, own_order), key=lambda channel: channel.sort_key)
+        assert channels == list(map(channel_of, groups))
+
+
+@pytest.mark.parametrize(
+    ("error", "arrives_as"),
+    [(ValueError("no"), ValueError), (StateError("no"), StateError), (FileExistsError("no"), RuntimeError)],
+)
+def test_a_peers_error_keeps_its_class_only_if_that_is_a_known_one(error, arrives_as):
+    with pytest.raises(Exception, match=r"^no$") as caught:
+        copy_value(PeerError.of(error), torch.device("cpu")).raise_here()
+    assert caught.type is arrives_as

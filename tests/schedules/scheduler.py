@@ -112,7 +112,7 @@ class Rank:
         store = VirtualStore(self)
         run_id = RunId(store, store.root, rank, self.ranks, "background/" if owner else "")
         roll_call = TimedRollCall(store, run_id, Watchdog(store, run_id, self), rank, world.host)
-        self.channel = channel.blocking_channels[self] = channel.Channel(self, roll_call)
+        self.channel = channel.blocking_channels[self] = channel.Channel(self, roll_call, (self.ranks, ""))
         self.channel.in_background = roll_call.waits_only_once = owner is not None
 
     def sleep(self, seconds, key=None):
