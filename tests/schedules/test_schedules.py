@@ -51,9 +51,12 @@ GUARDS = {
 
 
 REACTIONS = {"failed syncs": "go on", "interruptions": "retry"}  # to an error, without which these do no harm
+SELDOM_NEEDED = {"run ids", "interruptions"}  # it takes many schedules to find one that needs these
 
 
-@pytest.mark.parametrize("name", GUARDS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SELDOM_NEEDED else name for name in GUARDS]
+)
 def test_removing_a_guard_breaks_an_invariant(name):
     fault, owner, guard, stand_in, violation = GUARDS[name]
     worlds = ((seed, simulation.World(seed)) for seed in range(5000))
