@@ -31,7 +31,7 @@ BUILDS = {
 def test_a_call_makes_one_transfer_that_nobody_waits_for(name, owners):
     device, group = join()
     metric = metricsync.wrap(BUILDS[name](lambda cls, **options: cls(**options)), group=group).to(device)
-    reference, keys = BUILDS[name](alone), [list(range(50))] if name == "slices" else []
+    reference, keys = BUILDS[name](alone), [list(range(10)) * 5] if name == "slices" else []
     for step in range(4):
         for owner in range(owners):
             reference.update(*keys, *(batch := binary(2 * step + owner, 50)))

@@ -202,7 +202,15 @@ class Model(torch.nn.Module):
         return self.error(2 * inputs, inputs)
 
 
-@pytest.mark.parametrize("on_step", [False, True])
+@pytest.fixture
+def new_ranks_afterwards(ranks):
+    """The compiler leaves so many objects behind that they would slow each later search of the heap."""
+    yield
+    ranks.close()
+
+
+@pytest.mark.usefixtures("new_ranks_afterwards")
+@pytest.mark.parametrize("on_step", [pytest.param(False, marks=pytest.mark.slow), True])
 @on_ranks(deadline=120)
 def test_a_compiled_model(on_step):
     model = metricsync.wrap(Model(on_step))

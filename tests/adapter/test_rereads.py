@@ -17,6 +17,7 @@ from torchmetrics import MaxMetric, MetricCollection, SumMetric
 
 import metricsync
 from metricsync.comm import channel_for
+from metricsync.comm.watchdog import Progress, find_ahead
 from metricsync.compat import torch_names
 
 needs_flight_recorder = pytest.mark.skipif(
@@ -128,6 +129,17 @@ def test_an_idle_rank_waits_for_one_that_is_still_rereading_an_earlier_metric():
         assert second.compute() == 1 + step
 
 
+@on_ranks()
+def test_a_rank_without_data_gets_the_next_epochs_value_though_it_never_resets():
+    metricsync.configure(timeout=20)
+    total = ours(SumMetric)
+    for epoch in (1, 2, 3):
+        if rank() == 0:
+            total.reset()
+            total.update(epoch)
+        assert total.compute() == epoch
+
+
 @needs_flight_recorder
 @on_ranks(world=3)
 def test_seeded_mixtures_of_rereads_idle_ranks_and_delays():
@@ -156,6 +168,31 @@ def test_a_rank_that_has_queued_a_collective_on_its_device_is_in_the_next_step()
             total.update(1)
             assert read(total, 1 + (rank() == 0 and step < 3))[-1] == 2 * step
             queued["a group on a device"] += step < 3
+
+
+@on_ranks(world=3)
+def test_a_rank_that_has_come_for_the_next_step_ends_a_reread_while_a_third_is_held_up():
+    metricsync.configure(timeout=20)
+    total, queued = ours(SumMetric), {"a group on a device": 0}
+    with mock.patch.object(torch_names, "device_collectives_by_group", queued.copy):
+        total.update(1)
+        assert read(total, 1 + (rank() == 0))[-1] == 3
+        if rank() != 1:  # rank 2 gets no further until rank 0 has finished reading
+            (dist.recv if rank() else dist.send)(torch.ones(1), 2 - rank())
+        queued["a group on a device"] += 1
+        total.update(1)
+        assert total.compute() == 6
+
+
+@on_ranks()
+def test_a_rank_that_has_yet_to_leave_a_finished_call_is_not_ahead():
+    """That lasts for a moment only, so the other rank's answer is made by hand."""
+    group = dist.new_group()
+    metricsync.all_gather(1, group)
+    other, own = channel_for(group).roll_call, channel_for(None).roll_call
+    for commits, ahead in ((other.commits - 1, set()), (other.commits, {1 - rank()})):
+        answer = Progress(waiting_in=[(other.prefix, commits, [0, 1])])
+        assert find_ahead({1 - rank(): answer}, own.prefix) == ahead
 
 
 @needs_flight_recorder

@@ -63,7 +63,8 @@ def test_accelerate_with_samplers_of_the_users_own():
         assert counted(skip_first_batches(prepare(DataLoader(DATA, 2)), 1)) == DATA[6:]
         for sampler in (ShardSampler(DATA), DistributedSampler(DATA), rounded_up(13)):
             assert counted(prepare(DataLoader(DATA, 2, sampler=sampler))) == DATA
-        assert len(lockstep(prepare(DataLoader(DATA, 2, sampler=ShardSampler(DATA))))) == 3
+        sharded = prepare(DataLoader(DATA, 2, sampler=ShardSampler(DATA)))
+        assert (len(lockstep(sharded)), len(lockstep(skip_first_batches(sharded, 1)))) == (3, 2)
         with pytest.warns(UserWarning, match="drops samples"):
             assert counted(prepare(DataLoader(DATA[:8], 2, drop_last=True))) == DATA[:6]
 

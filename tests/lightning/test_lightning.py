@@ -207,6 +207,16 @@ def test_one_callback_logs_and_the_next_reads_on_rank_0():
     assert prints.reads == (0 if rank() else 2)
 
 
+def test_the_callback_imports_no_package_that_the_program_has_not():
+    other = importlib.import_module("pytorch_lightning")
+    with mock.patch.dict(sys.modules):
+        del sys.modules["lightning.pytorch"]
+        assert isinstance(made := callback(), other.Callback) and not isinstance(made, pl.Callback)
+        assert "lightning.pytorch" not in sys.modules
+    assert isinstance(callback(), pl.Callback)
+
+
+@pytest.mark.slow
 def test_only_the_package_that_the_program_uses_is_imported():
     program = """
 import sys

@@ -110,9 +110,9 @@ class Keeps(pl.LightningModule):
 KINDS = ["alone", "gathers", "gathers last", "resets first", "makes first", "ends last"]
 
 
-def compare_with_stock(seed):
+def compare_with_stock(seed, rounds):
     draw = random.Random(seed)
-    for kind in KINDS * 2:
+    for kind in KINDS * rounds:
         size, batch_size = draw.randint(world(), 30), draw.randint(1, 6)
         is_uneven = kind != "gathers" and draw.random() < 0.3
         sampler = DistributedSampler(range(size), shuffle=draw.random() < 0.5, seed=seed)
@@ -133,9 +133,12 @@ def compare_with_stock(seed):
         assert {key: logged[key] for key in expected} == pytest.approx(expected), case
 
 
-@pytest.mark.parametrize(("size", "seed"), [(2, 0), (3, 1)])
-def test_random_runs_end_as_on_stock_and_count_as_one_process(ranks, size, seed):
-    ranks.run(compare_with_stock, seed, world=size, deadline=120)
+@pytest.mark.parametrize(
+    ("size", "seed", "rounds"),
+    [(3, 1, 1), pytest.param(2, 0, 2, marks=pytest.mark.slow), pytest.param(3, 1, 2, marks=pytest.mark.slow)],
+)
+def test_random_runs_end_as_on_stock_and_count_as_one_process(ranks, size, seed, rounds):
+    ranks.run(compare_with_stock, seed, rounds, world=size, deadline=120)
 
 
 class Runs(pl.LightningModule):
@@ -165,6 +168,20 @@ def test_a_first_batch_that_resets_or_makes_the_metrics_loses_nothing():
         for module.step in (makes, resets, resets):
             validate(module, padded(size, 4))
             check_logged(module.together.compute(), {"sum": sum(range(size)), "twin": sum(range(size))})
+
+
+@on_ranks()
+def test_a_tensor_that_grows_in_place_ends_as_on_stock():
+    def step(self, batch, index):
+        self.rows.data = torch.cat([self.rows, batch])
+
+    ends = []
+    for ours in (False, True):
+        module = Runs(step)
+        module.rows = torch.tensor([-1, -2])
+        validate(module, padded(11, 4), ours=ours)
+        ends.append(module.rows.tolist())
+    assert ends[1] == ends[0] and len(ends[0]) == 8
 
 
 @on_ranks()

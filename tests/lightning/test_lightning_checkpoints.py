@@ -20,6 +20,9 @@ from metricsync.comm import channel_for
 
 pl = pytest.importorskip("lightning.pytorch")
 DATA = torch.arange(8.0)  # its sum is 28
+resumes_after_the_last_batch = pytest.mark.skipif(
+    pl.__version__.startswith("2.4."), reason="it takes the last batch again on resuming"
+)
 
 
 def trainer_with(*callbacks, save_states=True, timeout=None, **options):
@@ -205,9 +208,38 @@ def save_on_last_batches(folder):
     assert fit(3, folder / "val epoch=1.ckpt")[0] == [[28, 28, 56], [28, 28, 84]]
 
 
-@pytest.mark.skipif(pl.__version__.startswith("2.4."), reason="it takes the last batch again on resuming")
+@resumes_after_the_last_batch
 def test_a_save_on_the_last_batch_does_not_carry_an_epoch_into_the_next(ranks, tmp_path):
     ranks.run(save_on_last_batches, tmp_path)
+
+
+class TakesTurns(Totals):
+    """The rank that has data for `rare` changes from epoch to epoch."""
+
+    def __init__(self):
+        super().__init__()
+        self.rare = SumMetric()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if rank() == self.current_epoch % 2:
+            self.rare.update(1)
+
+    def on_train_epoch_end(self):
+        self.latest = self.rare.compute().item()
+        self.rare.reset()
+
+
+def save_after_another_rank_saw_the_reset(folder):
+    saver = pl.callbacks.ModelCheckpoint(folder, "{epoch}", every_n_train_steps=2, save_top_k=-1)
+    trainer_with(saver, max_epochs=2).fit(TakesTurns(), DataLoader(DATA, 2))
+    path = folder / "epoch=1.ckpt"
+    trainer_with(max_epochs=3).fit(model := TakesTurns(), DataLoader(DATA, 2), ckpt_path=path)
+    return model.latest
+
+
+@resumes_after_the_last_batch
+def test_a_reset_that_one_rank_has_seen_holds_for_every_ranks_saved_state(ranks, tmp_path):
+    assert ranks.run(save_after_another_rank_saw_the_reset, tmp_path) == [2, 2]
 
 
 def wait_for_a_slow_rank(folder):

@@ -155,6 +155,17 @@ def test_a_key_with_a_group_of_its_own():
 
 
 @on_ranks()
+def test_the_mean_of_no_samples_does_not_spoil_the_others():
+    def in_step(module, step):
+        losses = torch.tensor([1.0, 3.0] if rank() else [])
+        module.log("loss", losses.mean(), batch_size=len(losses), sync_dist=True, on_epoch=True)
+
+    trainer = trainer_with()
+    trainer.fit(build(pl, Logs, in_step=in_step), steps(2))
+    check_logged(trainer.callback_metrics, {"loss_step": 2, "loss_epoch": 2})
+
+
+@on_ranks()
 def test_unequal_reductions_are_refused():
     def in_step(module, step):
         module.log("loss", 1.0, sync_dist=True, reduce_fx=["sum", "max"][rank()])

@@ -123,6 +123,14 @@ def test_inner_dicts_that_match_do_not_excuse_outer_keys_that_differ():
 
 
 @on_ranks()
+def test_two_dicts_with_the_same_keys_for_opposite_metrics_do_not_make_them_equal():
+    totals = {name: ours(SumMetric) for name in ("ants", "bees")}
+    _opposite = dict(zip(totals, reversed(totals.values())))
+    fed(list(totals.values()))
+    assert "name=" in refusal(OrderError, totals[my_order(totals)[0]].compute)
+
+
+@on_ranks()
 def test_the_arguments_of_synced_are_no_list():
     totals = {name: ours(SumMetric) for name in my_order(SIZES)}
     fed([totals[name] for name in SIZES])
@@ -228,9 +236,10 @@ def run_drawn_programs(seeds):
     return [run_drawn_program(seed) for seed in seeds]
 
 
-def test_drawn_containers_and_orders_give_the_right_value_or_a_refusal_on_every_rank(ranks):
+@pytest.mark.parametrize("programs", [30, pytest.param(120, marks=pytest.mark.slow)])
+def test_drawn_containers_and_orders_give_the_right_value_or_a_refusal_on_every_rank(ranks, programs):
     counts = collections.Counter()
-    for by_rank in zip(*ranks.run(run_drawn_programs, range(120), world=3, deadline=120)):
+    for by_rank in zip(*ranks.run(run_drawn_programs, range(programs), world=3, deadline=120)):
         program, outcomes = by_rank[0][0], {outcome for _, outcome in by_rank}
         _, created_alike, called_alike, kinds = program
         has_a_dict, is_misled = (
@@ -244,4 +253,4 @@ def test_drawn_containers_and_orders_give_the_right_value_or_a_refusal_on_every_
         if not is_misled and (has_a_dict or is_as_on_stock):
             assert outcomes == {"right"}, program
         counts.update(outcomes)
-    assert counts["right"] > 40 and counts["refused"] > 20, counts
+    assert counts["right"] > programs / 3 and counts["refused"] > programs / 6, counts

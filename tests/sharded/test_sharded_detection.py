@@ -110,9 +110,10 @@ def check_seed(seed):
             same([one[number] for one in everyone], [expected] * world(), rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("seeds", [6, pytest.param(14, marks=pytest.mark.slow)])
 @on_ranks(world=3)
-def test_drawn_images_and_options_give_one_process_s_values():
-    for seed in range(14):
+def test_drawn_images_and_options_give_one_process_s_values(seeds):
+    for seed in range(seeds):
         check_seed(seed)
 
 

@@ -202,24 +202,27 @@ def rank_correlation(pick, rng):
         return values, lambda stats: [np.reshape([stats.spearmanr(*pair)[0] for pair in pairs], outputs)]
 
 
+# The library to compare with, the seeds of the short run, and the number of seeds in the full run.
 KINDS_OF_DATA = {
-    binary: ("sklearn.metrics", 8),
-    by_class: ("sklearn.metrics", 4),
-    by_label: ("sklearn.metrics", 3),
-    by_query: ("sklearn.metrics", 5),
-    auroc_by_query: ("sklearn.metrics", 4),
-    calibration: ("sklearn.calibration", 4),
-    kendall: ("scipy.stats", 5),
-    rank_correlation: ("scipy.stats", 8),
+    binary: ("sklearn.metrics", (0, 1, 2), 8),
+    by_class: ("sklearn.metrics", (0, 2), 4),
+    by_label: ("sklearn.metrics", (0,), 3),
+    by_query: ("sklearn.metrics", (0, 1), 5),
+    auroc_by_query: ("sklearn.metrics", range(4), 4),
+    calibration: ("sklearn.calibration", range(4), 4),
+    kendall: ("scipy.stats", range(3), 5),
+    rank_correlation: ("scipy.stats", range(8), 8),
 }
 
 
+@pytest.mark.parametrize("run", ["short", pytest.param("full", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS_OF_DATA)
 @on_ranks(world=3)
-def test_shards_give_one_process_s_values_and_another_library_s(kind):
-    library, trials = KINDS_OF_DATA[kind]
+def test_shards_give_one_process_s_values_and_another_library_s(kind, run):
+    library, few_seeds, trials = KINDS_OF_DATA[kind]
+    seeds = few_seeds if run == "short" else range(trials)
     # A trial returns None if the library defines no value for its data.
-    comparable = [one for seed in range(trials) if (one := kind(random.Random(seed), seeded(seed)))]
+    comparable = [one for seed in seeds if (one := kind(random.Random(seed), seeded(seed)))]
     assert comparable
     for values, compute in comparable if rank() == 0 else ():
         expected = [torch.tensor(one).double() for one in compute(importlib.import_module(library))]

@@ -26,6 +26,7 @@ def test_two_torchrun_nodes():
     assert "out of memory fails every rank: skipped (no accelerator)" in output
 
 
+@pytest.mark.slow
 def test_without_torchrun_it_starts_its_own_ranks(ranks, monkeypatch):
     monkeypatch.setattr(launch, "RankPool", lambda: contextlib.nullcontext(ranks))
     monkeypatch.setattr(sys, "argv", ["metricsync", "check"])
