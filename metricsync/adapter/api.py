@@ -176,7 +176,7 @@ def prefetch(
     take part sync in their own `compute`, as ever.
     """
     results: Results = {}
-    wanted = [bound for bound in metrics if bound.can_prefetch() and bound.held_result() is None]
+    wanted = [bound for bound in metrics if bound.needs_prefetch()]
     settle_before_exchange(wanted)
     for channel, members in by_channel(wanted):
         if dst is None or dst in channel.transport.ranks:  # another group has nothing to give `dst`

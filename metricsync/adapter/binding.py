@@ -44,7 +44,14 @@ from metricsync.adapter.computing import (
     compute_together,
 )
 from metricsync.adapter.fillers import skip_fillers
-from metricsync.adapter.syncing import empty_window, refusing_recounts, run_class_sync, sync_dist, sync_states
+from metricsync.adapter.syncing import (
+    empty_window,
+    refusing_recounts,
+    run_class_sync,
+    sync_dist,
+    sync_states,
+    take_result,
+)
 from metricsync.comm import Channel, Group, channel_for, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, decline_child
@@ -81,7 +88,7 @@ def bind(bound: BoundMetric) -> MetricAdapter:
         if hasattr(type(metric), name):
             methods[name] = InstanceMethod(adapter.load, getattr(type(metric), name))
     if type(metric).sync_context is Metric.sync_context:
-        methods["sync_context"] = InstanceMethod(_sync_context, metric)
+        methods["sync_context"] = InstanceMethod(_SyncContext, metric)
     vars(metric).update(methods, **{tm.WRAP_COMPUTE: adapter})
     return adapter
 
@@ -166,28 +173,41 @@ class MetricAdapter:
         should_sync: bool = True,
         distributed_available: Callable[[], bool] | None = None,
     ) -> None:
-        metric, bound = self._metric, self.bound
-        bound.end_pretended_update()
-        if tm.in_forward(metric):  # the reset that `forward` has just made ends no epoch
-            bound.history.forget_latest_reset()
-        if tm.is_synced(metric) and should_sync:
-            raise TorchMetricsUserError("The Metric has already been synced.")
-        will_sync = should_sync and (distributed_available or metric.distributed_available_fn or bool)()
+        """Replaces `Metric.sync`, for the user and for torchmetrics' wrapper around `compute`."""
+        bound, call = self.bound, self.bound.call
+        if call and call.pretends_update:
+            bound.end_pretended_update(call)
         try:
-            if will_sync and live_metrics.newcomers:
-                run_eagerly(settle_before_exchange, [bound], process_group)
-            if bound.overrides_sync or not is_ours(dist_sync_fn):
-                run_eagerly(
-                    run_class_sync, bound, dist_sync_fn, process_group, should_sync, distributed_available
-                )
-            elif will_sync:
-                run_eagerly(sync_states, bound, process_group)
+            if call and call.sync_takes_result:
+                take_result(bound, call)
+            else:
+                self._sync_now(dist_sync_fn, process_group, should_sync, distributed_available)
         except (SyncError, KeyboardInterrupt) as error:
             if self._step_errors is not None:
                 self._step_errors.append(error)
                 return
             empty_window(bound)
             raise
+
+    def _sync_now(
+        self,
+        function: GatherFunction | None,
+        group: Group,
+        should_sync: bool,
+        distributed_available: Callable[[], bool] | None,
+    ) -> None:
+        metric, bound = self._metric, self.bound
+        if tm.in_forward(metric):  # the reset that `forward` has just made ends no epoch
+            bound.history.forget_latest_reset()
+        if should_sync and tm.is_synced(metric):
+            raise TorchMetricsUserError("The Metric has already been synced.")
+        will_sync = should_sync and (distributed_available or metric.distributed_available_fn or bool)()
+        if will_sync and live_metrics.newcomers:
+            run_eagerly(settle_before_exchange, [bound], group)
+        if bound.overrides_sync or not is_ours(function):
+            run_eagerly(run_class_sync, bound, function, group, should_sync, distributed_available)
+        elif will_sync:
+            run_eagerly(sync_states, bound, group)
 
     def sync_dist(self, dist_sync_fn: GatherFunction | None = None, process_group: Group = None) -> None:
         """Replaces `_sync_dist`, which a class's own `sync` calls."""
@@ -320,22 +340,31 @@ def _is_our_patch(attribute: object) -> bool:
     return any(str(getattr(owner, "__module__", "")).partition(".")[0] == "metricsync" for owner in owners)
 
 
-@contextlib.contextmanager
-def _sync_context(
-    metric: Metric,
-    dist_sync_fn: GatherFunction | None = None,
-    process_group: Group = None,
-    should_sync: bool = True,
-    should_unsync: bool = True,
-    distributed_available: Callable[[], bool] | None = None,
-) -> Iterator[None]:
-    """Unlike stock's, it unsyncs after an error too, or the next update would add to everyone's data."""
-    metric.sync(dist_sync_fn, process_group, should_sync, distributed_available)
-    try:
-        yield
-    finally:
-        if should_unsync and tm.is_synced(metric):
-            tm.unsync(metric)
+class _SyncContext(contextlib.ContextDecorator):
+    """Replaces `Metric.sync_context`.
+
+    Unlike stock's, it unsyncs after an error too, or the next update would add to everyone's data. It is a
+    class because every compute enters it, and a generator costs twice as much.
+    """
+
+    def __init__(
+        self,
+        metric: Metric,
+        dist_sync_fn: GatherFunction | None = None,
+        process_group: Group = None,
+        should_sync: bool = True,
+        should_unsync: bool = True,
+        distributed_available: Callable[[], bool] | None = None,
+    ) -> None:
+        self._metric, self._should_unsync = metric, should_unsync
+        self._sync_arguments = dist_sync_fn, process_group, should_sync, distributed_available
+
+    def __enter__(self) -> None:
+        self._metric.sync(*self._sync_arguments)
+
+    def __exit__(self, *_: object) -> None:
+        if self._should_unsync and tm.is_synced(self._metric):
+            tm.unsync(self._metric)
 
 
 # The way into a compute or a sync, for a container and for what has just been made.

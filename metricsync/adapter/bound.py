@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import warnings
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -54,16 +54,17 @@ class Nesting(enum.Enum):
     WINDOWED = "windowed"  # in Running, which does
 
 
-@dataclass(slots=True)
 class ComputeCall:
     """What a running `compute` leaves for the `sync` that torchmetrics' wrapper calls inside it."""
 
     result: Result | None = None  # None if nothing was fetched ahead
-    snapshot: Snapshot | None = None  # taken if the user's own code may change the states before the sync
+    # None of the user's code runs between the fetch and the wrapper's `sync`, so that just takes the result.
+    sync_takes_result = False
+    snapshot: Snapshot | None = None  # taken instead if the user's code may change the states meanwhile
     # For a class that syncs in its own way: where the call comes from, and the value from before it.
     stack: CallStack | None = None
     cached_value: object = None
-    pretends_update: bool = False  # the update count of an idle rank has been raised by one
+    pretends_update = False  # the update count of an idle rank has been raised by one
 
 
 class BoundMetric(TrackedMetric):
@@ -110,8 +111,7 @@ class BoundMetric(TrackedMetric):
         return self._layout
 
     def values(self) -> list[object]:
-        metric = self.metric
-        return [getattr(metric, name) for name in self.layout.reductions]
+        return list(map(getattr, itertools.repeat(self.metric), self.layout.reductions))
 
     def note_state(self, name: str) -> None:
         """Read a new state's default now, since later it may be on an accelerator, which would stall."""
@@ -129,7 +129,7 @@ class BoundMetric(TrackedMetric):
         metric = self.metric
         if self.overrides_sync or not (self.syncs_in_compute and tm.compute_would_sync(metric)):
             return False
-        return bool(self.layout.reductions) and metric.distributed_available_fn()
+        return metric.distributed_available_fn() and bool(self.layout.reductions)
 
     def leaves_sync_to_us(self) -> bool:
         """Whether its `compute` communicates only through our `sync`, so a result can be fetched ahead.
@@ -137,21 +137,23 @@ class BoundMetric(TrackedMetric):
         That is not so if the class overrides the sync, if the user has replaced it on the instance, or if the
         metric has no states of its own and may compute members instead.
         """
-        attributes = vars(self.metric)
-        has_our_methods = (
-            type(attributes.get("sync")) is type(attributes.get("sync_context")) is InstanceMethod
-        )
-        if self.overrides_sync or not (has_our_methods and is_ours(attributes.get("dist_sync_fn"))):
+        get = vars(self.metric).get
+        has_our_methods = type(get("sync")) is type(get("sync_context")) is InstanceMethod
+        if self.overrides_sync or not (has_our_methods and is_ours(get("dist_sync_fn"))):
             return False
         return bool(self.layout.reductions) or not self.syncs_in_compute
 
-    def end_pretended_update(self) -> None:
-        if self.call and self.call.pretends_update:
-            self.call.pretends_update = False
-            tm.add_to_update_count(self.metric, -1)
+    def end_pretended_update(self, call: ComputeCall) -> None:
+        """Take back the update that `computing._fetch_ahead` has counted on an idle rank."""
+        call.pretends_update = False
+        tm.add_to_update_count(self.metric, -1)
 
     def can_prefetch(self) -> bool:
         return self.nesting is Nesting.FREE and self.would_sync()
+
+    def needs_prefetch(self) -> bool:
+        """True if it can be prefetched, and no enclosing call has done that already."""
+        return self.can_prefetch() and (self._prefetched is None or self.held_result() is None)
 
     def capture(self, call: CallStack | None = None, dict_key: str = "") -> Captured:
         """For a `compute`, which a value from shards or, given the `call`, its cached value may satisfy."""
@@ -205,7 +207,7 @@ class BoundMetric(TrackedMetric):
             self.identity,
             self._history_to_send(call),
             layout,
-            [getattr(metric, name) for name in layout.reductions],
+            list(map(getattr, itertools.repeat(metric), layout.reductions)),
             tm.defaults(metric),
             tm.update_count(metric),
             CPU if metric.compute_on_cpu else metric.device,
@@ -272,8 +274,7 @@ def metrics_computed_with(module: nn.Module, dict_key: str = "") -> dict[BoundMe
 def members_to_prefetch(container: nn.Module) -> list[BoundMetric]:
     """The members of a collection or a wrapper that can share an exchange, and have no result yet."""
     nodes = walk({"": container}, _computed_submodules, only_submodules=True)
-    members = (bound_of(node.module) for node in nodes)
-    return [bound for bound in members if bound and bound.can_prefetch() and bound.held_result() is None]
+    return [bound for node in nodes if (bound := bound_of(node.module)) and bound.needs_prefetch()]
 
 
 def nodes_computed_with(module: nn.Module, dict_key: str = "") -> list[Node]:

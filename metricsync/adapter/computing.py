@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from metricsync.adapter.bound import BoundMetric, ComputeCall
-from metricsync.adapter.syncing import CachedValueStands, empty_window, our_own_traffic
+from metricsync.adapter.syncing import CachedValueStands, as_our_traffic, empty_window
 from metricsync.callsite import CallStack, find_call_stack
 from metricsync.comm import Channel, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
@@ -40,38 +40,52 @@ def compute_metric(bound: BoundMetric, wrapped_compute: Compute) -> Any:
             _fetch_ahead(bound, call)
         else:
             _prepare_own_sync(bound, call)
-        with shared_draws(call.result.generator_state if isinstance(call.result, Merged) else None):
+        if isinstance(call.result, Merged) and call.result.generator_state is not None:
+            with shared_draws(call.result.generator_state):
+                value = wrapped_compute()
+        else:
             value = wrapped_compute()
     except CachedValueStands as outcome:
         tm.set_cached_value(metric, outcome.value)
         return outcome.value
     finally:
-        bound.end_pretended_update()
+        if call.pretends_update:
+            bound.end_pretended_update(call)
         bound.call = outer_call
     return tm.finish_compute(metric, value.value) if type(value) is _Uncopied else value
 
 
 def _fetch_ahead(bound: BoundMetric, call: ComputeCall) -> None:
-    """Give the call its result, unless the cached value will do or there is no other rank."""
-    metric, call.result = bound.metric, bound.held_result()
-    if call.result is None and bound.would_sync():
-        try:
-            call.result = _fetch_unless_cached([bound]).get(bound)  # one metric is a batch of one
-        except (SyncError, KeyboardInterrupt):
-            empty_window(bound)
-            raise
-        if (
-            call.result is None
-            and tm.has_cached_value(metric)
-            and bound.history.updates_at_exchange is not None
-        ):
-            bound.history.note_cached_read(find_call_stack())
-    if call.result is not None and bound.has_patched_compute:
-        call.snapshot = Snapshot(bound)
+    """Give the call its result, unless the cached value will do or there is no other rank.
+
+    A member of a collection holds its result already. Any other metric makes its exchange here.
+    """
+    result = bound.held_result()
+    if result is None and bound.would_sync():
+        result = _fetch_one(bound)
+    if result is not None:
+        call.result = result
+        if bound.has_patched_compute:
+            call.snapshot = Snapshot(bound)
+        else:
+            call.sync_takes_result = not isinstance(result, Unchanged)
     # The wrapper starts by warning if the metric has had no update, which is untrue if another rank's has.
     if bound.history.any_rank_had_data and not bound.updates:
         call.pretends_update = True
-        tm.add_to_update_count(metric, 1)
+        tm.add_to_update_count(bound.metric, 1)
+
+
+def _fetch_one(bound: BoundMetric) -> Result | None:
+    """Exchange one metric as a batch of one. None if it reads its cache, or has no other rank."""
+    try:
+        result = _fetch_unless_cached([bound]).get(bound)
+    except (SyncError, KeyboardInterrupt):
+        empty_window(bound)
+        raise
+    reads_cache = result is None and tm.has_cached_value(bound.metric)
+    if reads_cache and bound.history.updates_at_exchange is not None:
+        bound.history.note_cached_read(find_call_stack())
+    return result
 
 
 class _Uncopied:
@@ -101,11 +115,11 @@ def _fetch_unless_cached(metrics: list[BoundMetric]) -> Results:
     for channel, members in by_channel(metrics):
         call = find_call_stack() if any(bound.metric.compute_with_cache for bound in members) else None
         loans = channel.state(Loans)
-        cached = frozenset(bound for bound in members if bound not in loans and _reads_cache(bound, call))
+        cached = frozenset(bound for bound in members if _reads_cache(bound, call) and bound not in loans)
         if asked := {bound: bound.capture(call) for bound in members if bound not in cached}:
             results |= fetch(channel, Request(asked, cached=cached))
-        for bound in members:
-            if call and bound in results:
+        if call:
+            for bound in results.keys() & members:
                 bound.history.sync_places.add(call)
     return results
 
@@ -130,8 +144,12 @@ def _prepare_own_sync(bound: BoundMetric, call: ComputeCall) -> None:
 def by_channel(metrics: Iterable[BoundMetric]) -> list[tuple[Channel, list[BoundMetric]]]:
     """The metrics that have another rank to sync with, by process group, and ready to be captured."""
     groups: dict[Channel, list[BoundMetric]] = {}
+    channels: dict[int, Channel | None] = {}  # so that each process group is looked up once
     for bound in metrics:
-        bound.note_channel(channel := bound.channel())
+        key = id(bound if bound.is_snapshot else bound.metric.process_group)  # a snapshot brings its channel
+        if key not in channels:
+            channels[key] = bound.channel()
+        bound.note_channel(channel := channels[key])
         if channel:
             channel.transport.note_device(bound.metric.device)  # which its states hide under compute_on_cpu
             groups.setdefault(channel, []).append(bound)
@@ -142,8 +160,7 @@ def fetch(
     channel: Channel, request: Request[BoundMetric], get: Callable[..., Any] = fetch_results
 ) -> Results:
     """Get the results of a request for a `compute`, and drop the cached values that they outdate."""
-    with our_own_traffic():
-        results: Results = run_eagerly(get, channel, request)
+    results: Results = as_our_traffic(run_eagerly, get, channel, request)
     for bound, result in results.items():
         if not isinstance(result, Unchanged):
             tm.drop_cached_value(bound.metric)

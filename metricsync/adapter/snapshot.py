@@ -17,7 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from types import CodeType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 import torch
@@ -247,8 +247,8 @@ class MetricsSnapshot:
         with torch.inference_mode(False), torch.no_grad():
             self.named, modules = copy_metrics(metrics, leaves.copy, holders, _NOT_COPIED)
             for original, duplicate in modules:
-                if isinstance(original, Metric) and isinstance(duplicate, Metric):
-                    self._prepare(original, duplicate, leaves, declarations)
+                if isinstance(original, Metric):
+                    self._prepare(original, cast(Metric, duplicate), leaves, declarations)
                 elif isinstance(duplicate, MetricCollection) and "compute" in vars(original):
                     self._collections.append(duplicate)
             _unfinished.extend(map(_Transfer, leaves.host_copies.values()))
@@ -364,7 +364,7 @@ def _bind_for_the_background(module: nn.Module) -> list[Node]:
             bound = bound_of(node.module)
         if bound or isinstance(node.module, Metric):
             _require_no_collectives(node.module, bound)
-            settle_identities()
+    settle_identities()
     return nodes
 
 

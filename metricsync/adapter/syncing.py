@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torchmetrics.wrappers import Running
 
-from metricsync.adapter.bound import BoundMetric, Nesting
+from metricsync.adapter.bound import BoundMetric, ComputeCall, Nesting
 from metricsync.callsite import stack
 from metricsync.comm import Channel, Group, channel_for, communication_count
 from metricsync.compat import torchmetrics_names as tm
@@ -37,7 +37,6 @@ from metricsync.matching import (
     Request,
     Result,
     Unchanged,
-    Value,
     share,
 )
 from metricsync.search import is_built_in
@@ -49,17 +48,20 @@ _T = TypeVar("_T")
 _SYNC_PARAMETERS = ("dist_sync_fn", "process_group", "should_sync", "distributed_available")
 
 
+def take_result(bound: BoundMetric, call: ComputeCall) -> None:
+    """The `sync()` inside an ordinary `compute`, which has made the exchange already."""
+    call.sync_takes_result = False  # the class's own `compute` may sync again, and with other arguments
+    if isinstance(call.result, Merged):  # a value that was computed in shards needs no states
+        _swap_in(bound, call.result, for_built_in_compute=is_built_in(bound.metric))
+
+
 def sync_states(bound: BoundMetric, group: Group) -> None:
-    """`metric.sync()`: put all ranks' states in the place of this rank's."""
-    metric, call = bound.metric, bound.call
-    is_built_in_compute = call is not None and is_built_in(metric)
-    if call and isinstance(call.result, Value):  # it was computed in shards, and needs no states
-        return
-    if call and is_built_in_compute and call.result is None and bound.channel() is None:  # no other rank
-        return
-    enter_sync(bound, _merge_for_sync(bound, group))
-    if not is_built_in_compute:
-        _fill_empty_cat_states(bound, bound.layout.reductions)
+    """Any other `sync()`, such as the user's own, or that of a `forward` with dist_sync_on_step."""
+    call = bound.call
+    for_built_in_compute = call is not None and is_built_in(bound.metric)
+    if call and for_built_in_compute and call.result is None and bound.channel() is None:
+        return  # there is no other rank, and this `compute` does not depend on the form of synced states
+    _swap_in(bound, _merge_for_sync(bound, group), for_built_in_compute)
 
 
 def _merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] = frozenset()) -> Merged:
@@ -79,8 +81,7 @@ def _merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] =
     values = [
         [] if name in withheld else value for name, value in zip(bound.layout.reductions, captured.values)
     ]
-    with our_own_traffic():
-        result = _fetch_for_sync(bound, channel, captured._replace(values=values))
+    result = as_our_traffic(_fetch_for_sync, bound, channel, captured._replace(values=values))
     if isinstance(result, Merged):
         return result
     raise OrderError(
@@ -113,7 +114,7 @@ def _purpose_of(bound: BoundMetric) -> Purpose:
     return Purpose.STEP if tm.in_forward(bound.metric) else Purpose.TOTAL
 
 
-def enter_sync(bound: BoundMetric, merged: Merged) -> None:
+def _swap_in(bound: BoundMetric, merged: Merged, for_built_in_compute: bool) -> None:
     """Swap the merged states in. An idle rank counts as updated meanwhile, if any rank has data."""
     states = merged.states()
     if len(merged.window_updates) > 1:
@@ -122,6 +123,8 @@ def enter_sync(bound: BoundMetric, merged: Merged) -> None:
         _note_gathered_items(bound, merged.plain_states)
     lacks_updates = bound.history.any_rank_had_data and not bound.updates
     tm.enter_sync(bound.metric, states | tm.UPDATED if lacks_updates else states)
+    if not for_built_in_compute:
+        _fill_empty_cat_states(bound, bound.layout.reductions)
 
 
 def _fill_empty_cat_states(bound: BoundMetric, names: Iterable[str]) -> None:
@@ -132,12 +135,12 @@ def _fill_empty_cat_states(bound: BoundMetric, names: Iterable[str]) -> None:
     """
     metric, reductions = bound.metric, bound.layout.reductions
     for name in names:
-        if (
-            isinstance(reductions[name], Cat)
-            and isinstance(value := getattr(metric, name), list)
-            and not value
-        ):
+        if isinstance(reductions[name], Cat) and _is_empty_list(getattr(metric, name)):
             setattr(metric, name, torch.empty(0, dtype=metric.dtype, device=metric.device))
+
+
+def _is_empty_list(value: object) -> bool:
+    return isinstance(value, list) and not value
 
 
 def _warn_if_windows_overflow(bound: BoundMetric, updates: int) -> None:
@@ -317,11 +320,13 @@ class _TrafficWatch:
         return communication_count() != self.count_if_silent
 
 
-@contextlib.contextmanager
-def our_own_traffic() -> Iterator[None]:
-    before = communication_count() if _watches.running else 0
+def as_our_traffic(exchange: Callable[..., _T], *args: object) -> _T:
+    """Run an exchange, and keep its collectives from counting as those of a class that is being watched."""
+    if not _watches.running:
+        return exchange(*args)
+    before = communication_count()
     try:
-        yield
+        return exchange(*args)
     finally:
         for watch in _watches.running:
             watch.count_if_silent += communication_count() - before

@@ -44,29 +44,39 @@ from metricsync.matching import (
 
 
 def fetch_results(channel: Channel, request: Request[TrackedMetric]) -> dict[TrackedMetric, Result]:
-    """Each requested metric's result, from an earlier loan or from as many exchanges as it takes."""
+    """Each requested metric's result, from an earlier loan or from as many exchanges as it takes.
+
+    Usually that is one exchange. If the ranks compute in different orders, an exchange may serve another
+    rank's request and not this one. This rank then holds those results as loans, and asks again.
+    """
     loans = channel.state(Loans)
     own: dict[TrackedMetric, Result] = {}
     with channel.exchanging(request.label):
-        while not own:
-            lent = loans if request.purpose is Purpose.TOTAL else ()
-            waiting = {metric: captured for metric, captured in request.metrics.items() if metric not in lent}
-            if not waiting:
-                break
-            results = exchange(channel, dataclasses.replace(request, metrics=waiting))
+        while not own and (waiting := _without_loans(request, loans)).metrics:
+            results = exchange(channel, waiting)
             # A part of the request is held like a loan, so that it survives if the rest fails and is retried.
             if results.keys() >= request.metrics.keys():
                 own = {metric: results.pop(metric) for metric in request.metrics}
             for metric, result in results.items():
                 loans.hold(metric, result)
+        if loans.is_empty():
+            return own
         try:
             # A member of the call that had a cached value is held too, if another rank asked for it.
-            held = [m for m in (*request.metrics, *request.cached) if m not in own and m in loans]
-            return own | {metric: loans.take(metric) for metric in held}
+            rest = [metric for metric in (*request.metrics, *request.cached) if metric not in own]
+            return own | {metric: loans.take(metric) for metric in rest if metric in loans}
         except SyncError:  # a void loan, which the other ranks have yet to hear of
             for metric in request.metrics:
                 metric.history.note_failure(metric.updates, on_every_rank=False)
             raise
+
+
+def _without_loans(request: Request[TrackedMetric], loans: Loans) -> Request[TrackedMetric]:
+    """The part of the request for which no result is held. A loan is a total, so it serves no step."""
+    if loans.is_empty() or request.purpose is not Purpose.TOTAL:
+        return request
+    waiting = {metric: captured for metric, captured in request.metrics.items() if metric not in loans}
+    return dataclasses.replace(request, metrics=waiting)
 
 
 def exchange(channel: Channel, request: Request[TrackedMetric]) -> dict[TrackedMetric, Result]:
@@ -124,14 +134,15 @@ def _take_steps(channel: Channel, request: Request[TrackedMetric]) -> dict[Track
         # 3. Move: fetch the other ranks' bytes, unless they were few enough to come in the roll call.
         # 4. Merge: give each metric a result, from which its `compute` gets the merged states or the value.
         results = list(move_and_merge(captures, metadata, staged, pending))
-        for index, value in compute_chosen(pending, captures, in_shards).items():
-            results[index] = value
+        if in_shards:
+            for index, value in compute_chosen(pending, captures, in_shards).items():
+                results[index] = value
 
     if request.purpose is Purpose.TOTAL:
         rereads.note_exchange(channel, metrics)
         for metric, (own, payloads) in dict(zip(metrics, zip(staged.payloads, metadata))).items():
-            if own.layout:
-                has_data = any(not payload.idle for payload in payloads)
+            if own.layout:  # a class with its own sync may have come without its states
+                has_data = not own.idle or any(not payload.idle for payload in payloads)
                 metric.history.note_exchange(metric.updates, idle=own.idle, any_rank_had_data=has_data)
     log_exchange(
         lambda: ", ".join(captured.identity.label for captured in captures),

@@ -63,12 +63,17 @@ def values_of_state(ranks: Sequence[int], payloads: Sequence[Payload], index: in
 def move_and_merge(
     captures: Sequence[Captured], metadata: Metadata, staged: Staged, pending: PendingGather
 ) -> list[Merged]:
-    sums = _move(captures, metadata, pending)
+    """Fetch the other ranks' data, and give each metric its merged states. They are built on demand."""
+    _move_bodies(metadata, pending)
+    reducer = staged.reducer if pending.identical else None
+    sums: Sequence[Mapping[str, Tensor]] = [{}] * len(captures)
+    if reducer is None:  # else every state is small
+        sums = _add_large_sums(captures, metadata, pending)
     if not pending.receives:
         return [Merged(dict)] * len(captures)
-    if staged.reducer and pending.identical and sum(pending.body_sizes) < MOST_FUSED_BYTES:
-        totals = staged.reducer.reduce(pending.joined_bodies())
-        return [Merged(partial(staged.reducer.states_of, index, totals)) for index in range(len(captures))]
+    if reducer and sum(pending.body_sizes) < MOST_FUSED_BYTES:
+        totals = reducer.reduce(pending.joined_bodies())
+        return [Merged(partial(reducer.states_of, index, totals)) for index in range(len(captures))]
     received = pending.channel.state(KnownKeys).expand(list(zip(*pending.values())))
     return [
         Merged(
@@ -130,18 +135,19 @@ def _plain_states(captured: Captured, payloads: Sequence[Payload]) -> tuple[str,
     )
 
 
-def _move(
-    captures: Sequence[Captured], metadata: Metadata, pending: PendingGather
-) -> list[Mapping[str, Tensor]]:
-    """Fetch the messages' bodies, and then add up the large float sums that were left out of them.
-
-    Metrics merge one at a time, so an accelerator needs room for the largest beside the bodies.
-    """
+def _move_bodies(metadata: Metadata, pending: PendingGather) -> None:
+    """Metrics merge one at a time, so an accelerator needs room for the largest of them beside the bodies."""
     spare_bytes = 0
     if pending.any_on_accelerator:
         is_fused = not any(payload.forms for payloads in metadata for payload in payloads)
         spare_bytes = 2 * max(pending.body_sizes) if is_fused else max(map(_merged_bytes, metadata))
     pending.move(spare_bytes)
+
+
+def _add_large_sums(
+    captures: Sequence[Captured], metadata: Metadata, pending: PendingGather
+) -> list[Mapping[str, Tensor]]:
+    """For each metric, the totals of its large float sums. Those were left out of the message."""
     sums = [_sum_apart(captured, payloads, pending) for captured, payloads in zip(captures, metadata)]
     if any(sums) and pending.any_on_accelerator:
         with pending.channel.confirming(pending.label):  # a metric may get a copy of its totals
@@ -207,16 +213,17 @@ def choose_for_shards(metadata: Metadata) -> set[int]:
 
 def lacks_states(metadata: Metadata, chosen: set[int]) -> bool:
     """Whether a rank has left out the states of a metric that is to be gathered."""
-    gathered = (payloads for index, payloads in enumerate(metadata) if index not in chosen)
-    return any(payload.offer and not payload.forms for payloads in gathered for payload in payloads)
+    for index, payloads in enumerate(metadata):
+        for payload in payloads:
+            if payload.offer and not payload.forms and index not in chosen:
+                return True
+    return False
 
 
 def compute_chosen(
     pending: PendingGather, captures: Sequence[Captured], chosen: set[int]
 ) -> dict[int, Value]:
     metrics = {i: one.metric for i in sorted(chosen) if isinstance(one := captures[i].shardable, Shardable)}
-    if not metrics:
-        return {}
     peers = sharded.Peers(pending.channel, pending.label, pending.dst)
     outcomes = sharded.compute_in_shards(peers, list(metrics.values()))
     return {index: Value(outcome.replay) for index, outcome in zip(metrics, outcomes)}

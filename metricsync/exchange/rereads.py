@@ -64,19 +64,22 @@ class Rereads:
         self._reread_by_others: weakref.WeakKeyDictionary[TrackedMetric, int] = weakref.WeakKeyDictionary()
 
     def note_exchange(self, channel: Channel, metrics: Sequence[TrackedMetric]) -> None:
+        number = channel.roll_call.commits
         for position, metric in enumerate(metrics):
-            history, exchange_id = metric.history, (channel.roll_call.commits, position)
+            history = metric.history
             self._latest[metric] = _LatestExchange(
-                exchange_id, metric.updates, history.total_resets, history.total_loads
+                (number, position), metric.updates, history.total_resets, history.total_loads
             )
-            if self._reread_by_others:
+        if self._reread_by_others:
+            for metric in metrics:
                 self._reread_by_others.pop(metric, None)
 
     def is_reread(self, request: Request[TrackedMetric]) -> bool:
         """Whether the request has a cached value for every metric, which makes it an optional call."""
-        if request.purpose is not Purpose.TOTAL or not request.metrics:
-            return False
-        return all(one.has_cached_value and metric in self._latest for metric, one in request.metrics.items())
+        for metric, captured in request.metrics.items():
+            if not (captured.has_cached_value and metric in self._latest):
+                return False
+        return request.purpose is Purpose.TOTAL and bool(request.metrics)
 
     def needs_no_call(self, channel: Channel, request: Request[TrackedMetric]) -> bool:
         """Whether an earlier call has shown already that the other ranks will not come for this reread."""

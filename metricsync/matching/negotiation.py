@@ -364,16 +364,22 @@ class Snapshot:
 
     def __init__(self, metric: TrackedMetric) -> None:
         # A reset leaves an idle state as it was, but ends its epoch.
-        self._counts, values = (metric.updates, metric.history.resets), metric.values()
-        # Lists are copied because `reset` clears them in place.
-        self._values = [list(value) if isinstance(value, list) else value for value in values]
-        self._tensors = [value for value in values if isinstance(value, Tensor) and not value.is_inference()]
+        self._counts = metric.updates, metric.history.resets
+        self._values = metric.values()
+        self._tensors: list[Tensor] = []  # those that count the writes to them
+        for index, value in enumerate(self._values):
+            if isinstance(value, list):
+                self._values[index] = value.copy()  # `reset` clears a list in place
+            elif isinstance(value, Tensor) and not value.is_inference():
+                self._tensors.append(value)
         self._writes = write_counts(self._tensors)
 
     def matches(self, metric: TrackedMetric) -> bool:
+        """True if the metric has not been updated, reset, written to or given other states since."""
         counts = metric.updates, metric.history.resets
-        is_unwritten = counts == self._counts and write_counts(self._tensors) == self._writes
-        return is_unwritten and _unchanged(self._values, metric.values())
+        if counts != self._counts or write_counts(self._tensors) != self._writes:
+            return False
+        return _unchanged(self._values, metric.values())
 
 
 def _unchanged(old: object, new: object) -> bool:

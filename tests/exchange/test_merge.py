@@ -43,7 +43,7 @@ def test_the_registry_gives_kind_and_reduction():
 
 def random_shards_in_random_orders():
     classes = [BinaryROC, BinaryAUROC, BinaryStatScores, BinaryStatScores, MeanSquaredError]
-    metrics = [ours(cls) for cls in classes]
+    metrics = {index: ours(cls) for index, cls in enumerate(classes)}  # keys tell the two of a class apart
     for seed in range(12):
         draw = random.Random(seed)
         metricsync.configure(chunk_bytes=draw.choice([30_000, None]))
@@ -52,7 +52,7 @@ def random_shards_in_random_orders():
             [binary(draw.randrange(999), size) for size in shard] for shard in draw.sample(sizes, world())
         ]
         references = [alone(cls) for cls in classes]
-        for metric, reference in zip(metrics, references):
+        for metric, reference in zip(metrics.values(), references):
             feed(metric, reference, shards)
         for index in random.Random(seed * 10 + rank()).sample(range(len(classes)), len(classes)):
             same(metrics[index].compute(), references[index].compute())
