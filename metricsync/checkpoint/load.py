@@ -43,7 +43,7 @@ from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import MismatchError, StateError, SyncError, name_some
 from metricsync.search import find_metrics, metrics_in
-from metricsync.state import layout_of, quirks_of
+from metricsync.state import layout_of, quirks_of, reduction_for
 from metricsync.state.keyed import KeyedMetric
 from metricsync.tensors import CPU
 
@@ -246,8 +246,8 @@ def _decoded(metric: Metric, checkpoint: Mapping[str, SavedMetric], path: str, i
     assert part is not None
     for name in part.states:
         value = stored_state(checkpoint, path, index, name)
-        is_keyed = getattr(tm.declared(metric).get(name), "is_keyed", False)
-        on_cpu = is_keyed or (metric.compute_on_cpu and not isinstance(value, Tensor))
+        reduction = reduction_for(tm.rule_of(tm.declared(metric).get(name)))
+        on_cpu = reduction.loads_on_cpu or (metric.compute_on_cpu and not isinstance(value, Tensor))
         states[name] = decode(value, CPU if on_cpu else metric.device)
     return part._replace(states=states)
 

@@ -91,7 +91,7 @@ def _own_part(
     def encoded(name: str, value: object) -> object:
         reduction = reduction_for(tm.rule_of(tm.declared(metric).get(name)))
         try:
-            return encode(reduction.encode(value) if reduction.is_keyed else value)
+            return encode(reduction.stored_form(value))
         except (TypeError, RecursionError) as error:
             raise StateError(
                 f"{label_of(path, type(metric).__name__)} cannot be saved: its state {name!r} holds {error}. "

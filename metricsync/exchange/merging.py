@@ -23,12 +23,13 @@ from metricsync.errors import MismatchError, StateError, by_rank, name_some
 from metricsync.exchange.fused import MOST_FUSED_BYTES
 from metricsync.exchange.staging import KnownKeys, Metadata, Payload, Staged, encode, shardables
 from metricsync.matching import Captured, Merged, Shardable, Value, find_epoch_conflict, share
-from metricsync.state import CompactTensor, Form, JoinedList, RankValue, Shape, Sum, holds_plain_items, read
+from metricsync.state import CompactTensor, Form, JoinedList, RankValue, Shape, Sum, read
 from metricsync.tensors import common_dtype
 from metricsync.wire import Leaf, Unsendable, check_size, copy_value
 
 
 def metadata_of(pending: PendingGather) -> Metadata:
+    """For each metric, every rank's payload, with shapes and dtypes where its tensors will be."""
     return list(zip(*[manifest.metadata for manifest in pending.manifests]))
 
 
@@ -47,17 +48,20 @@ def _find_conflict(captured: Captured, ranks: Sequence[int], payloads: Sequence[
             f"its states differ between ranks:\n{facts}\nBuild it with the same arguments on "
             "every rank, and call add_state in __init__."
         )
-    if conflict := find_epoch_conflict([(rank, one.history) for rank, one in zip(ranks, payloads)]):
+    if conflict := find_epoch_conflict([(rank, payload.history) for rank, payload in zip(ranks, payloads)]):
         return conflict
     if all(payload.forms for payload in payloads):
         for index, (name, reduction) in enumerate(captured.layout.reductions.items()):
-            if conflict := reduction.find_conflict(values_of_state(ranks, payloads, index)):
+            if conflict := reduction.find_conflict(_values_of_state(ranks, payloads, index)):
                 return f"state {name!r} differs between ranks:\n{conflict}"
     return None
 
 
-def values_of_state(ranks: Sequence[int], payloads: Sequence[Payload], index: int) -> list[RankValue]:
-    return [RankValue(rank, read(p.forms[index]), p.idle, p.updates or 1) for rank, p in zip(ranks, payloads)]
+def _values_of_state(ranks: Sequence[int], payloads: Sequence[Payload], index: int) -> list[RankValue]:
+    return [
+        RankValue(rank, read(payload.forms[index]), payload.idle, payload.updates or 1)
+        for rank, payload in zip(ranks, payloads)
+    ]
 
 
 def move_and_merge(
@@ -102,6 +106,7 @@ def merge_alone(captured: Captured) -> Merged:
 def _merge(
     captured: Captured, ranks: Sequence[int], payloads: Sequence[Payload], summed: set[str]
 ) -> dict[str, object]:
+    """One metric's merged states. Those in `summed` have been added up already, and are left out."""
     if all(payload.idle for payload in payloads):  # then `compute` does what it would in one process
         return _copy_states(captured)
     layout = captured.layout
@@ -110,7 +115,7 @@ def _merge(
         try:
             if name not in summed:
                 merged[name] = reduction.merge(
-                    values_of_state(ranks, payloads, index), captured.device_of(own)
+                    _values_of_state(ranks, payloads, index), captured.device_of(own)
                 )
         except MismatchError as error:
             raise MismatchError(f"State {name!r} of {captured.identity.cls} {error}") from None
@@ -131,7 +136,7 @@ def _copy_states(captured: Captured) -> dict[str, object]:
 def _plain_states(captured: Captured, payloads: Sequence[Payload]) -> tuple[str, ...]:
     by_state = zip(captured.layout.reductions.items(), zip(*[payload.forms for payload in payloads]))
     return tuple(
-        name for (name, how), forms in by_state if not how.is_keyed and any(map(holds_plain_items, forms))
+        name for (name, reduction), forms in by_state if any(map(reduction.gathers_plain_items, forms))
     )
 
 
@@ -177,6 +182,7 @@ def _device_bytes(form: Form | Leaf) -> int:
 def _sum_apart(
     captured: Captured, payloads: Sequence[Payload], pending: PendingGather
 ) -> Mapping[str, Tensor]:
+    """Add up, slice by slice, those of one metric's sums for which only a `Shape` was sent."""
     sums: dict[str, Tensor] = {}
     if not all(payload.forms for payload in payloads):
         return sums
@@ -207,8 +213,12 @@ def _with_own_graph(total: Tensor, own: Tensor | None) -> Tensor:
 
 
 def choose_for_shards(metadata: Metadata) -> set[int]:
-    """The same on every rank, as it depends on the manifests alone."""
-    return {index for index, one in enumerate(metadata) if one[0].offer and not _reason_to_gather(one)}
+    """The metrics to compute in shards. All ranks choose alike, since they have the same metadata."""
+    return {
+        index
+        for index, payloads in enumerate(metadata)
+        if payloads[0].offer and not _reason_to_gather(payloads)
+    }
 
 
 def lacks_states(metadata: Metadata, chosen: set[int]) -> bool:
@@ -223,7 +233,12 @@ def lacks_states(metadata: Metadata, chosen: set[int]) -> bool:
 def compute_chosen(
     pending: PendingGather, captures: Sequence[Captured], chosen: set[int]
 ) -> dict[int, Value]:
-    metrics = {i: one.metric for i in sorted(chosen) if isinstance(one := captures[i].shardable, Shardable)}
+    """Compute the chosen metrics in shards, together with the other ranks."""
+    metrics = {
+        index: shardable.metric
+        for index in sorted(chosen)
+        if isinstance(shardable := captures[index].shardable, Shardable)
+    }
     peers = sharded.Peers(pending.channel, pending.label, pending.dst)
     outcomes = sharded.compute_in_shards(peers, list(metrics.values()))
     return {index: Value(outcome.replay) for index, outcome in zip(metrics, outcomes)}

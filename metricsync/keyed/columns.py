@@ -265,10 +265,10 @@ def _add_up_in_bulk(reduction: Reduction, columns: Sequence[Column | None]) -> b
 
 def _column_of(values: list[Any], reduction: Reduction | None) -> Column:
     if all(isinstance(value, list) for value in values):
-        if reduction and reduction.is_keyed:
-            values = list(map(reduction.encode, values))
-        elif isinstance(reduction, Cat):
+        if isinstance(reduction, Cat):
             values = [_joined(reduction, value) for value in values]
+        elif reduction:
+            values = list(map(reduction.stored_form, values))
         return Lists(compact.bundle(list(itertools.chain(*values))), list(map(len, values)))  # type: ignore[arg-type]
     traits = {(value.dtype, value.shape, value.device) if type(value) is Tensor else None for value in values}
     if len(traits) == 1 and None not in traits:

@@ -66,7 +66,7 @@ class Keyed(NamedTuple):
 class Union(Reduction):
     """The reduction of a list of `Keyed` blocks. A subclass says in `find_conflict` which do not fit."""
 
-    is_keyed = True
+    is_keyed = loads_on_cpu = True
     arguments: tuple[object, ...] = ()  # of its constructor
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -78,6 +78,12 @@ class Union(Reduction):
 
     def encode(self, value: Any) -> list[Keyed]:
         return list(value)
+
+    def stored_form(self, value: Any) -> list[Keyed]:
+        return self.encode(value)
+
+    def gathers_plain_items(self, form: object) -> bool:
+        return False  # the blocks are ours, so no class gathers them
 
     def merge(self, parts: Sequence[RankValue], device: torch.device) -> list[Keyed]:
         return [block for _, block in blocks_by_rank(parts)]

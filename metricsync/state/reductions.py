@@ -9,7 +9,7 @@ A checkpoint that resumes on fewer ranks calls `fold`. For tensors both end in `
 arithmetic. Lists are joined in rank order instead.
 
 To add a kind of state, subclass `Reduction` in a file of its own, and give `add_state` an instance of it as
-`dist_reduce_fx`. Syncs, checkpoints and `ByKey` then use it, and no other file changes.
+`dist_reduce_fx`. Syncs, checkpoints and `ByKey` then use it through its methods, and no other file changes.
 """
 
 from __future__ import annotations
@@ -54,8 +54,10 @@ class Reduction:
 
     name: str  # as ranks compare it, and as checkpoints store it
     needs_updates: ClassVar[bool] = False  # whether the parts given to `merge` carry their counts of updates
-    # Whether `encode` gives `Keyed` blocks. Their keys travel once, and they are saved and loaded as encoded.
-    is_keyed: ClassVar[bool] = False
+    is_keyed: ClassVar[bool] = (
+        False  # whether `encode` gives `Keyed` blocks, whose keys need travel only once
+    )
+    loads_on_cpu: ClassVar[bool] = False  # whether a checkpoint's value stays there, wherever the metric is
     elementwise: np.ufunc | None = None  # does all that `combine` does, for `exchange/fused.py`
 
     def combine(self, tensors: Sequence[Tensor], updates: Sequence[int] | None = None) -> Any:
@@ -76,6 +78,14 @@ class Reduction:
             )
         require_dense(value := finished(value))
         return self._encode_tensor(value)
+
+    def stored_form(self, value: Any) -> Any:
+        """What a checkpoint or a `ByKey` keeps of this value. It has to be a valid state again."""
+        return value
+
+    def gathers_plain_items(self, form: object) -> bool:
+        """Whether this form has Python items that stock would not gather, and that a class therefore may."""
+        return holds_plain_items(form)
 
     def find_conflict(self, parts: Sequence[RankValue]) -> str | None:
         """Why the parts cannot be merged, if they cannot. It sees their shapes and dtypes alone."""
