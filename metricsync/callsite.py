@@ -1,4 +1,8 @@
-"""Finds the lines of the user's program on a thread's stack, skipping those of libraries."""
+"""Finds the lines of the user's program on a thread's stack, skipping those of libraries.
+
+A `CallSite` says where a metric was created, and is part of its identity. A `CallStack` says where `compute`
+was called, which tells the next step of a loop from a second read of the same value.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ class CallSite(NamedTuple):
     """The user's lines that led to a call, innermost first."""
 
     frames: tuple[str, ...]  # equal on ranks that run the same lines
-    place: str  # for messages only, because file names may differ by rank
+    location: str  # such as "train.py:12"; for messages only, because file names may differ by rank
 
 
 class CallStack(NamedTuple):
@@ -64,6 +68,7 @@ def packed_library_arguments() -> set[int]:
 
 
 def find_call_site(skip_constructors_of: object = None) -> CallSite:
+    """The innermost lines of the user's program, without any in the given object's own constructors."""
     lines = []
     for frame in user_frames():
         code = frame.f_code
@@ -82,14 +87,15 @@ def _call_site(lines: tuple[tuple[str, str, str, int], ...]) -> CallSite:
     frames = tuple(
         f"{module.replace('__mp_main__', '__main__')}.{name}:{line}" for module, name, _, line in lines
     )
-    places = dict.fromkeys(f"{os.path.basename(file)}:{line}" for _, _, file, line in lines)
-    return CallSite(frames, " from ".join(list(places)[:2]))
+    locations = dict.fromkeys(f"{os.path.basename(file)}:{line}" for _, _, file, line in lines)
+    return CallSite(frames, " from ".join(list(locations)[:2]))
 
 
 _call_stacks: dict[tuple[int, ...], tuple[CallStack, list[CodeType]]] = {}
 
 
 def find_call_stack() -> CallStack:
+    """The user's frames that led here. Every compute asks, so the answer is cached."""
     key: list[int] = []
     frame = inspect.currentframe()
     while frame:
@@ -120,7 +126,10 @@ def _digest(value: object) -> bytes:
 
 
 def is_in_trainer_without_callback() -> bool:
-    """Found on the stack, so that Lightning need not be imported."""
+    """True inside a Lightning Trainer that lacks `MetricSyncCallback`.
+
+    The trainer is found on the stack, so that Lightning need not be imported.
+    """
     for frame in stack():
         if str(frame.f_globals.get("__name__")).startswith(("lightning.pytorch.", "pytorch_lightning.")):
             callbacks = getattr(frame.f_locals.get("trainer"), "callbacks", None)

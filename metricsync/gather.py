@@ -94,7 +94,7 @@ def _gather(
     if channel is None:
         return _gather_in_one_process(name, value, chosen, sync_grads)
 
-    start, call_site = time.perf_counter(), find_call_site().place
+    start, call_site = time.perf_counter(), find_call_site().location
     label = f"{name}({'' if dst is None else f'dst={dst}'}{'sync_grads=True' * sync_grads}) at {call_site}"
     with channel.exchanging(lambda: label):
         what = f"{name} {index} {sync_grads}"

@@ -135,7 +135,10 @@ def as_dict(metrics: Mapping[Any, Any] | nn.Module) -> dict[Any, Any]:
 
 
 def compute_dict(named: Mapping[Any, Any], default: Channel | None, dst: int | None, rank: int) -> Any:
-    """`default` is the default group's channel, and `rank` this process's global rank."""
+    """The work of `compute` and of `async_compute`, on metrics that are bound already.
+
+    `default` is the default group's channel, and `rank` this process's global rank.
+    """
     if default and not named:  # the other ranks may have some, and would wait for this one
         exchange(default, Request({}))
     texts = {key: key_text(key) or f"number {position + 1}" for position, key in enumerate(named)}
@@ -145,10 +148,7 @@ def compute_dict(named: Mapping[Any, Any], default: Channel | None, dst: int | N
     needs_everyone = set()
     for key in keys:
         members = metrics_computed_with(named[key], texts[key])
-        syncs_itself = any(
-            m.syncs_in_compute and m.layout.reductions and not m.can_prefetch() for m in members
-        )
-        if _may_update_in_compute(named[key]) or (dst is not None and syncs_itself):
+        if _may_update_in_compute(named[key]) or (dst is not None and any(map(_syncs_by_itself, members))):
             needs_everyone.add(key)  # it syncs inside its own compute, so every rank has to run that
         else:
             together |= {member: own_key for member, own_key in members.items() if member not in together}
@@ -160,7 +160,13 @@ def compute_dict(named: Mapping[Any, Any], default: Channel | None, dst: int | N
     return values[_ALONE] if _ALONE in named else {key: values[key] for key in named}
 
 
+def _syncs_by_itself(bound: BoundMetric) -> bool:
+    """True if it has states that cannot be exchanged ahead, as with a class that overrides `sync`."""
+    return bound.syncs_in_compute and bool(bound.layout.reductions) and not bound.can_prefetch()
+
+
 def _may_update_in_compute(module: nn.Module) -> bool:
+    """True of a collection with a `compute` of its own, which may update the members first."""
     return isinstance(module, MetricCollection) and type(module).compute is not MetricCollection.compute
 
 
@@ -183,12 +189,19 @@ def prefetch(
             captures = {bound: bound.capture(dict_key=metrics[bound]) for bound in members}
             request = Request(captures, dst=member_index(channel, dst))
             results |= fetch_with(channel, request)
-    with holding({m: one.reusable() if isinstance(one, Merged) else one for m, one in results.items()}):
+    for bound, result in results.items():
+        if isinstance(result, Merged):  # the block may compute it more than once
+            results[bound] = result.reusable()
+    with holding(results):
         yield
 
 
 def fetch_by_key(channel: Channel, request: Request[BoundMetric]) -> Results:
-    """The ranks have agreed on the keys, so those serve as the metrics' names, and all exchange afresh."""
+    """Exchange metrics whose dict keys the ranks have agreed on, as with Lightning's logged values.
+
+    The keys serve as the metrics' names. Any earlier loan of these metrics is dropped, so all exchange
+    afresh.
+    """
     named = {
         bound: captured._replace(identity=Identity(Origin(captured.dict_key), (), captured.identity.cls))
         for bound, captured in request.metrics.items()

@@ -15,9 +15,9 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -71,11 +71,12 @@ from metricsync.sharded import corrected_compute
 from metricsync.state import independent_draws
 from metricsync.sync_fn import GatherFunction, dist_sync_fn, is_ours
 
+_T = TypeVar("_T")
 _PICKLE_FORMAT = 2
 
 
 def bind(bound: BoundMetric) -> MetricAdapter:
-    """Put our methods on this one instance, where they shadow its class's."""
+    """Put our methods on this one instance, where they hide those of its class."""
     metric, adapter = bound.metric, MetricAdapter(bound)
     methods = {
         "add_state": InstanceMethod(adapter.add_state),
@@ -123,7 +124,7 @@ class MetricAdapter:
         return wrapped
 
     def around(self, compute: Compute) -> Compute:
-        """What to call in place of `compute`, which torchmetrics has wrapped."""
+        """The function that becomes `metric.compute`, given the one that torchmetrics has wrapped."""
         if isinstance(self._metric, BootStrapper):
             update = self._metric.update
             vars(self._metric)["update"] = functools.update_wrapper(
@@ -135,19 +136,18 @@ class MetricAdapter:
                 functools.partial(_compute_container, self._metric, compute), compute
             )
         own = getattr(compute, "__wrapped__", None)
-        if (
-            own is None
-            or getattr(own, "__self__", None) is not self._metric
-            or not tm.has_stock_wrapper(self._metric)
-        ):
+        # This is false if the user's code is around it, such as a decorator that was put on the instance.
+        wraps_own_method = getattr(own, "__self__", None) is self._metric
+        if own is None or not (wraps_own_method and tm.has_stock_wrapper(self._metric)):
             self.bound.has_patched_compute = True
         else:
             inner = functools.partial(compute_or_replay, self.bound, corrected_compute(self._metric) or own)
             compute = self._in_stock_wrapper(functools.update_wrapper(inner, own))
         return functools.update_wrapper(functools.partial(self._compute, compute), compute)
 
-    def _compute(self, wrapped_compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
-        if not tm.compute_would_sync(self._metric):
+    def _compute(self, wrapped_compute: Compute, /, *args: object, **kwargs: object) -> object:
+        """`metric.compute()` arrives here. It readies the metric, and goes on to `compute_metric`."""
+        if not tm.compute_would_sync(self._metric):  # as inside `forward`, or with sync_on_compute=False
             return wrapped_compute(*args, **kwargs)
         if args or kwargs:
             wrapped_compute = functools.partial(wrapped_compute, *args, **kwargs)
@@ -158,7 +158,7 @@ class MetricAdapter:
             _bind_plain_members(bound)
         if live_metrics.newcomers and bound.would_sync():
             settle_before_exchange([bound])
-        if not self._is_built_in and bound.local is None:
+        if not self._is_built_in and bound.local is None:  # a user's class may gather its items itself
             return refusing_recounts(bound, compute_metric, bound, wrapped_compute)
         return compute_metric(bound, wrapped_compute)
 
@@ -214,20 +214,21 @@ class MetricAdapter:
         settle_before_exchange([self.bound], process_group)
         sync_dist(self.bound, dist_sync_fn, process_group)
 
-    def reset(self, *args: Any, **kwargs: Any) -> Any:
+    def reset(self, *args: object, **kwargs: object) -> object:
         self.bound.history.note_reset(self._metric.update_count)
         self.bound.item_copies = {}
         return type(self._metric).reset(self._metric, *args, **kwargs)
 
-    def load(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for the methods that bring data without an update."""
+    def load(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Replaces the methods that bring data without an update: loading a state dict, and `merge_state`."""
         before = self.bound.values()
         result = method(self._metric, *args, **kwargs)
         if any(map(operator.is_not, before, self.bound.values())):
             self.bound.history.note_load()
         return result
 
-    def forward_with_step_sync(self, *args: Any, **kwargs: Any) -> Any:
+    def forward_with_step_sync(self, *args: object, **kwargs: object) -> object:
+        """Replaces the `forward` that dist_sync_on_step selects, so that a failed sync loses no data."""
         forward = getattr(type(self._metric), tm.STEP_FORWARD)
         if not self._metric.dist_sync_on_step:
             return forward(self._metric, *args, **kwargs)
@@ -241,12 +242,12 @@ class MetricAdapter:
             raise errors.pop()
         return value
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Placeholder:
+    def __deepcopy__(self, memo: dict[int, Any]) -> _AdapterProxy:
         bound = self.bound
         collection = memo.get(id(bound.collection())) if bound.collection else None
         group = self._metric.process_group
         memo[id(group)] = group  # a process group cannot be copied, so the copy shares it
-        return _Placeholder(
+        return _AdapterProxy(
             bound.identity,
             bound.nesting,
             bound.local,
@@ -263,15 +264,15 @@ class MetricAdapter:
 
 
 def _resample_independently(
-    bootstrap: BootStrapper, update: Callable[..., None], /, *args: Any, **kwargs: Any
+    bootstrap: BootStrapper, update: Callable[..., None], /, *args: object, **kwargs: object
 ) -> None:
     with independent_draws(metrics_in(bootstrap.metrics[0])[-1]):  # a wrapper's members come after it
         update(*args, **kwargs)
 
 
 @dataclasses.dataclass
-class _Placeholder:
-    """Stands for the adapter in a pickled or copied metric. `__setstate__` calls it, which binds the copy."""
+class _AdapterProxy:
+    """What a pickled or copied metric holds for its adapter. `__setstate__` calls it to bind the copy."""
 
     identity: Identity
     nesting: Nesting
@@ -299,7 +300,7 @@ class _Placeholder:
         return adapter(compute)
 
 
-def restore(version: int, *fields: Any) -> _Placeholder:
+def restore(version: int, *fields: Any) -> _AdapterProxy:
     """Unpickles an adapter."""
     if version > _PICKLE_FORMAT:
         raise VersionError(
@@ -308,13 +309,13 @@ def restore(version: int, *fields: Any) -> _Placeholder:
     name, frames, call_site, path, cls, ordinal, _, _, nesting = fields[:9]
     local = fields[9] if version >= 2 else None
     identity = Identity(Origin(name, frames, call_site), path, cls, ordinal)
-    return _Placeholder(identity, Nesting(nesting), local, keeps_identity=True)
+    return _AdapterProxy(identity, Nesting(nesting), local, keeps_identity=True)
 
 
 restore.__module__ = "metricsync.binding"  # the path that pickles store
 
 
-def without_bindings(value: Any) -> Any:
+def without_bindings(value: _T) -> _T:
     """The value, with a stock copy in the place of each metric or collection that it holds.
 
     Whatever holds none is returned as it is, and the copies share their tensors with the originals.
@@ -370,13 +371,13 @@ class _SyncContext(contextlib.ContextDecorator):
 # The way into a compute or a sync, for a container and for what has just been made.
 
 
-def compute_collection(collection: MetricCollection, /, *args: Any, **kwargs: Any) -> Any:
+def compute_collection(collection: MetricCollection, /, *args: object, **kwargs: object) -> object:
     """A wrapped collection's `compute`. A subclass's own code runs first, since it may update the members."""
     if len(children(collection)) < 2:  # one member makes one exchange by itself
         return type(collection).compute(collection, *args, **kwargs)
     compute_members = getattr(collection, tm.COMPUTE_MEMBERS)
 
-    def batched(method: str, *args: Any, **kwargs: Any) -> Any:
+    def batched(method: str, *args: object, **kwargs: object) -> object:
         if method != "compute":
             return compute_members(method, *args, **kwargs)
         return _compute_container(collection, compute_members, method)
@@ -391,7 +392,7 @@ def compute_collection(collection: MetricCollection, /, *args: Any, **kwargs: An
 compute_collection.__module__ = "metricsync.batch"  # the path that pickles store
 
 
-def _compute_container(container: nn.Module, compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
+def _compute_container(container: nn.Module, compute: Compute, /, *args: object, **kwargs: object) -> object:
     """The `compute` of a collection, or of a wrapper that computes its members as they stand."""
     members = members_to_prefetch(container)
     settle_before_exchange(members)
@@ -414,7 +415,11 @@ def settle_before_exchange(metrics: Iterable[BoundMetric], group: Group = None) 
 
 
 def settle_identities() -> None:
-    """Do for all new metrics what cannot be done when one is made, as it has no members or key yet."""
+    """Complete the identities of all new metrics: bind the members that they have gained, and find their
+    keys.
+
+    Neither can be done when a metric is made, since it has no members then and is in no container.
+    """
     if not live_metrics.newcomers:
         return
     with _settling:  # and they stay newcomers meanwhile, so that no other thread goes ahead without keys
@@ -452,7 +457,7 @@ class BindOptions(NamedTuple):
 
 
 # Modules whose later children are bound too, each with its `Nesting` and its `BindOptions`.
-_wrapped: Any = WeakIdKeyDictionary()
+_wrapped: MutableMapping[nn.Module, tuple[Nesting, BindOptions]] = WeakIdKeyDictionary()
 
 
 def bind_all(module: nn.Module, origin: Origin, options: BindOptions) -> None:

@@ -60,7 +60,7 @@ class ComputeCall:
     result: Result | None = None  # None if nothing was fetched ahead
     # None of the user's code runs between the fetch and the wrapper's `sync`, so that just takes the result.
     sync_takes_result = False
-    snapshot: Snapshot | None = None  # taken instead if the user's code may change the states meanwhile
+    fingerprint: Snapshot | None = None  # taken instead if the user's code may change the states first
     # For a class that syncs in its own way: where the call comes from, and the value from before it.
     stack: CallStack | None = None
     cached_value: object = None
@@ -85,9 +85,8 @@ class BoundMetric(TrackedMetric):
         self.collection: weakref.ref[MetricCollection] | None = None  # its parent, if that is a collection
         self.cached_on: weakref.ref[Channel] | None = None  # where the data of its cached value came from
         self.call: ComputeCall | None = None  # the `compute` that is running, if that is one that syncs
-        self.local: tuple[str, ...] | None = (
-            None  # states that stay on their rank; None if the user is silent
-        )
+        # The states that stay on their rank. None if the user has not passed `local=`.
+        self.local: tuple[str, ...] | None = None
         self.item_copies: ItemCopies = {}  # from its latest `async_compute`
         self._prefetched: tuple[Result, Snapshot] | None = None
         self._starts: dict[str, Tensor | None] = {}
@@ -104,7 +103,7 @@ class BoundMetric(TrackedMetric):
 
     @property
     def layout(self) -> Layout:
-        """It follows any later call of `add_state`."""
+        """Its states and their reductions. This is made again if the metric has declared others since."""
         if tm.declared(self.metric) != self._declared:
             self._declared = dict(tm.declared(self.metric))
             self._layout = layout_of(self.metric, self.local or (), self._starts)
@@ -121,7 +120,7 @@ class BoundMetric(TrackedMetric):
         self.local, self._declared = names, None
 
     def channel(self) -> Channel | None:
-        """None if there is no other rank."""
+        """The channel of its process group, or None if there is no other rank."""
         return channel_for(self.metric.process_group)
 
     def would_sync(self) -> bool:
@@ -149,6 +148,7 @@ class BoundMetric(TrackedMetric):
         tm.add_to_update_count(self.metric, -1)
 
     def can_prefetch(self) -> bool:
+        """True if its states can be exchanged before its `compute`. A parent metric may yet fill a child."""
         return self.nesting is Nesting.FREE and self.would_sync()
 
     def needs_prefetch(self) -> bool:
@@ -156,12 +156,15 @@ class BoundMetric(TrackedMetric):
         return self.can_prefetch() and (self._prefetched is None or self.held_result() is None)
 
     def capture(self, call: CallStack | None = None, dict_key: str = "") -> Captured:
-        """For a `compute`, which a value from shards or, given the `call`, its cached value may satisfy."""
+        """Describe the states for a `compute`, which can also use a value that was computed in shards.
+
+        Given the `call`, its cached value may serve too, if no other rank has new data.
+        """
         has_cached_value = call is not None and tm.has_cached_value(self.metric)
         return self._capture(call, has_cached_value, self._shardable(), dict_key)
 
     def capture_states(self) -> Captured:
-        """For a `sync`, which needs the merged states themselves."""
+        """Describe the states for a `sync`, which needs the merged states themselves."""
         return self._capture(
             self.call.stack if self.call else None, False, "the call needs the states themselves", ""
         )
@@ -178,18 +181,18 @@ class BoundMetric(TrackedMetric):
         self._prefetched = None if result is None else (result, Snapshot(self))
 
     def held_result(self) -> Result | None:
-        """None if the states have changed since it was fetched."""
+        """The result that `hold` was given, unless the states have changed since."""
         held = self._prefetched
         return held[0] if held and held[1].matches(self) else None
 
     def result_for_sync(self) -> Result | None:
         """What the running `compute` has fetched, or else what is held."""
         if (call := self.call) and call.result is not None:
-            return call.result if call.snapshot is None or call.snapshot.matches(self) else None
+            return call.result if call.fingerprint is None or call.fingerprint.matches(self) else None
         return self.held_result()
 
     def note_channel(self, channel: Channel | None) -> None:
-        """Drop a value that was cached among other ranks than the channel's. It outlasts the job's end."""
+        """Drop a cached value that came from another group of ranks. Once the job has ended, it stays."""
         if (self.cached_on and self.cached_on()) is not channel and dist.is_initialized():
             tm.drop_cached_value(self.metric)
             self.cached_on = weakref.ref(channel) if channel else None
@@ -257,6 +260,7 @@ def live_bound_metrics() -> list[BoundMetric]:
 
 
 def is_plain_wrapper(metric: Metric) -> bool:
+    """True of torchmetrics' wrappers that compute their children as they stand, such as MinMaxMetric."""
     compute = type(metric).compute
     owner = compute.__qualname__.removesuffix(".compute")
     return compute.__module__.startswith("torchmetrics.") and owner in _PLAIN_WRAPPERS

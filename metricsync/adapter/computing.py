@@ -1,16 +1,19 @@
-"""`compute` on a bound metric, wrapper or collection: capture, exchange, and compute on the result.
+"""`compute()` on a bound metric, wrapper or collection: capture, exchange, and compute on the result.
 
-A rank that calls `compute` again with no new data is either idle in this step, or reading again on its own.
-A call from the very place of an earlier sync may be the loop's next step, so it joins the other ranks unless
-they have gone past it, which `exchange/rereads.py` decides. Any other call, such as `plot()` on rank 0, reads
-the cache. That is noted, and the next exchange fails if another rank synced in that very call.
+A metric goes through `compute_metric`. A collection or a wrapper first goes through `compute_together`, which
+makes one exchange for all its members. Each member's own `compute_metric` then finds its result waiting.
+
+A rank that calls `compute` again with no new data is either idle in this step, or reading again on its own. A
+call from the same call site as an earlier sync may be the loop's next step, so it joins the other ranks
+unless they have gone past it, which `exchange/rereads.py` decides. Any other call, such as `plot()` on rank
+0, reads the cache. That is noted, and the next exchange fails if another rank synced in that very call.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from metricsync.adapter.bound import BoundMetric, ComputeCall
 from metricsync.adapter.syncing import CachedValueStands, as_our_traffic, empty_window
@@ -19,19 +22,25 @@ from metricsync.comm import Channel, run_eagerly
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import SyncError
 from metricsync.exchange import fetch_results
-from metricsync.matching import Loans, Merged, Request, Result, Snapshot, Unchanged, Value
+from metricsync.matching import Loans, Merged, Request, Result, Snapshot, TrackedMetric, Unchanged, Value
 from metricsync.state import shared_draws
 
 _Value = TypeVar("_Value")
-Compute = Callable[..., Any]
+Compute = Callable[..., object]
 Results = dict[BoundMetric, Result]
+_GetResults = Callable[[Channel, Request[TrackedMetric]], Mapping[TrackedMetric, Result]]
 
 
-def compute_metric(bound: BoundMetric, wrapped_compute: Compute) -> Any:
+def compute_metric(bound: BoundMetric, wrapped_compute: Compute) -> object:
     """`metric.compute()`. `wrapped_compute` is the class's `compute` inside torchmetrics' wrapper.
 
-    The wrapper returns the cached value if there is one. Otherwise it calls `sync()`, which reaches
-    `sync_states` below, then the class's `compute` through `compute_or_replay`, and then `unsync()`.
+    The exchange comes first, and leaves its result in `bound.call`. The wrapper then does what it does on
+    stock:
+
+    1. It returns the cached value, if the exchange has left one.
+    2. It calls `sync()`, in which `syncing.take_result` swaps the merged states in.
+    3. It calls the class's `compute`, through `compute_or_replay`.
+    4. It calls `unsync()`, which puts this rank's states back, and it caches the value.
     """
     metric, call, outer_call = bound.metric, ComputeCall(), bound.call
     bound.call = call
@@ -66,7 +75,7 @@ def _fetch_ahead(bound: BoundMetric, call: ComputeCall) -> None:
     if result is not None:
         call.result = result
         if bound.has_patched_compute:
-            call.snapshot = Snapshot(bound)
+            call.fingerprint = Snapshot(bound)
         else:
             call.sync_takes_result = not isinstance(result, Unchanged)
     # The wrapper starts by warning if the metric has had no update, which is untrue if another rank's has.
@@ -95,8 +104,13 @@ class _Uncopied:
         self.value = value
 
 
-def compute_or_replay(bound: BoundMetric, class_compute: Compute, /, *args: Any, **kwargs: Any) -> Any:
-    """What torchmetrics' wrapper calls as the class's `compute`. Shards may have given the value already."""
+def compute_or_replay(
+    bound: BoundMetric, class_compute: Compute, /, *args: object, **kwargs: object
+) -> object:
+    """What torchmetrics' wrapper calls as the class's `compute`.
+
+    If the metric was computed in shards, the value is known already, and only has to be handed over.
+    """
     if (call := bound.call) is None:
         return class_compute(*args, **kwargs)
     value = call.result.replay() if isinstance(call.result, Value) else class_compute(*args, **kwargs)
@@ -110,7 +124,7 @@ def compute_together(members: list[BoundMetric], compute: Callable[[], _Value]) 
 
 
 def _fetch_unless_cached(metrics: list[BoundMetric]) -> Results:
-    """The results of those that may not answer this call from their caches."""
+    """Exchange the metrics, once for each process group. Those that read their caches get no result."""
     results: Results = {}
     for channel, members in by_channel(metrics):
         call = find_call_stack() if any(bound.metric.compute_with_cache for bound in members) else None
@@ -120,12 +134,13 @@ def _fetch_unless_cached(metrics: list[BoundMetric]) -> Results:
             results |= fetch(channel, Request(asked, cached=cached))
         if call:
             for bound in results.keys() & members:
-                bound.history.sync_places.add(call)
+                bound.history.sync_call_stacks.add(call)
     return results
 
 
 def _reads_cache(bound: BoundMetric, call: CallStack | None) -> bool:
-    return tm.has_cached_value(bound.metric) and call not in bound.history.sync_places
+    """True if there is a cached value, and the metric has never synced at this call site."""
+    return tm.has_cached_value(bound.metric) and call not in bound.history.sync_call_stacks
 
 
 def _prepare_own_sync(bound: BoundMetric, call: ComputeCall) -> None:
@@ -138,7 +153,7 @@ def _prepare_own_sync(bound: BoundMetric, call: ComputeCall) -> None:
         else:
             call.stack, call.cached_value = call_stack, tm.cached_value(metric)
             tm.drop_cached_value(metric)  # or the wrapper would return it without syncing
-            bound.history.sync_places.add(call_stack)
+            bound.history.sync_call_stacks.add(call_stack)
 
 
 def by_channel(metrics: Iterable[BoundMetric]) -> list[tuple[Channel, list[BoundMetric]]]:
@@ -156,11 +171,9 @@ def by_channel(metrics: Iterable[BoundMetric]) -> list[tuple[Channel, list[Bound
     return sorted(groups.items(), key=lambda group: group[0].sort_key)
 
 
-def fetch(
-    channel: Channel, request: Request[BoundMetric], get: Callable[..., Any] = fetch_results
-) -> Results:
+def fetch(channel: Channel, request: Request[BoundMetric], get: _GetResults = fetch_results) -> Results:
     """Get the results of a request for a `compute`, and drop the cached values that they outdate."""
-    results: Results = as_our_traffic(run_eagerly, get, channel, request)
+    results = cast(Results, as_our_traffic(run_eagerly, get, channel, request))
     for bound, result in results.items():
         if not isinstance(result, Unchanged):
             tm.drop_cached_value(bound.metric)

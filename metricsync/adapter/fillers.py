@@ -6,7 +6,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -74,15 +73,20 @@ def skip_fillers(bound: BoundMetric) -> None:
         _step.undo.replace(bound.metric, name, patch)
 
 
-def _update(bound: BoundMetric, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+def _update(bound: BoundMetric, update: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+    """A metric's `update` during a filler step. It runs only for a `forward`, which works on copies."""
     # With dist_sync_on_step the other ranks would see the batch, so this rank joins them without data.
-    if _step.undo is None or (_step.is_on_copies and not bound.metric.dist_sync_on_step):
+    is_for_local_value = _step.is_on_copies and not bound.metric.dist_sync_on_step
+    if _step.undo is None or is_for_local_value:
         update(*args, **kwargs)
     elif bound.collection and (collection := bound.collection()) is not None:
         tm_state.postpone_compute_groups(collection, _step.undo)
 
 
-def _forward(bound: BoundMetric, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _forward(
+    bound: BoundMetric, forward: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    """A metric's `forward` during a filler step. It gives the batch's value, and changes no state."""
     if _step.undo is None or _step.is_on_copies:
         return forward(*args, **kwargs)
     _step.is_on_copies = True

@@ -34,11 +34,12 @@ from metricsync.adapter.bound import (
     bound_of,
     nodes_computed_with,
 )
+from metricsync.callsite import CallStack
 from metricsync.comm import Channel, Group, background_channel_for, make_tag
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children, is_virtual, record_event, write_counts
 from metricsync.errors import StateError
-from metricsync.matching import Availability, Captured, Loans, SyncHistory
+from metricsync.matching import Availability, Captured, Loans, Shardable, SyncHistory
 from metricsync.search import LOGGED_HPARAMS, Node, copy_metrics, leading_to_metrics, walk
 from metricsync.state import draws_in_compute
 from metricsync.sync_fn import is_ours
@@ -67,7 +68,7 @@ class _BindingAtCall(NamedTuple):
     original: BoundMetric
     metric: Metric  # the copy
     channel: Channel | None
-    fields: dict[str, Any]  # of the original's binding
+    fields: dict[str, object]  # of the original's binding
     totals: tuple[int, int]  # its resets and loads
     attributes: dict[str, object]  # those that one `compute` leaves for the next
     generator_state: Tensor | None  # of torch's generator, if `compute` draws from it
@@ -95,8 +96,11 @@ class SnapshotBinding(BoundMetric):
     def obstacle_to_lending(self, channel: Channel) -> Availability | None:
         return Availability.BUSY
 
-    def _capture(self, *args: Any, **kwargs: Any) -> Captured:
-        return super()._capture(*args, **kwargs)._replace(generator_state=self._generator_state)
+    def _capture(
+        self, call: CallStack | None, has_cached_value: bool, shardable: Shardable | str, dict_key: str
+    ) -> Captured:
+        captured = super()._capture(call, has_cached_value, shardable, dict_key)
+        return captured._replace(generator_state=self._generator_state)
 
     @contextlib.contextmanager
     def following_earlier_calls(self) -> Iterator[None]:
@@ -109,7 +113,7 @@ class SnapshotBinding(BoundMetric):
         memory.resets, memory.loads = resets, loads
         for name, value in self._attributes.items():
             # An earlier call may have been pending, and have changed the attribute since it was copied.
-            if any(value is one for one in memory.attributes.get(name, ())):
+            if any(value is earlier for earlier in memory.attributes.get(name, ())):
                 vars(self.metric)[name] = memory.attributes[name][-1]
             else:
                 memory.attributes[name] = deque([value], _REMEMBERED_VALUES)
@@ -122,11 +126,11 @@ class SnapshotBinding(BoundMetric):
         for name in self._attributes:
             values = memory.attributes[name]
             values.append(vars(self.metric)[name])
-            if any(live[name] is one for one in values):  # else the training's thread has replaced it
+            if any(live[name] is value for value in values):  # else the training's thread has replaced it
                 live[name] = values[-1]
 
 
-class _Transfer:
+class _HostTransfer:
     """A copy to the host that has been queued on the training's stream, and the event that follows it."""
 
     def __init__(self, host_copy: HostCopy) -> None:
@@ -148,7 +152,7 @@ class _Transfer:
 
 
 # Later calls reuse the copies of list items, so they finish any transfer that a failed call has left.
-_unfinished: list[_Transfer] = []
+_unfinished: list[_HostTransfer] = []
 
 
 class _WithheldNetwork(nn.Module):
@@ -179,7 +183,7 @@ class _Leaves:
         self.networks: dict[int, list[_WithheldNetwork]] = {}  # by the id of the module that holds them
         self._tensors: dict[int, Tensor] = {}  # by the original's id, as two metrics may keep the same batch
 
-    def copy(self, value: Any, owner: nn.Module | None) -> object:
+    def copy(self, value: object, owner: nn.Module | None) -> object:
         if isinstance(value, Tensor):
             return self._copy_to_host(value)
         if isinstance(value, list):
@@ -232,7 +236,10 @@ class _Leaves:
 
 
 class MetricsSnapshot:
-    """Making this waits for no accelerator: each one's tensors go to the host in one queued transfer."""
+    """Copies of some metrics, as they are when this is made.
+
+    Making it waits for no accelerator: each one's tensors go to the host in one queued transfer.
+    """
 
     def __init__(self, metrics: Mapping[Any, nn.Module]) -> None:
         self.metrics: list[Metric] = []  # the copies
@@ -240,18 +247,18 @@ class MetricsSnapshot:
         self._bindings: list[_BindingAtCall] = []
         self._channels: dict[Group, Channel | None] = {}
         self._collections: list[MetricCollection] = []
-        holders, leaves = set(map(id, metrics.values())), _Leaves()
+        containers, leaves = set(map(id, metrics.values())), _Leaves()
         declarations: dict[int, Any] = {}
         for module in metrics.values():
-            holders |= leading_to_metrics(_bind_for_the_background(module))
+            containers |= leading_to_metrics(_bind_for_the_background(module))
         with torch.inference_mode(False), torch.no_grad():
-            self.named, modules = copy_metrics(metrics, leaves.copy, holders, _NOT_COPIED)
+            self.named, modules = copy_metrics(metrics, leaves.copy, containers, _NOT_COPIED)
             for original, duplicate in modules:
                 if isinstance(original, Metric):
                     self._prepare(original, cast(Metric, duplicate), leaves, declarations)
                 elif isinstance(duplicate, MetricCollection) and "compute" in vars(original):
                     self._collections.append(duplicate)
-            _unfinished.extend(map(_Transfer, leaves.host_copies.values()))
+            _unfinished.extend(map(_HostTransfer, leaves.host_copies.values()))
         self._transfers = list(_unfinished)
         for binding in self._bindings:  # only now, when the copies are sure to be filled
             binding.original.item_copies = leaves.item_copies.get(binding.original, {})
@@ -293,8 +300,7 @@ class MetricsSnapshot:
         sharded.try_out(live)  # on the worker, that would swallow the loop's output
         tm.prepare_copy(duplicate, CPU, declarations)
         bound = bound_of(live)
-        # The defaults are read to tell whether a rank is idle, and when a parent resets its child.
-        if live.device != CPU and not (bound and bound.updates and bound.nesting is Nesting.FREE):
+        if live.device != CPU and _may_read_defaults(bound):
             for name, default in tm.defaults(live).items():
                 if isinstance(default, Tensor):
                     tm.defaults(duplicate)[name] = leaves.copy_tensor(default)
@@ -317,8 +323,13 @@ class MetricsSnapshot:
         return _BindingAtCall(bound, duplicate, channel, vars(bound).copy(), totals, attributes, state)
 
 
+def _may_read_defaults(bound: BoundMetric | None) -> bool:
+    """They are read to tell whether a rank with no update is idle, and when a parent resets its child."""
+    return bound is None or not bound.updates or bound.nesting is not Nesting.FREE
+
+
 def _refuse_if_compute_names(networks: list[_WithheldNetwork], metric: Metric) -> None:
-    """Any use that does not show in the code is refused later, through the future."""
+    """Raise now if the code of `compute` names a network. Any other use of one fails the future later."""
     attributes = vars(metric) | children(metric)
     used = {name: attributes.get(name) for name in _attributes_used_by_compute(type(metric))}
     for node in walk(used):
@@ -369,15 +380,13 @@ def _bind_for_the_background(module: nn.Module) -> list[Node]:
 
 
 def _require_no_collectives(module: nn.Module, bound: BoundMetric | None) -> None:
-    if bound is None or not is_ours((metric := bound.metric).dist_sync_fn):
+    if bound is None or not is_ours(bound.metric.dist_sync_fn):
         cause = "has a dist_sync_fn of its own"
     elif bound.overrides_sync:
         cause = "has its own sync"
     elif bound.local:
         cause = f"was wrapped with local={list(bound.local)}"
-    elif type(metric.compute) is not functools.partial or (
-        bound.has_patched_compute and tm.has_stock_wrapper(metric)
-    ):
+    elif _has_replaced_compute(bound):
         cause = "has a compute() that was replaced on the instance"
     else:
         return
@@ -385,3 +394,10 @@ def _require_no_collectives(module: nn.Module, bound: BoundMetric | None) -> Non
         f"{type(module).__name__} {cause}, so it may run collectives, which cannot be done in the "
         "background. Use metricsync.compute for it."
     )
+
+
+def _has_replaced_compute(bound: BoundMetric) -> bool:
+    """True if the user has assigned to `metric.compute`, after the metric was bound or before."""
+    if type(bound.metric.compute) is not functools.partial:
+        return True
+    return bound.has_patched_compute and tm.has_stock_wrapper(bound.metric)

@@ -16,7 +16,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -65,7 +65,10 @@ def sync_states(bound: BoundMetric, group: Group) -> None:
 
 
 def _merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] = frozenset()) -> Merged:
-    """A `group` of None stands for the metric's own. The list states in `withheld` are sent as empty."""
+    """The merged states: those that were fetched ahead if they still hold, and else from an exchange.
+
+    A `group` of None means the metric's own. The list states in `withheld` are sent as empty.
+    """
     if not bound.layout.reductions:
         return Merged(dict)
     is_own_group = group is None or group is bound.metric.process_group
@@ -123,7 +126,7 @@ def _swap_in(bound: BoundMetric, merged: Merged, for_built_in_compute: bool) -> 
         _note_gathered_items(bound, merged.plain_states)
     lacks_updates = bound.history.any_rank_had_data and not bound.updates
     tm.enter_sync(bound.metric, states | tm.UPDATED if lacks_updates else states)
-    if not for_built_in_compute:
+    if not (for_built_in_compute or bound.layout.is_elementwise):
         _fill_empty_cat_states(bound, bound.layout.reductions)
 
 
@@ -183,7 +186,7 @@ class _GatherAfterMeeting(OurGather):
         return dist_sync_fn.forward(result, group)
 
 
-def run_class_sync(bound: BoundMetric, *arguments: Any) -> None:
+def run_class_sync(bound: BoundMetric, *arguments: object) -> None:
     """Call the class's `sync`, and put the local states back if it fails halfway."""
     metric = bound.metric
     saved_before = tm.saved_state(metric)
@@ -199,7 +202,7 @@ def run_class_sync(bound: BoundMetric, *arguments: Any) -> None:
 def sync_dist(
     bound: BoundMetric, dist_sync_fn: GatherFunction | None = None, process_group: Group = None
 ) -> None:
-    """Stands in for `_sync_dist`, which a class's `sync` calls."""
+    """Replaces `_sync_dist`, which a class's `sync` calls."""
     function = _GatherAfterMeeting(bound) if is_ours(dist_sync_fn) else dist_sync_fn
     with _exchanging_beneath(bound):
         getattr(type(bound.metric), tm.SYNC_DIST)(bound.metric, function, process_group=process_group)
@@ -229,6 +232,11 @@ class ListReport(NamedTuple):
     has_communicated: bool  # the class has, beside our exchange
 
 
+def _on_any_rank(reports: Sequence[ListReport]) -> ListReport:
+    """Each field is true if it is true on some rank."""
+    return ListReport(*map(any, zip(*reports)))
+
+
 class _OwnSync:
     """One run of a class's own sync."""
 
@@ -247,6 +255,7 @@ class _OwnSync:
         self._merged: dict[str, object] = {}
 
     def exchange(self, function: GatherFunction, group: Group) -> bool:
+        """Runs where stock's `_sync_dist` would. Returns False to leave the sync to a user's function."""
         if not is_ours(function):
             return False
         withheld = frozenset(name for name in self._lists if holds_plain_items(getattr(self._metric, name)))
@@ -262,6 +271,11 @@ class _OwnSync:
         return [name for name in names if getattr(self._metric, name) is self._merged[name]]
 
     def gather_what_is_left(self, has_communicated: bool) -> None:
+        """Gather the plain items that the class has left alone, and raise where that cannot be told.
+
+        A class that changed a list and communicated has gathered it. One that did neither has not. One that
+        did only one of the two may have done anything.
+        """
         if not (self._channel and self._lists):
             return
         own = {
@@ -269,7 +283,7 @@ class _OwnSync:
             for name, items in self._lists.items()
         }
         reports = share(self._channel, f"the end of {type(self._metric).__name__}'s own sync", lambda: own)
-        overall = {name: ListReport(*map(any, zip(*(one[name] for one in reports.values())))) for name in own}
+        overall = {name: _on_any_rank([by_state[name] for by_state in reports.values()]) for name in own}
         plain = {name: report for name, report in overall.items() if report.has_plain_items}
         if in_doubt := [
             name for name, report in plain.items() if report.has_changed != report.has_communicated
@@ -281,7 +295,7 @@ class _OwnSync:
             _note_gathered_items(self._bound, left)
 
     def _has_changed(self, name: str) -> bool:
-        """A new order is no change."""
+        """True if the list has other items than before the sync. A new order is no change."""
         before, now = self._lists[name], getattr(self._metric, name)
         return not isinstance(now, list) or sorted(map(id, now)) != sorted(map(id, before))
 

@@ -80,7 +80,11 @@ def _without_loans(request: Request[TrackedMetric], loans: Loans) -> Request[Tra
 
 
 def exchange(channel: Channel, request: Request[TrackedMetric]) -> dict[TrackedMetric, Result]:
-    """One exchange among all the ranks. If they ask for different metrics, it may serve any of those."""
+    """One exchange among all the ranks, whose steps are in `_take_steps`.
+
+    If the ranks ask for different metrics, it may serve any of those. A failure is noted in the metrics'
+    histories, so that the next exchange can check that the ranks are still in the same epoch.
+    """
     commits = channel.roll_call.commits
     try:
         with channel.exchanging(request.label):
@@ -97,6 +101,7 @@ def exchange(channel: Channel, request: Request[TrackedMetric]) -> dict[TrackedM
 
 
 def _take_steps(channel: Channel, request: Request[TrackedMetric]) -> dict[TrackedMetric, Result]:
+    """Stage, agree, move and merge. A rank with no new data may find that its cached values stand."""
     start, tag = time.perf_counter(), request.tag()
     metrics, captures = list(request.metrics), list(request.metrics.values())
     rereads = channel.state(Rereads)
@@ -170,6 +175,7 @@ def _stage_again(
     dst: int | None,
     in_shards: set[int] | None = None,
 ) -> tuple[Staged, PendingGather]:
+    """Send a new message within the open exchange, once the ranks have changed what is to travel."""
     with channel.before_follow_up(request.label):
         staged = stage(channel, captures, in_shards)
     return staged, post_follow_up(channel, make_tag("states", request.label), staged.message, dst)

@@ -12,7 +12,7 @@ must not wait for them. So the rank makes an optional call, which ends in one of
 | Come for other metrics, and have news for these | They compute in another order, and the ranks negotiate. |
 | Have reset these metrics | They are in the next epoch. The cached value stands. |
 
-Ranks name a metric here by its place in its latest exchange, which they all know alike.
+Ranks name a metric here by its position in its latest exchange, which they all know alike.
 """
 
 from __future__ import annotations

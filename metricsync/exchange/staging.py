@@ -46,6 +46,8 @@ class ShardOffer(NamedTuple):
 
 @record
 class Payload(NamedTuple):
+    """What one rank sends for one metric."""
+
     layout: str
     forms: Sequence[Form]  # one for each state, or none if the states stay behind
     idle: bool
@@ -62,6 +64,8 @@ Metadata = Sequence[Sequence[Payload]]  # for each metric, every rank's payload 
 
 
 class Staged(NamedTuple):
+    """This rank's message, ready to be posted."""
+
     message: Message
     payloads: Sequence[Payload]  # one for each metric, without the forms, which are in the message
     reducer: FusedReducer | None  # usable if every rank sends a message like this one
@@ -72,7 +76,11 @@ class _Templates(dict[Hashable, Staged]):
 
 
 def stage(channel: Channel, captures: Sequence[Captured], in_shards: set[int] | None = None) -> Staged:
-    """Once the ranks have decided which metrics are `in_shards`, exactly those leave their states behind."""
+    """Build this rank's message, from a template if there is one.
+
+    `in_shards` is None until the ranks have decided which metrics to compute in shards. From then on, exactly
+    those leave their states out of the message.
+    """
     templates, (key, tensors) = channel.state(_Templates), _template_key(captures)
     if template := templates.get(key):
         return Staged(template.message.with_tensors(tensors), template.payloads, template.reducer)
@@ -120,7 +128,9 @@ def _make_payload(captured: Captured, forms: list[Form], offer: ShardOffer | Non
     layout, quirks = captured.layout, captured.layout.quirks
     if quirks.refused_if and captured.attributes.get(quirks.refused_if[0]):
         raise StateError(f"{captured.identity.label} {quirks.refused_if[1]}")
-    is_counted = captured.is_windowed or any(one.needs_updates for one in layout.reductions.values())
+    is_counted = captured.is_windowed or any(
+        reduction.needs_updates for reduction in layout.reductions.values()
+    )
     return Payload(
         layout=layout.text,
         forms=forms,
@@ -143,9 +153,10 @@ def _accelerator_of(captures: Sequence[Captured]) -> torch.device | None:
 def _template_key(captures: Sequence[Captured]) -> tuple[Hashable, list[Tensor]]:
     """A key that is equal for messages that differ in their numbers alone, or None; and each tensor once."""
     described: list[Hashable] = []
-    values: list[Any] = []
+    values: list[Any] = []  # tensors, if `_traits_of` succeeds
     for captured in captures:
-        if not (captured.updates and captured.layout.is_elementwise) or captured.is_windowed:
+        has_only_numbers = captured.layout.is_elementwise and not captured.is_windowed
+        if not (has_only_numbers and captured.updates):  # without an update it may be idle
             return None, []
         described += captured.layout.text, captured.history, captured.has_cached_value
         values += captured.values
@@ -168,7 +179,9 @@ def _pack_payloads(captures: Sequence[Captured], payloads: list[Payload]) -> Mes
                     pack(form)
                 except Unsendable as error:
                     raise _unsendable_state(captured, name, error) from None
-        raise StateError(f"{name_some([one.identity.label for one in captures])} holds {whole}") from None
+        raise StateError(
+            f"{name_some([captured.identity.label for captured in captures])} holds {whole}"
+        ) from None
 
 
 def _unsendable_state(captured: Captured, name: str, error: Unsendable) -> StateError:
@@ -181,19 +194,21 @@ def _unsendable_state(captured: Captured, name: str, error: Unsendable) -> State
 def make_offers(captures: Sequence[Captured]) -> dict[int, ShardOffer]:
     """An offer for each metric that this rank could compute in shards."""
     return {
-        index: ShardOffer(one.description, one.size, one.limit)
-        for index, one in enumerate(shardables(captures))
-        if isinstance(one, Shardable)
+        index: ShardOffer(shardable.description, shardable.size, shardable.limit)
+        for index, shardable in enumerate(shardables(captures))
+        if isinstance(shardable, Shardable)
     }
 
 
 def shardables(captures: Sequence[Captured]) -> list[Shardable | str]:
-    travelling = {id(value) for one in captures if isinstance(one.shardable, str) for value in one.values}
+    """For each metric, what it takes to compute it in shards, or the reason why that cannot be done."""
+    gathered = [captured for captured in captures if isinstance(captured.shardable, str)]
+    travelling = {id(value) for captured in gathered for value in captured.values}
     return [
-        one.shardable
-        if isinstance(one.shardable, str) or travelling.isdisjoint(map(id, one.values))
+        captured.shardable
+        if isinstance(captured.shardable, str) or travelling.isdisjoint(map(id, captured.values))
         else "a metric that shares its states needs them whole"
-        for one in captures
+        for captured in captures
     ]
 
 
@@ -227,7 +242,7 @@ class KnownKeys:
             self.forget()
             return False
         sent = [
-            block.keys for payload in keyed for form in filter(_is_keyed, payload.forms) for block in form
+            block.keys for payload in keyed for form in filter(_holds_blocks, payload.forms) for block in form
         ]
         texts = [self._texts.get(text, text) for text in dict.fromkeys(sent)]
         if self._bytes > _MOST_KEY_BYTES and any(text not in self._texts for text in sent):
@@ -254,12 +269,16 @@ def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
-def _is_keyed(form: object) -> TypeGuard[list[Keyed]]:
+def _holds_blocks(form: object) -> TypeGuard[list[Keyed]]:
     return type(form) is list and bool(form) and type(form[0]) is Keyed
 
 
 def _with_keys(payload: Payload, change: Callable[[str], str]) -> Payload:
     def changed(form: Form) -> Form:
-        return [Keyed(change(keys), kind, values) for keys, kind, values in form] if _is_keyed(form) else form
+        return (
+            [Keyed(change(keys), kind, values) for keys, kind, values in form]
+            if _holds_blocks(form)
+            else form
+        )
 
     return payload._replace(forms=list(map(changed, payload.forms)))

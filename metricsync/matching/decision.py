@@ -357,10 +357,13 @@ def find_epoch_conflict(histories: Sequence[tuple[int, History]]) -> str | None:
 
 
 def _resets_since_common_exchange(histories: Sequence[tuple[int, History]]) -> dict[int, int]:
-    """An exchange needs every rank, so an interrupted rank has missed one at most."""
+    """How often each rank has reset the metric since the last exchange that all of them finished.
+
+    An exchange needs every rank, so an interrupted rank has missed one at most.
+    """
     counts = {history.exchanges_modulo_3 for _, history in histories}
-    return {
-        rank: history.resets
-        + history.resets_before_exchange * ((history.exchanges_modulo_3 - 1) % 3 in counts)
-        for rank, history in histories
-    }
+    resets = {}
+    for rank, history in histories:
+        is_one_ahead = (history.exchanges_modulo_3 - 1) % 3 in counts
+        resets[rank] = history.resets + (history.resets_before_exchange if is_one_ahead else 0)
+    return resets

@@ -33,7 +33,7 @@ class Origin(NamedTuple):
 
     name: str = ""
     frames: tuple[str, ...] = ()
-    place: str = ""
+    location: str = ""
 
     @property
     def is_a_name(self) -> bool:
@@ -43,7 +43,7 @@ class Origin(NamedTuple):
 
 def find_origin(metric: object = None) -> Origin:
     site = find_call_site(skip_constructors_of=metric)
-    return Origin("", site.frames, site.place)
+    return Origin("", site.frames, site.location)
 
 
 @record
@@ -110,7 +110,7 @@ class Identity:
     @property
     def label(self) -> str:
         name = ".".join(filter(None, (self.origin.name, *self.path))).replace(".[", "[")
-        notes = [f"created at {self.origin.place}"] if self.origin.place else []
+        notes = [f"created at {self.origin.location}"] if self.origin.location else []
         paths = {key.path for key in self.keys if not any(_is_inside(key, other) for other in self.keys)}
         if paths := paths - {""}:
             notes += [f"kept under the key {' and '.join(sorted(paths))}"]
@@ -123,26 +123,33 @@ def _is_inside(inner: ContainerKey, outer: ContainerKey) -> bool:
     return outer.path.endswith(f".{inner.path}")
 
 
-def keys_differ(one: KeptUnder | None, other: KeptUnder | None) -> bool:
+def keys_differ(here: KeptUnder | None, there: KeptUnder | None) -> bool:
     """True if two ranks keep these two metrics under different keys.
 
     A container whose keys do not match the other rank's still counts: `{1: a, 3: b}` and `{1: a, 7: b}`
     differ for `b`. But beside `[a, b]` on both ranks it is only a lookup, and is ignored. So is a container
     that only one rank has, such as a history, unless the other rank has its one metric under another key.
     """
-    if one is None or other is None:
+    if here is None or there is None:  # a rank has not searched for its keys
         return False
-    shared = _sizes(one).keys() & _sizes(other).keys()
-    ours, theirs = ({key.path for key in kept.keys if key.container in shared} for kept in (one, other))
+
+    # The containers that both ranks have must hold the two metrics under the same keys.
+    shared = _sizes(here).keys() & _sizes(there).keys()
+    ours, theirs = ({key.path for key in kept.keys if key.container in shared} for kept in (here, there))
     if ours != theirs:
         return True
-    largest_match = max((_sizes(one)[container] for container in shared), default=0)
-    ours, theirs = ({key.path for key in kept.keys if key.size > largest_match} for kept in (one, other))
+
+    # A container that does not match counts only if it holds more look-alikes than any that does.
+    largest_match = max((_sizes(here)[container] for container in shared), default=0)
+    ours, theirs = ({key.path for key in kept.keys if key.size > largest_match} for kept in (here, there))
     if ours and theirs:
         return ours.isdisjoint(theirs)
-    if shared or not (ours or theirs) or not (one.paths and other.paths):
+
+    # That leaves `{"cat": a, "dog": b}` against `{"dog": b}`, whose one metric has a path but no key.
+    only_one_rank_has_keys = bool(ours or theirs) and not shared
+    if not (only_one_rank_has_keys and here.paths and there.paths):
         return False
-    return not any(_end_alike(first, second) for first in one.paths for second in other.paths)
+    return not any(_end_alike(first, second) for first in here.paths for second in there.paths)
 
 
 def _sizes(kept: KeptUnder) -> dict[str | int, int]:
@@ -236,7 +243,9 @@ def _keys_in(look_alikes: list[_Path]) -> Iterator[tuple[Identified, ContainerKe
     So `{"latest": metric}` gives no key, and nor does a container around a single dict of metrics.
     """
     names, size = sorted(path.names for path in look_alikes), len({path.tracked for path in look_alikes})
-    if size < 2 or names[0] == names[-1] or len({path.item for path in look_alikes}) < 2:
+    have_different_keys = names[0] != names[-1]
+    are_in_different_items = len({path.item for path in look_alikes}) > 1
+    if size < 2 or not (have_different_keys and are_in_different_items):
         return
     container = digest(names)
     for siblings in _grouped(look_alikes, "family"):

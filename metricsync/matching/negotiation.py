@@ -13,7 +13,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -50,7 +50,8 @@ def negotiate(channel: Channel, request: Request[TrackedMetric]) -> tuple[list[T
     try:
         metrics, agreed = _answer_and_decide(channel, request, requests)
         # A container may have changed since the search, so look again before keys first overrule the calls.
-        if agreed.follows_call_order(requests) or all(ref.was_reordered for ref in refs if ref.keys):
+        keys_have_overruled_before = all(ref.was_reordered for ref in refs if ref.keys)
+        if agreed.follows_call_order(requests) or keys_have_overruled_before:
             return metrics, agreed.dst
     except OrderError:
         # Metrics sit in reference cycles, so a discarded look-alike lingers on one rank and not on another.
@@ -96,7 +97,9 @@ def share(channel: Channel | None, what: str, make_value: Callable[[], _Value]) 
     return {rank: value for rank, (_, value) in outcomes.items()}
 
 
-def _share_outcome(channel: Channel, what: str, failure: str | None, value: object) -> dict[int, Any]:
+def _share_outcome(
+    channel: Channel, what: str, failure: str | None, value: _Value
+) -> dict[int, tuple[str | None, _Value]]:
     with channel.exchanging(lambda: what):
         if label := channel.open_exchange:
             with channel.before_follow_up(label):
@@ -261,7 +264,7 @@ def _find_by_name(
     ref: MetricRef, siblings: Sequence[TrackedMetric], asked_here: Collection[TrackedMetric]
 ) -> TrackedMetric | Availability:
     """A name stands for the one metric that is in use, however many have had it before."""
-    in_use = [metric for metric in siblings if metric.has_new_data or metric in asked_here]
+    in_use = [metric for metric in siblings if _is_in_use(metric, asked_here)]
     newest = max(in_use or siblings, key=lambda metric: metric.identity.ordinal)
     created_equally_many = live_metrics.created(newest.identity.family) == ref.family_size
     if len(in_use) > 1 or (created_equally_many and newest.identity.ordinal != ref.ordinal):
@@ -305,16 +308,21 @@ def _find_by_order(
     from_oldest, from_newest = created_later_by(0), created_later_by(surplus)
     if len(from_oldest) > 1:  # two containers with equal keys hold them crosswise
         return next((metric for metric in from_oldest if metric.identity.ordinal == ref.ordinal), None)
-    if from_oldest and surplus > 0 and (from_oldest[0].has_new_data or from_oldest[0] in asked_here):
+    if from_oldest and surplus > 0 and _is_in_use(from_oldest[0], asked_here):
         return from_oldest[0]  # this rank has only gone on to create more
     only_one = candidates if len(candidates) == 1 else []
     asked = [metric for metric in (*from_newest, *from_oldest, *only_one) if metric in asked_here]
     return next(iter(asked + from_oldest), None)
 
 
+def _is_in_use(metric: TrackedMetric, asked_here: Collection[TrackedMetric]) -> bool:
+    """True if this rank is computing it now, or has updated it since its last sync."""
+    return metric in asked_here or metric.has_new_data
+
+
 def _awaits_sync(metric: TrackedMetric, asked_here: Collection[TrackedMetric]) -> bool:
     """False for one that has been computed and not touched since, such as an earlier epoch's."""
-    return metric in asked_here or metric.has_new_data or metric.history.updates_at_exchange is None
+    return _is_in_use(metric, asked_here) or metric.history.updates_at_exchange is None
 
 
 def _has_better_fit(
@@ -348,19 +356,27 @@ def availability_to_lend(
         return obstacle
     if copy.history.has_just_failed(copy.updates):  # the program may never ask for it again
         return Availability.BUSY
-    if ref.has_new_data and copy.updates and not copy.has_new_data:  # its count is from an earlier epoch
+    count_is_from_earlier_epoch = copy.updates > 0 and not copy.has_new_data
+    if ref.has_new_data and count_is_from_earlier_epoch:
         return Availability.NO_NEW_DATA
-    # Shards may be uneven, so fewer updates than the asker's will do if this rank's own request has no more.
-    if copy.updates >= ref.updates > 0 or all(copy.updates >= metric.updates for metric in asked_here):
-        return Availability.READY
-    return Availability.UNFINISHED
+    return Availability.READY if _looks_finished(copy, ref, asked_here) else Availability.UNFINISHED
+
+
+def _looks_finished(copy: TrackedMetric, ref: MetricRef, asked_here: Collection[TrackedMetric]) -> bool:
+    """True if `copy` has had as many updates as the asking rank's, or as all that this rank is computing.
+
+    The second is for uneven shards. With 10 batches on the asking rank and 9 here, 9 updates will do if the
+    metric that this rank is computing has had only 9 too.
+    """
+    keeps_up_with_asker = copy.updates >= ref.updates > 0
+    return keeps_up_with_asker or all(copy.updates >= metric.updates for metric in asked_here)
 
 
 # Loans.
 
 
 class Snapshot:
-    """Shows later whether a metric's states have changed, with no tensor copied."""
+    """Shows later whether a metric's states have changed. It refers to the tensors, and copies none."""
 
     def __init__(self, metric: TrackedMetric) -> None:
         # A reset leaves an idle state as it was, but ends its epoch.

@@ -21,14 +21,18 @@ _REMEMBERED_NAMES = 32
 
 
 class SyncHistory:
-    """Keeps one metric's `History` on one rank. `updates` is always the metric's update count."""
+    """What has happened to one metric on this rank since its latest exchange.
+
+    `summary` gives the part that the other ranks need, to check that all are in the same epoch. In every
+    method, `updates` is the metric's update count.
+    """
 
     def __init__(self) -> None:
         self.updates_at_exchange: int | None = None
         self.resets = 0
         self.total_resets = self.total_loads = 0  # which no exchange sets back
         self.any_rank_had_data = False  # at the latest exchange, unless the metric has been reset since
-        self.sync_places: set[CallStack] = set()  # the calls of `compute` in which it has synced
+        self.sync_call_stacks: set[CallStack] = set()  # the calls of `compute` in which it has synced
         self._cached_reads: dict[str, int] = {}
         self._exchanges = self._resets_before_exchange = 0
         self._had_data = False
@@ -60,20 +64,19 @@ class SyncHistory:
         return tuple(reads)
 
     def has_new_data(self, updates: int) -> bool:
+        """True if the metric holds data that no exchange has seen."""
         return updates > 0 and (self.resets > 0 or updates != self.updates_at_exchange)
 
     def has_just_failed(self, updates: int) -> bool:
+        """True if a sync failed here, perhaps not on the other ranks, and the metric is untouched since."""
         return self._failed_at == (self.resets, updates)
 
     def note_exchange(self, updates: int, idle: bool, any_rank_had_data: bool) -> None:
-        self.updates_at_exchange, self._had_data, self.any_rank_had_data = (
-            updates,
-            not idle,
-            any_rank_had_data,
-        )
+        self.updates_at_exchange = updates
+        self._had_data, self.any_rank_had_data = not idle, any_rank_had_data
         self._exchanges, self._resets_before_exchange = self._exchanges + 1, self.resets
         self.resets, self._failed_at = 0, None
-        self.forget_cached_reads()
+        self._cached_reads.clear()
 
     def note_cached_read(self, call: CallStack) -> None:
         self._cached_reads[call.frames] = self._cached_reads.get(call.frames, 0) + 1
@@ -155,9 +158,8 @@ class Registry:
 
     def clear(self) -> None:
         self.newcomers: weakref.WeakSet[TrackedMetric] = weakref.WeakSet()  # the adapter empties this
-        self.reordered: set[str] = (
-            set()
-        )  # the likenesses of metrics that ranks have called in different orders
+        # The likenesses of the metrics that ranks have called in different orders.
+        self.reordered: set[str] = set()
         self._families: weakref.WeakValueDictionary[str, _Family] = weakref.WeakValueDictionary()
         self._live: weakref.WeakKeyDictionary[TrackedMetric, _Family] = weakref.WeakKeyDictionary()
         self._unnamed: dict[str, _Family] = {}

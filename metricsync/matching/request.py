@@ -39,7 +39,8 @@ class History(NamedTuple):
     was_reset: bool = False
     failed: bool = False  # an exchange raised on this rank, and perhaps not on the others
     resets: int = 0
-    # These two place a rank that has missed an exchange. Running counts would make every manifest a new one.
+    # An interrupted rank can be one exchange behind. This count shows which rank that is, so that resets are
+    # compared from the last exchange that all made. It wraps round, or no manifest could be used twice.
     exchanges_modulo_3: int = 0
     resets_before_exchange: int = 0  # what `resets` was when the latest exchange set it to zero
     call_stack: str = ""  # the frames of the `compute` that asks now, if its value would be cached
@@ -74,7 +75,7 @@ class Captured(NamedTuple):
     generator_state: Tensor | None = None  # the process's, if the class's `compute` draws random numbers
 
     def is_idle(self) -> bool:
-        """Whether it has no data. This may wait for an accelerator."""
+        """True if it has had no update, and its states equal their defaults. This may wait for a device."""
         return not self.updates and holds_no_data(zip(self.layout.reductions, self.values), self.defaults)
 
     def device_of(self, value: object) -> torch.device:
