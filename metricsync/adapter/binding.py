@@ -455,6 +455,13 @@ class BindOptions(NamedTuple):
     group: Group = None
     local: tuple[str, ...] | None = None
 
+    def over(self, earlier: BindOptions) -> BindOptions:
+        """These options, and those of an earlier `wrap` wherever these are None."""
+        return BindOptions(
+            earlier.group if self.group is None else self.group,
+            earlier.local if self.local is None else self.local,
+        )
+
 
 # Modules whose later children are bound too, each with its `Nesting` and its `BindOptions`.
 _wrapped: MutableMapping[nn.Module, tuple[Nesting, BindOptions]] = WeakIdKeyDictionary()
@@ -523,10 +530,10 @@ def _nesting_under(parent: nn.Module, nesting: Nesting) -> Nesting:
 def _bind_each(
     members: Iterable[_Member], origin: Origin, options: BindOptions, owner: Identity | None = None
 ) -> None:
-    given = {name: value for name, value in zip(options._fields, options) if value is not None}
     for member in members:
         module = member.module
-        _wrapped[module] = member.nesting, _wrapped.get(module, (None, BindOptions()))[1]._replace(**given)
+        _, earlier = _wrapped.get(module, (None, BindOptions()))
+        _wrapped[module] = member.nesting, options.over(earlier)
         if isinstance(module, MetricCollection):
             vars(module)["compute"] = functools.partial(compute_collection, module)
         elif isinstance(module, Metric):

@@ -45,7 +45,6 @@ from metricsync.sync_fn import GatherFunction, OurGather, dist_sync_fn, is_ours
 from metricsync.wire import record
 
 _T = TypeVar("_T")
-_SYNC_PARAMETERS = ("dist_sync_fn", "process_group", "should_sync", "distributed_available")
 
 
 def take_result(bound: BoundMetric, call: ComputeCall) -> None:
@@ -186,13 +185,25 @@ class _GatherAfterMeeting(OurGather):
         return dist_sync_fn.forward(result, group)
 
 
-def run_class_sync(bound: BoundMetric, *arguments: object) -> None:
+def run_class_sync(
+    bound: BoundMetric,
+    function: GatherFunction | None,
+    group: Group,
+    should_sync: bool,
+    distributed_available: Callable[[], bool] | None,
+) -> None:
     """Call the class's `sync`, and put the local states back if it fails halfway."""
     metric = bound.metric
     saved_before = tm.saved_state(metric)
     try:
         with _exchanging_beneath(bound):
-            type(metric).sync(metric, **dict(zip(_SYNC_PARAMETERS, arguments)))
+            type(metric).sync(
+                metric,
+                dist_sync_fn=function,
+                process_group=group,
+                should_sync=should_sync,
+                distributed_available=distributed_available,
+            )
     except BaseException:
         if tm.saved_state(metric) is not saved_before:
             tm.leave_sync(metric)
