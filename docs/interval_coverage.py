@@ -37,6 +37,7 @@ def normal_cdf(x):
 
 
 def true_calibration_error():
+    """The scores are calibrated, so this is about zero, and any sample overstates it."""
     return classification.BinaryCalibrationError()(*scores(4_000_000))
 
 
@@ -50,7 +51,7 @@ CASES = {
     "Spearman": (regression.SpearmanCorrCoef, pairs, 6 / math.pi * math.asin(0.5**0.5 / 2), 1),
     "MSE": (regression.MeanSquaredError, pairs, 1, 1),
     "mean of log-normal values": (MeanMetric, skewed, math.exp(1.5**2 / 2), 1),
-    "calibration error": (classification.BinaryCalibrationError, scores, true_calibration_error(), 1),
+    "calibration error of 0": (classification.BinaryCalibrationError, scores, true_calibration_error(), 1),
     "accuracy of 99%": (classification.BinaryAccuracy, nearly_perfect, 0.99, 1),
 }
 

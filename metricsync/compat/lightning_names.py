@@ -204,7 +204,7 @@ class Results:
     """The values that a loop has logged. By default, those of the running loop."""
 
     def __init__(self, trainer: Trainer, loop: Any = None) -> None:
-        self._trainer, self.raw = trainer, (trainer if loop is None else loop)._results
+        self.trainer, self.raw = trainer, (trainer if loop is None else loop)._results
 
     @property
     def dataloader(self) -> int | None:
@@ -296,15 +296,47 @@ class Results:
         if key in self.raw and not self.raw[key].is_tensor:
             found: Metric = self.raw[key].value
             return found
-        return self._trainer.lightning_module.get_submodule(options.metric_attribute)  # type: ignore[no-any-return]
+        return self.trainer.lightning_module.get_submodule(options.metric_attribute)  # type: ignore[no-any-return]
 
-    def set_epoch_value(self, key: str, options: LogOptions, value: float | Metric) -> None:
+    def set_epoch_value(
+        self, key: str, options: LogOptions, value: float | Metric, compute: Callable[[Metric], object]
+    ) -> None:
         """Give the key its final value, so that reading it needs no other rank."""
         entry = self._entry(key, options, value, None)
         is_shared = self.is_synced_tensor(key) or self.is_synced_unasked(key) or not entry.is_tensor
         if is_shared and not entry.meta.sync.rank_zero_only:
             entry.has_reset = False
-            entry._computed = value.compute() if isinstance(value, Metric) else entry.value.new_tensor(value)
+            entry._computed = compute(value) if isinstance(value, Metric) else entry.value.new_tensor(value)
+
+    @contextlib.contextmanager
+    def split_values(
+        self,
+        cls: type[Metric],
+        on_step: bool,
+        compute: Callable[[Metric], object],
+        split: Callable[[object], dict[str, object]],
+    ) -> Iterator[None]:
+        """Lightning reads one tensor for each key. In the block, a metric of this class has several keys.
+
+        `split` takes the metric's value, and gives each key's tensor under a suffix for the logged name.
+        """
+        field, parts = "_forward_cache" if on_step else "_computed", {}
+        for key, entry in self.raw.valid_items():
+            meta = entry.meta
+            if isinstance(entry.value, cls) and (meta.on_step if on_step else meta.on_epoch):
+                if not on_step and entry._computed is None:
+                    entry._computed = compute(entry.value)
+                for suffix, part in split(getattr(entry, field)).items():
+                    renamed = copy_with(meta, name=meta.name + suffix)
+                    parts[key + suffix] = copy_with(entry, meta=renamed, **{field: part})
+        originals = {key: self.raw[key] for key in parts if key in self.raw}
+        self.raw.update(parts)
+        try:
+            yield
+        finally:
+            for key in parts.keys() - originals.keys():
+                del self.raw[key]
+            self.raw.update(originals)
 
     def set_step_value(self, key: str, options: LogOptions, value: float, group: object) -> None:
         entry = self._entry(key, options, value, group)
@@ -316,7 +348,7 @@ class Results:
         """The key's entry, which is made if only other ranks logged it."""
         if key not in self.raw:
             # Equal to what `log` would build, which refuses a key that comes again with other options.
-            trainer, fields = self._trainer, {name: getattr(options, name) for name in _METADATA_FIELDS}
+            trainer, fields = self.trainer, {name: getattr(options, name) for name in _METADATA_FIELDS}
             meta = _result_class(trainer, "_Metadata")(**fields)
             meta.sync = _result_class(trainer, "_Sync")(
                 trainer.strategy.reduce, options.sync_dist, _group=group

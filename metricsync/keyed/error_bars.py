@@ -232,9 +232,8 @@ def _t_quantile(tails: float, degrees: int) -> float:
     low, high = 0.0, math.pi / 2
     for _ in range(8):
         angles = np.linspace(low, high, 101)[1:]
-        high = float(
-            angles[min(np.searchsorted(_t_tails(math.sqrt(degrees) / np.tan(angles), degrees), tails), 99)]
-        )
+        too_small = int((_t_tails(math.sqrt(degrees) / np.tan(angles[:-1]), degrees) < tails).sum())
+        high = float(angles[too_small])
         low = max(high - (angles[1] - angles[0]), 0.0)
     return math.sqrt(degrees) / math.tan(high)
 
@@ -254,7 +253,7 @@ def _divide_computes(peers: Peers, metric: ErrorBars) -> Rounds[Computed]:
     jackknife = _Jackknife(metric, blocks, id_sums)
     own_share = jackknife.left_out[peers.rank :: peers.world]
     shared = yield from share_values(peers, lambda: jackknife.compute(own_share), metric.device)
-    compute = shared.finish if shared else lambda: jackknife.compute(jackknife.left_out)
+    compute: Callable[[], Any] = shared.finish if shared else lambda: jackknife.compute(jackknife.left_out)
     return Computed(lambda: jackknife.estimates(compute()))
 
 
@@ -282,6 +281,7 @@ class ErrorBars(SlicedMetric):
         shuffle_key=lambda metric: metric.union.name,
     )
     _names_keys = False
+    groups: int
     id_sums: Tensor
 
     def __init__(self, metric: Metric | MetricCollection, groups: int = 32, **kwargs: Any) -> None:
@@ -370,7 +370,7 @@ def _hash_ids(ids: Any) -> NDArray[np.int64]:
         )
     if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu":
         words = ids.astype(np.uint64)
-    elif isinstance(ids, (list, tuple, range)) or getattr(ids, "ndim", 0):
+    elif isinstance(ids, (list, tuple, range)) or getattr(ids, "ndim", None) == 1:
         words = np.fromiter(map(_as_word, ids), np.uint64, len(ids))
     else:
         words = np.array(_as_word(ids), np.uint64)
@@ -378,7 +378,7 @@ def _hash_ids(ids: Any) -> NDArray[np.int64]:
     mixed = words.reshape(-1) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
-    return (mixed ^ mixed >> np.uint64(31)).view(np.int64).reshape(words.shape)
+    return np.asarray(mixed ^ mixed >> np.uint64(31)).view(np.int64).reshape(words.shape)
 
 
 def _as_word(id_: object) -> int:

@@ -20,6 +20,7 @@ exchange until it has caught up.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -35,6 +36,7 @@ from metricsync.compat import lightning_names as names
 from metricsync.compat.lightning_names import LogOptions, Results, Trainer, data_parallel_group
 from metricsync.compat.python_names import Patches, replaced
 from metricsync.errors import MismatchError, StateError, by_rank, name_ranks
+from metricsync.keyed import ErrorBars, Estimate
 from metricsync.matching import share
 from metricsync.state import reduction_for
 from metricsync.tensors import CPU
@@ -139,7 +141,29 @@ def _sync_keys(channel: Channel | None, label: str, results: Results, keys: list
     merged = _merge(values_by_rank, options)
     with prefetch(members, fetch_with=fetch_by_key):
         for key in options:
-            results.set_epoch_value(key, options[key], metrics[key] if key in metrics else merged[key])
+            results.set_epoch_value(
+                key,
+                options[key],
+                metrics[key] if key in metrics else merged[key],
+                functools.partial(_compute, results.trainer),
+            )
+
+
+def _compute(trainer: Trainer, metric: Metric) -> object:
+    """A trial of a batch or two may have too few ids for an error bar, which must not end the run."""
+    try:
+        return metric.compute()
+    except ValueError:
+        if isinstance(metric, ErrorBars) and (trainer.sanity_checking or trainer.fast_dev_run):
+            return torch.tensor(math.nan, device=metric.device)
+        raise
+
+
+def _split_estimate(on_step: bool, value: object) -> dict[str, object]:
+    """What to log for an ErrorBars, by the suffix for its name. One step's value has no standard error."""
+    if not isinstance(value, Estimate):
+        return {"": value}
+    return {"": value.value} if on_step else {"": value.value, "_stderr": value.stderr}
 
 
 def _metric(results: Results, key: str, options: LogOptions) -> Metric:
@@ -260,7 +284,12 @@ class StepValues:
         for values in self._in_order():
             if values.is_pending:
                 values.sync(self._step, self._point + 0.5)
-        return read(on_step)
+        compute, split = (
+            functools.partial(_compute, self._trainer),
+            functools.partial(_split_estimate, on_step),
+        )
+        with self._results.split_values(ErrorBars, on_step, compute, split):
+            return read(on_step)
 
 
 class _GroupValues:
