@@ -169,6 +169,7 @@ class SlicedMetric(KeyedMetric):
             return False
         if held and (held.form, held.has_logits) != (form, has_logits):
             self._flush()
+            checker.load(None)  # or its list states would grow for as long as the batches alternate
             held = None
         if held is None:
             self._make_writable()
@@ -374,7 +375,9 @@ def _as_key(key: object) -> Key:
 
 
 def _has_rows(value: object) -> bool:
-    return isinstance(value, (list, tuple)) or (isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0)
+    return (
+        value.ndim > 0 if isinstance(value, (Tensor, np.ndarray)) else isinstance(value, (list, tuple, range))
+    )
 
 
 def count_rows(call: Arguments) -> int | None:

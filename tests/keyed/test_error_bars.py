@@ -384,7 +384,7 @@ def test_each_slice_gets_its_error_bars(shard_above):
     }
     agree(sliced.compute(), expected)
     agree(metricsync.async_compute(sliced).result(), expected)
-    assert sliced(0, torch.ones(2), torch.arange(2), ids=[0, 1])[0].value == 0.5
+    assert sliced([0, 1], torch.ones(2), torch.arange(2), ids=range(2))[1].value == 1
     metricsync.configure(shard_above=None)
 
 
