@@ -21,7 +21,7 @@ from metricsync.checkpoint.format import (
     metrics_by_path,
     write_checkpoint,
 )
-from metricsync.comm import channel_for, resolve_group
+from metricsync.comm import channel_for, group_sort_key, resolve_group
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import MismatchError, StateError, by_rank
@@ -44,8 +44,7 @@ def save_states(
         by_group.setdefault(group_of(module), {})[path] = module
     by_group = by_group or {resolve_group(None): {}}  # other ranks may have metrics that this one lacks
     saved: dict[str, SavedMetric] = {}
-    # Groups in one order on all ranks, or two ranks could each wait for the other on a different one.
-    for group in sorted(by_group, key=lambda group: dist.get_process_group_ranks(group) if group else []):
+    for group in sorted(by_group, key=group_sort_key):
         own_parts = functools.partial(_own_parts, by_group[group], as_if_reset)
         saved_by_rank = share(channel_for(group) if group else None, "saving the metrics' states", own_parts)
         # The tensors are views of the received bytes, and torch.save refuses views of several dtypes.

@@ -17,6 +17,11 @@ def thread_frame(thread: threading.Thread) -> FrameType | None:
     return sys._current_frames().get(thread.ident or 0) if thread.is_alive() else None
 
 
+def is_foreign_thread(thread: threading.Thread) -> bool:
+    """Whether it was started outside Python, as autograd's threads are."""
+    return isinstance(thread, threading._DummyThread)
+
+
 def copy_with(original: _Object, **attributes: object) -> _Object:
     """A shallow copy with some attributes replaced. Loaders refuse assignment, and some defeat `copy`."""
     copy = object.__new__(type(original))

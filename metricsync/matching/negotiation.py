@@ -17,7 +17,18 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from metricsync.comm import Channel, Label, PendingGather, Tag, make_tag, own_rank, post, post_follow_up
+from metricsync.comm import (
+    Channel,
+    Label,
+    OwnThread,
+    PendingGather,
+    Tag,
+    make_tag,
+    own_rank,
+    post,
+    post_follow_up,
+)
+from metricsync.compat.python_names import is_foreign_thread
 from metricsync.compat.torch_names import write_counts
 from metricsync.errors import OrderError, StateError, SyncError, SyncTimeoutError, by_rank
 from metricsync.matching import decision
@@ -124,7 +135,7 @@ def _share_requests(
 
 def _thread_name(thread: threading.Thread) -> str:
     """Empty for the main thread, for autograd's, which act for it, and for our own."""
-    is_ours_or_torchs = thread.name.startswith(("Dummy-", "metricsync"))
+    is_ours_or_torchs = isinstance(thread, OwnThread) or is_foreign_thread(thread)
     return "" if is_ours_or_torchs or thread is threading.main_thread() else thread.name
 
 

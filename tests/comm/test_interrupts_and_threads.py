@@ -92,7 +92,7 @@ def in_threads(*functions):
         start = threading.Barrier(len(functions))
 
         def run(index):
-            threading.current_thread().name = f"worker {index}"
+            threading.current_thread().name = f"metricsync {index}"  # named like ours, but still the user's
             start.wait()
             try:
                 return functions[index]()
