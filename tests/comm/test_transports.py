@@ -67,6 +67,7 @@ def test_a_late_or_failed_rank_fails_one_call_on_every_rank(make_channel):
         assert "waiting for rank 1" in refusal(SyncTimeoutError, check_gather, channel, 3)
     if not rank():
         dist.barrier()
+    dist.barrier()  # the background waits for a rank again only once that has made the call that it missed
     assert "rank 1" in refusal(SyncError, share, channel, "things", lambda: range(3) if rank() else 3)
     check_gather(channel, 100_000)
 
