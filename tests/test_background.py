@@ -492,3 +492,19 @@ def test_a_wrapper_that_shows_its_childs_states_can_be_sliced():
     sliced = metricsync.ByKey(wrappers.ClasswiseWrapper(MulticlassRecall(2, average=None), prefix="of "))
     sliced.update("a", torch.tensor([0, rank()]), torch.tensor([0, 1]))
     same(async_compute(sliced).result(), {"a": {"of 0": torch.tensor(1.0), "of 1": torch.tensor(0.5)}})
+
+
+@on_ranks()
+def test_an_extreme_that_the_loop_sets_while_a_call_is_pending_is_kept():
+    extremes = metricsync.wrap(wrappers.MinMaxMetric(SumMetric()))
+    extremes.update(1)
+    async_compute(extremes).result()
+    extremes.update(1)
+    if rank():
+        dist.barrier()  # rank 0's call stays pending until this rank makes its own
+    future = async_compute(extremes)
+    extremes.max_val = torch.tensor(-1.0)
+    if rank() == 0:
+        dist.barrier()
+    assert future.result()["max"] == 4
+    assert rank() or extremes.max_val == -1

@@ -407,3 +407,11 @@ def test_ranks_that_share_a_seed_resample_a_key_differently():
     sliced.update("a", torch.full((30,), 1000.0 ** rank()))
     totals = sliced.compute()["a"]["raw"].long()
     assert (totals // 1000 != totals % 1000).any()  # the rows that each rank has drawn
+
+
+@on_ranks()
+def test_a_mean_state_of_unequal_numbers_of_updates_is_refused_as_it_is_without_keys():
+    sliced = ByKey(Holder(torch.tensor(0.0), "mean"))
+    for _ in range(1 + rank()):
+        sliced.update("ants", 1.0)
+    assert "In the slice 'ants'" in refusal(MismatchError, sliced.compute)
