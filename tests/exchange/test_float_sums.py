@@ -42,6 +42,19 @@ def test_every_route_gives_the_same_bits(dtype):
 
 
 @on_ranks(world=3)
+def test_half_precision_is_rounded_once_where_chunks_are_gathered():
+    parts = [part(owner, 1001, torch.bfloat16) for owner in range(world())]
+    metric = ours(Holder, torch.zeros_like(parts[0]), "sum")
+    metric.update(parts[rank()])
+    with (
+        mock.patch.object(Sum, "SLICED_ELEMENTS", 1),
+        mock.patch.object(messages, "is_all_to_all_worthwhile", return_value=False) as is_worthwhile,
+    ):
+        exactly(metric.compute(), functools.reduce(torch.add, [one.float() for one in parts]).bfloat16())
+    assert is_worthwhile.called
+
+
+@on_ranks(world=3)
 def test_a_sliced_sum_with_mixed_dtypes_no_data_a_graph_or_a_dst():
     shape = 2**9, 2**9 + 1
     metric = ours(
