@@ -99,7 +99,7 @@ class BoundMetric(TrackedMetric):
 
     @property
     def updates(self) -> int:
-        return tm.update_count(self.metric)
+        return getattr(self.metric, tm.UPDATE_COUNT, 0)
 
     @property
     def layout(self) -> Layout:
@@ -140,7 +140,7 @@ class BoundMetric(TrackedMetric):
         has_our_methods = type(get("sync")) is type(get("sync_context")) is InstanceMethod
         if self.overrides_sync or not (has_our_methods and is_ours(get("dist_sync_fn"))):
             return False
-        return bool(self.layout.reductions) or not self.syncs_in_compute
+        return not self.syncs_in_compute or bool(self.layout.reductions)
 
     def end_pretended_update(self, call: ComputeCall) -> None:
         """Take back the update that `computing._fetch_ahead` has counted on an idle rank."""
@@ -206,15 +206,16 @@ class BoundMetric(TrackedMetric):
         self, call: CallStack | None, has_cached_value: bool, shardable: Shardable | str, dict_key: str
     ) -> Captured:
         metric, layout = self.metric, self.layout
+        attributes = layout.quirks.attributes
         return Captured(
             self.identity,
             self._history_to_send(call),
             layout,
             list(map(getattr, itertools.repeat(metric), layout.reductions)),
             tm.defaults(metric),
-            tm.update_count(metric),
+            self.updates,
             CPU if metric.compute_on_cpu else metric.device,
-            {name: getattr(metric, name, None) for name in layout.quirks.attributes},
+            {name: getattr(metric, name, None) for name in attributes} if attributes else {},
             self.nesting is Nesting.WINDOWED,
             has_cached_value,
             shardable,

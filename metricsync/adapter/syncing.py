@@ -51,16 +51,15 @@ def take_result(bound: BoundMetric, call: ComputeCall) -> None:
     """The `sync()` inside an ordinary `compute`, which has made the exchange already."""
     call.sync_takes_result = False  # the class's own `compute` may sync again, and with other arguments
     if isinstance(call.result, Merged):  # a value that was computed in shards needs no states
-        _swap_in(bound, call.result, for_built_in_compute=is_built_in(bound.metric))
+        _swap_in(bound, call.result)
 
 
 def sync_states(bound: BoundMetric, group: Group) -> None:
     """Any other `sync()`, such as the user's own, or that of a `forward` with dist_sync_on_step."""
     call = bound.call
-    for_built_in_compute = call is not None and is_built_in(bound.metric)
-    if call and for_built_in_compute and call.result is None and bound.channel() is None:
+    if call and call.result is None and is_built_in(bound.metric) and bound.channel() is None:
         return  # there is no other rank, and this `compute` does not depend on the form of synced states
-    _swap_in(bound, _merge_for_sync(bound, group), for_built_in_compute)
+    _swap_in(bound, _merge_for_sync(bound, group))
 
 
 def _merge_for_sync(bound: BoundMetric, group: Group, withheld: frozenset[str] = frozenset()) -> Merged:
@@ -116,7 +115,7 @@ def _purpose_of(bound: BoundMetric) -> Purpose:
     return Purpose.STEP if tm.in_forward(bound.metric) else Purpose.TOTAL
 
 
-def _swap_in(bound: BoundMetric, merged: Merged, for_built_in_compute: bool) -> None:
+def _swap_in(bound: BoundMetric, merged: Merged) -> None:
     """Swap the merged states in. An idle rank counts as updated meanwhile, if any rank has data."""
     states = merged.states()
     if len(merged.window_updates) > 1:
@@ -125,7 +124,8 @@ def _swap_in(bound: BoundMetric, merged: Merged, for_built_in_compute: bool) -> 
         _note_gathered_items(bound, merged.plain_states)
     lacks_updates = bound.history.any_rank_had_data and not bound.updates
     tm.enter_sync(bound.metric, states | tm.UPDATED if lacks_updates else states)
-    if not (for_built_in_compute or bound.layout.is_elementwise):
+    is_for_built_in_compute = bound.call is not None and is_built_in(bound.metric)
+    if not (is_for_built_in_compute or bound.layout.is_elementwise):
         _fill_empty_cat_states(bound, bound.layout.reductions)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import operator
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -278,9 +279,12 @@ def finished(tensor: Tensor) -> Tensor:
     return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor  # type: ignore[attr-defined]
 
 
+_version_of = operator.attrgetter("_version")
+
+
 def write_counts(tensors: list[Tensor]) -> list[int]:
     """For each tensor, a number that grows when it is changed in place. Inference tensors keep none."""
-    return [tensor._version for tensor in tensors]
+    return list(map(_version_of, tensors))
 
 
 def is_virtual(tensor: Tensor) -> bool:

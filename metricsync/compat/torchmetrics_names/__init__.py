@@ -34,7 +34,8 @@ SHADOWED = frozenset({
 COMPUTE_MEMBERS = "_compute_and_reduce"  # a collection's `compute` calls it with "compute"
 
 CHILDREN, BUFFERS = "_modules", "_buffers"  # the attributes in which a module keeps those
-UPDATED = {"_update_count": 1}  # to assign with the merged states of a rank that had no update itself
+UPDATE_COUNT = "_update_count"  # missing while the metric's constructor is still running
+UPDATED = {UPDATE_COUNT: 1}  # to assign with the merged states of a rank that had no update itself
 IN_FORWARD = {"_should_unsync": False}  # to assign to a copy that computes one batch's value
 StockSyncReplacement = Callable[[Any, Any], bool]  # takes `dist_sync_fn` and `process_group`
 
