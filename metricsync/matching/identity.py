@@ -188,7 +188,7 @@ class _Path:
 
 
 @dataclasses.dataclass(slots=True)
-class _Container:
+class _Referrer:
     value: object
     paths: list[_Path]
 
@@ -271,7 +271,7 @@ def _search_heap(metrics: Sequence[Identified]) -> list[list[_Path]]:
     """For each container that leads to any of the metrics, its paths to them."""
     totals = _count_look_alikes(metrics)
     found: list[list[_Path]] = []
-    level = [_Container(tracked.metric, [_Path(tracked)]) for tracked in metrics]
+    level = [_Referrer(tracked.metric, [_Path(tracked)]) for tracked in metrics]
     seen: set[tuple[int, Identified]] = set()
     for _ in range(_MOST_LEVELS):
         containers, level = list(_containers_of(level, seen)), []
@@ -281,7 +281,7 @@ def _search_heap(metrics: Sequence[Identified]) -> list[list[_Path]]:
             held = _count_look_alikes(path.tracked for path in container.paths)
             complete = {likeness for likeness, count in held.items() if 1 < count == totals[likeness]}
             if paths := [path for path in container.paths if path.tracked.identity.likeness not in complete]:
-                level.append(_Container(container.value, paths))
+                level.append(_Referrer(container.value, paths))
     return found
 
 
@@ -289,7 +289,7 @@ def _count_look_alikes(metrics: Iterable[Identified]) -> Counter[str]:
     return Counter(tracked.identity.likeness for tracked in set(metrics))
 
 
-def _containers_of(level: list[_Container], seen: set[tuple[int, Identified]]) -> Iterator[_Container]:
+def _containers_of(level: list[_Referrer], seen: set[tuple[int, Identified]]) -> Iterator[_Referrer]:
     """`seen` has each container that a metric's paths have passed, so that none goes round a cycle."""
     if not level:
         return
@@ -307,7 +307,7 @@ def _containers_of(level: list[_Container], seen: set[tuple[int, Identified]]) -
         ]
         if paths:
             seen.update((id(value), path.tracked) for path in paths)
-            yield _Container(value, paths)
+            yield _Referrer(value, paths)
 
 
 def _dict_or_self(value: object, ids: Container[int]) -> object:
