@@ -352,6 +352,8 @@ def _is_surely_one_key(keys: tuple[object, ...], earlier_keys: list[Key]) -> boo
 def _as_keys(keys: Any) -> list[Key]:
     if getattr(keys, "ndim", 1) == 2 and keys.shape[1] == 1:
         keys = keys[:, 0]
+    if isinstance(keys, Tensor) and keys.ndim == 1 and keys.dtype in (torch.int64, torch.int32):
+        return keys.tolist()  # the usual form, whose items need no check
     if hasattr(keys, "tolist"):
         keys = list(map(tuple, keys.tolist())) if keys.ndim == 2 else keys.tolist()
     if not isinstance(keys, (list, range)):
