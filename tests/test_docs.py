@@ -1,8 +1,11 @@
 """The docs' examples run, and their tables match the code."""
 
+import ast
 import contextlib
+import inspect
 import io
 import logging
+import operator
 import os
 import re
 import runpy
@@ -93,18 +96,61 @@ def test_the_example(ranks, tmp_path):
     assert (tmp_path / "roc.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_the_comparison_of_two_models_prints_what_the_docs_quote(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(sys, "argv", ["compare_models.py", str(tmp_path / "comparison.png")])
+    runpy.run_path(str(DOCS / "compare_models.py"))
+    assert f"```text\n{capsys.readouterr().out}```" in (DOCS / "evaluation.md").read_text()
+
+
 def test_the_api_page_lists_every_public_name():
     listed = set(re.findall(r"[`.](\w+)[`(]", (DOCS / "api.md").read_text()))
     modules = metricsync, metricsync.testing, metricsync.lightning, metricsync.transformers
     assert {name for module in modules for name in module.__all__} - listed == set()
 
 
+def test_the_api_page_gives_each_functions_arguments():
+    signatures = re.findall(r"(?:^\| |`, )`([\w.]+)\((.*?)\)`", (DOCS / "api.md").read_text(), re.MULTILINE)
+    for name, arguments in signatures:
+        if "..." not in arguments:
+            owner = metricsync.testing if name.startswith("RankPool") else metricsync
+            actual = inspect.signature(operator.attrgetter(name)(owner)).parameters
+            assert re.findall(r"(?:^|, )\**(\w+)", arguments) == [one for one in actual if one != "self"], (
+                name
+            )
+    assert len(signatures) > 20
+
+
+def messages_quoted_in(text):
+    first_cells = re.findall(r"^\| (`.*?`) \|", text, re.MULTILINE)
+    return re.findall(r"`([^`]+)`", " ".join(first_cells))
+
+
 def test_troubleshooting_quotes_real_messages():
     source = "".join(path.read_text() for path in SOURCE.rglob("*.py"))
     source = re.sub(r'"\s*\n\s*f?"', "", source)  # strings that continue on the next line
-    first_cells = re.findall(r"^\| (`.*?`) \|", (DOCS / "troubleshooting.md").read_text(), re.MULTILINE)
-    quoted = re.findall(r"`([^`]+)`", " ".join(first_cells))
+    quoted = messages_quoted_in((DOCS / "troubleshooting.md").read_text())
     assert len(quoted) > 20 and [text for text in quoted if text not in source] == []
+
+
+def test_troubleshooting_lists_a_message_under_the_error_that_is_raised_with_it():
+    sections = re.findall(
+        r"^## (\w+Error)\n(.*?)(?=^## )", (DOCS / "troubleshooting.md").read_text(), re.S | re.M
+    )
+    errors = {"TypeError", "ValueError", *(error for error, _ in sections)}
+    nodes = (node for path in SOURCE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
+    raised = [
+        (call.func.id, text.value)
+        for call in nodes
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id in errors
+        for text in ast.walk(call)
+        if isinstance(text, ast.Constant) and isinstance(text.value, str)
+    ]
+    for error, section in sections:
+        for quote in messages_quoted_in(section):
+            classes = {name for name, text in raised if quote in text}
+            # Some texts are built apart from their error, and a TypeError may be passed on as a StateError.
+            assert error in classes or classes <= {"TypeError"}, quote
 
 
 def find_path(name):
