@@ -54,7 +54,7 @@ def waits_in_compute(device, group, builders, make_batch):
     return waits
 
 
-@pytest.mark.parametrize("form", ["Multiclass", pytest.param("Multilabel", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("form", ["Multiclass", "Multilabel"])
 @on_ranks()
 def test_the_host_waits_no_more_often_for_more_classes(form):
     def waits(count):
