@@ -35,7 +35,7 @@ from metricsync.comm import channel_for, rank_and_size
 from metricsync.compat import accelerate_names, transformers_names
 from metricsync.compat.python_names import Patches, replaced
 from metricsync.compat.torch_names import pytree
-from metricsync.compat.torchmetrics_names.states import updates_undone
+from metricsync.compat.torchmetrics_names import updates_undone
 from metricsync.data import Epoch, ShardSampler, Step
 from metricsync.errors import MismatchError, name_ranks
 from metricsync.gather import all_cat, all_gather

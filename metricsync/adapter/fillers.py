@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from metricsync.adapter.bound import BoundMetric, InstanceMethod, live_bound_metrics
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.python_names import Patches
-from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.search import metrics_in
 
 
@@ -80,7 +80,7 @@ def _update(bound: BoundMetric, update: Callable[..., None], /, *args: object, *
     if _step.undo is None or is_for_local_value:
         update(*args, **kwargs)
     elif bound.collection and (collection := bound.collection()) is not None:
-        tm_state.postpone_compute_groups(collection, _step.undo)
+        tm.postpone_compute_groups(collection, _step.undo)
 
 
 def _forward(
@@ -91,7 +91,7 @@ def _forward(
         return forward(*args, **kwargs)
     _step.is_on_copies = True
     try:
-        with tm_state.updates_undone(metrics_in(bound.metric)):
+        with tm.updates_undone(metrics_in(bound.metric)):
             return forward(*args, **kwargs)
     finally:
         _step.is_on_copies = False

@@ -40,7 +40,6 @@ from metricsync.checkpoint.format import (
 from metricsync.checkpoint.save import default_shapes, group_of, reductions_of
 from metricsync.comm import resolve_group
 from metricsync.compat import torchmetrics_names as tm
-from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import MismatchError, StateError, SyncError, name_some
 from metricsync.search import find_metrics, metrics_in
 from metricsync.state import layout_of, quirks_of, reduction_for
@@ -134,7 +133,7 @@ class StagedLoad:
                 saved = self._waiting.get(path)
                 if isinstance(module, MetricTracker) and saved and saved.cls == type(module).__name__:
                     steps = max(part.updates for part in saved.parts if part)
-                    stack.enter_context(tm_state.resized(module, steps))
+                    stack.enter_context(tm.resized(module, steps))
             return stack.pop_all()
 
     def _load(self, containers: Containers, live: Mapping[str, Saveable]) -> None:
@@ -154,12 +153,12 @@ class StagedLoad:
         loaded = set(map(id, metrics.values()))
         for _, found, _ in find_metrics(containers):
             if isinstance(found, MetricCollection) and not loaded.isdisjoint(map(id, metrics_in(found))):
-                tm_state.forget_compute_groups(found)
+                tm.forget_compute_groups(found)
         self._waiting = {path: saved for path, saved in self._waiting.items() if path not in live}
 
 
 def _replace(metric: Metric, share: SavedPart) -> None:
-    tm_state.replace_state(metric, share.states, share.attributes, share.updates)
+    tm.replace_state(metric, share.states, share.attributes, share.updates)
     if bound := bound_of(metric):
         bound.history.note_load()
 
@@ -188,7 +187,7 @@ def _require_same_metric(path: str, module: Saveable, saved: SavedMetric) -> Non
     if saved.cls != cls:
         raise _of_other_metrics(f"{name} was saved with the class {saved.cls}, and now has {cls}")
     compare("the states", saved.reductions, reductions_of(module))
-    if isinstance(module, Metric) and not tm_state.awaits_its_size(module):
+    if isinstance(module, Metric) and not tm.awaits_its_size(module):
         for part in saved.parts:
             if part and part.states:
                 compare("states of the shapes", part.default_shapes, default_shapes(module))
@@ -291,16 +290,16 @@ def _has_own_merge(metric: Metric) -> bool:
 
 def _fold_with_own_merge(metric: Metric, parts: Sequence[SavedPart]) -> dict[str, object]:
     total, incoming = copy.copy(metric), copy.copy(metric)
-    tm_state.replace_state(total, parts[0].states, {}, parts[0].updates)
+    tm.replace_state(total, parts[0].states, {}, parts[0].updates)
     for part in parts[1:]:
-        tm_state.replace_state(incoming, part.states, {}, part.updates)
+        tm.replace_state(incoming, part.states, {}, part.updates)
         total.merge_state(incoming)
     return {name: getattr(total, name) for name in tm.declared(metric)}
 
 
 def _fold_windows(label: str, running: Running, parts: Sequence[SavedPart]) -> tuple[int, dict[str, object]]:
     """Put the batches of all the windows in one, oldest first, as far as they fit."""
-    slots, window = tm_state.window_slots(running), running.window
+    slots, window = tm.window_slots(running), running.window
     batches = [
         {name: part.states[state] for name, state in slots[(part.updates - age) % window].items()}
         for age in range(window, 0, -1)

@@ -23,7 +23,6 @@ from metricsync.checkpoint.format import (
 )
 from metricsync.comm import channel_for, group_sort_key, resolve_group
 from metricsync.compat import torchmetrics_names as tm
-from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import MismatchError, StateError, by_rank
 from metricsync.matching import share
 from metricsync.search import metrics_in, walk
@@ -38,7 +37,7 @@ def save_states(
     """One exchange for each process group. `as_if_reset` and `only` hold the ids of metrics."""
     for node in walk(containers):
         if isinstance(node.module, MetricCollection):
-            tm_state.link_compute_groups(node.module)
+            tm.link_compute_groups(node.module)
     by_group: dict[dist.ProcessGroup | None, dict[str, Saveable]] = {}
     for path, module in metrics_by_path(containers, only).items():
         by_group.setdefault(group_of(module), {})[path] = module
@@ -62,12 +61,12 @@ def reductions_of(module: Saveable) -> dict[str, str]:
     """The name of each state's reduction."""
     if not isinstance(module, Metric):
         return {}
-    names, declared = sorted(tm_state.own_defaults(module)), tm.declared(module)
+    names, declared = sorted(tm.own_defaults(module)), tm.declared(module)
     return {name: reduction_for(tm.rule_of(declared[name])).name for name in names}
 
 
 def default_shapes(metric: Metric) -> dict[str, list[int]]:
-    defaults = tm_state.own_defaults(metric)
+    defaults = tm.own_defaults(metric)
     return {name: list(default.shape) for name, default in defaults.items() if isinstance(default, Tensor)}
 
 
@@ -97,10 +96,10 @@ def _own_part(
                 "Keep tensors, arrays, numbers, strings and plain containers of those in a state."
             ) from None
 
-    values = {name: tm_state.local_value(metric, name) for name in quirks_of(metric).attributes}
+    values = {name: tm.local_value(metric, name) for name in quirks_of(metric).attributes}
     attributes = {name: encoded(name, value) for name, value in values.items() if value is not None}
-    defaults, updates = tm_state.own_defaults(metric), tm_state.count_updates(metric)
-    values = {name: tm_state.local_value(metric, name) for name in defaults}
+    defaults, updates = tm.own_defaults(metric), tm.count_updates(metric)
+    values = {name: tm.local_value(metric, name) for name in defaults}
     if as_if_reset or (not updates and holds_no_data(values.items(), defaults)):
         return SavedPart(0, {}, attributes, {})
     states = {}

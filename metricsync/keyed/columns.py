@@ -17,7 +17,7 @@ from torchmetrics import Metric
 from torchmetrics.wrappers import Running
 
 from metricsync.compat import torchmetrics_names as tm
-from metricsync.compat.torchmetrics_names.states import RUNNING_UPDATES, own_defaults
+from metricsync.compat.torchmetrics_names import RUNNING_UPDATES, own_defaults
 from metricsync.errors import MismatchError, StateError, by_rank, name_some
 from metricsync.keyed.slices import Slice, to_device
 from metricsync.search import metrics_in

@@ -27,7 +27,6 @@ from torchmetrics.wrappers import BootStrapper
 from metricsync import sharded
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.torch_names import children
-from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.search import copy_metrics, is_built_in, items_of, metrics_in, walk
 from metricsync.state import quirks_of
 from metricsync.state.keyed import Key, KeyedMetric
@@ -64,15 +63,15 @@ def make_template(metric: Metric | MetricCollection) -> Any:
     for place in walk({"": template}):
         if isinstance(place.module, MetricCollection):
             # They are guessed from the first batch, and a few rows often give unlike metrics equal states.
-            tm_state.switch_off_compute_groups(place.module)
+            tm.switch_off_compute_groups(place.module)
         elif isinstance(member := place.module, Metric):
             if type(member).sync is not Metric.sync or tm.has_own_sync_dist(type(member)):
                 raise TypeError(
                     f"{type(member).__name__} has its own sync, so ByKey cannot tell how to merge its "
                     "states. Declare each state's reduction in add_state, and remove the override."
                 )
-            tm_state.never_sync(member)
-            tm_state.replace_state(member, {}, {}, 0)
+            tm.never_sync(member)
+            tm.replace_state(member, {}, {}, 0)
     return template
 
 
@@ -99,7 +98,7 @@ class SliceRunner:
             tm.wrap_methods(member)
         self._blank = [dict(vars(member)) for member in self.members]
         self._start = [
-            {name: vars(member)[name] for name in tm_state.own_defaults(member)} for member in self.members
+            {name: vars(member)[name] for name in tm.own_defaults(member)} for member in self.members
         ]
         self._own_objects = list(map(_own_objects, self.members))
         self._left_by_compute = [quirks_of(member).set_by_compute for member in self.members]

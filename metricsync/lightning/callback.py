@@ -23,8 +23,7 @@ from metricsync.comm import channel_for, resolve_group
 from metricsync.compat import lightning_names as names
 from metricsync.compat.lightning_names import Trainer, containers_of, data_parallel_group
 from metricsync.compat.python_names import Patches
-from metricsync.compat.torchmetrics_names import after_construction
-from metricsync.compat.torchmetrics_names.states import own_defaults
+from metricsync.compat.torchmetrics_names import after_construction, own_defaults
 from metricsync.lightning.checkpoints import SavedStates, keep_pickles_plain, restore_persistent_states
 from metricsync.lightning.evaluation import EvaluationSync
 from metricsync.lightning.gathering import route_all_gather

@@ -16,8 +16,8 @@ from metricsync.adapter import bound_of, without_bindings
 from metricsync.checkpoint import StagedLoad, save_states
 from metricsync.comm import channel_for, resolve_group
 from metricsync.compat import lightning_names as names
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.lightning_names import Trainer, containers_of
-from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.errors import StateError, SyncError, name_some
 from metricsync.matching import share
 from metricsync.search import Found, find_metrics, metrics_in
@@ -165,7 +165,7 @@ class SavedStates:
         others = [
             (metric, name, getattr(metric, name))
             for metric in metrics
-            for name in tm_state.own_defaults(metric).keys() - tm_state.persistent_states(metric)
+            for name in tm.own_defaults(metric).keys() - tm.persistent_states(metric)
         ]
         load.load_into(containers_of(trainer), only := set(map(id, metrics)))
         for metric, name, value in others:  # as on stock, a state that is not persistent stays as it was
@@ -228,15 +228,13 @@ def _metrics(trainer: Trainer, every_metric: bool) -> list[Found]:
 def _is_persistent(module: object) -> bool:
     if isinstance(module, MetricCollection):
         return any(map(_is_persistent, metrics_in(module)))
-    return isinstance(module, Metric) and bool(tm_state.persistent_states(module))
+    return isinstance(module, Metric) and bool(tm.persistent_states(module))
 
 
 def _paths_with_data(found: list[Found]) -> set[str]:
     for entry in found:
         if isinstance(entry.module, MetricCollection):
-            tm_state.link_compute_groups(entry.module)
+            tm.link_compute_groups(entry.module)
     return {
-        entry.path
-        for entry in found
-        if isinstance(entry.module, Metric) and tm_state.count_updates(entry.module)
+        entry.path for entry in found if isinstance(entry.module, Metric) and tm.count_updates(entry.module)
     }

@@ -25,7 +25,7 @@ from metricsync.comm import channel_for, communication_count
 from metricsync.compat import lightning_names as names
 from metricsync.compat.lightning_names import Trainer, containers_of, data_parallel_group
 from metricsync.compat.python_names import Patches
-from metricsync.compat.torchmetrics_names.states import updates_undone
+from metricsync.compat.torchmetrics_names import updates_undone
 from metricsync.data import Epoch, Step, count_padding, is_stream, length_of, random_states_kept
 from metricsync.errors import MismatchError, StateError, by_rank
 from metricsync.lightning.logged_values import StepValues, refuse_synced_values, sync_epoch_values

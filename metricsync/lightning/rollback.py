@@ -24,8 +24,8 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import MetricTracker
 
 from metricsync.adapter.bound import InstanceMethod, live_bound_metrics
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.python_names import Patches, replaced
-from metricsync.compat.torchmetrics_names import states as tm_state
 from metricsync.data import generator_restorer
 from metricsync.search import MODULE_ATTRIBUTES, Found, may_hold_metrics, metrics_in
 from metricsync.tensors import CPU
@@ -230,7 +230,7 @@ class PaddedBatch:
         """Call this after the short step that counts, before it is undone."""
         for path, module, _ in found:
             if isinstance(module, MetricCollection):
-                tm_state.link_compute_groups(module)
+                tm.link_compute_groups(module)
             elif isinstance(module, Metric) and _syncs(module):
                 self._counted[path] = module
 
@@ -239,10 +239,10 @@ class PaddedBatch:
         for path, new, _ in found:
             old = self._counted.get(path, new)
             if isinstance(new, Metric) and isinstance(old, type(new)) and old is not new:
-                states = {name: getattr(old, name) for name in tm_state.own_defaults(old)}
+                states = {name: getattr(old, name) for name in tm.own_defaults(old)}
                 # The old members of a compute group share their states, and the new ones have yet to group.
                 states = {name: _copy_state(value) for name, value in states.items()}
-                tm_state.replace_state(new, states, {}, tm_state.count_updates(old))
+                tm.replace_state(new, states, {}, tm.count_updates(old))
 
     def _reset(self, key: int, reset: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         if self._is_short and not self._is_in_a_metric:

@@ -20,8 +20,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from metricsync import settings
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.compat.python_names import copy_with
-from metricsync.compat.torchmetrics_names import computes as names
 from metricsync.sharded.algorithm import Algorithm, is_out_of_memory
 from metricsync.sharded.computing import (
     ShardedForm,
@@ -49,7 +49,7 @@ def why_not_shardable(metric: Metric) -> str | None:
         return "its class has no sharded form"
     if reason := _why_not_covered(metric, form):
         return reason
-    for hook in names.SYNC_HOOKS:
+    for hook in tm.SYNC_HOOKS:
         if not _class_keeps(metric, form.base, hook):
             return f"its class overrides {hook}"
     # torchmetrics wraps `compute` on each instance, so look at what is beneath the wrappers.
@@ -68,7 +68,7 @@ def try_out(metric: Metric) -> None:
 
 def describe_compute(metric: Metric) -> str:
     """The class and the options of a shardable metric. Ranks may shard only if theirs are equal."""
-    return f"{_describe_options(metric)} of torchmetrics {names.release()}"
+    return f"{_describe_options(metric)} of torchmetrics {tm.release()}"
 
 
 def state_bytes(metric: Metric) -> int:
@@ -126,11 +126,11 @@ def _is_worth_a_shard(metric: Metric, algorithm: Algorithm) -> bool:
 
 def _why_not_covered(metric: Metric, form: ShardedForm) -> str | None:
     """What about the class or its options rules out even a single shard."""
-    for hook in ("compute", names.SCORE_QUERY):
+    for hook in ("compute", tm.SCORE_QUERY):
         if not _class_keeps(metric, form.base, hook):
             return f"its class overrides {hook}"
-    if names.SCORE_QUERY in vars(metric):
-        return f"its {names.SCORE_QUERY} has been replaced on the instance"
+    if tm.SCORE_QUERY in vars(metric):
+        return f"its {tm.SCORE_QUERY} has been replaced on the instance"
     return form.algorithm.why_not(metric) or _check_parity(metric)
 
 
@@ -194,16 +194,16 @@ def _check_parity(metric: Metric) -> str | None:
     algorithm, base = form_of(metric)
     if algorithm.samples is None:
         return None
-    key = _describe_options(metric), result_dtype(), names.release()
+    key = _describe_options(metric), result_dtype(), tm.release()
     if key not in _parity_failures:
         with _lock:
             difference = _find_difference(metric)
-        _parity_failures[key] = difference and f"torchmetrics {names.release()} computes it in another way"
+        _parity_failures[key] = difference and f"torchmetrics {tm.release()} computes it in another way"
         if difference and base not in _warned_of:
             _warned_of.add(base)
             warnings.warn(
                 f"metricsync's fast path for {base.__name__} does not agree with torchmetrics "
-                f"{names.release()}, so the states are gathered and the class's own compute() runs. The "
+                f"{tm.release()}, so the states are gathered and the class's own compute() runs. The "
                 f"value is right, but slower. Upgrade metricsync, or report this difference: {difference}",
                 stacklevel=2,
             )
@@ -213,7 +213,7 @@ def _check_parity(metric: Metric) -> str | None:
 def _find_difference(metric: Metric) -> str | None:
     algorithm, base = form_of(metric)
     assert algorithm.samples is not None
-    probe = copy_with(metric, **names.ON_CPU)
+    probe = copy_with(metric, **tm.ON_CPU)
     object.__setattr__(probe, "__class__", base)  # so that none of a subclass's code sees the samples
     generator = torch.Generator(CPU).manual_seed(0)
     with (
@@ -265,4 +265,4 @@ def _observe(
         value = compute()
     except Exception as error:
         errors.append(repr(error))
-    return value, [str(warning.message) for warning in caught if names.is_own_warning(warning)] + errors
+    return value, [str(warning.message) for warning in caught if tm.is_own_warning(warning)] + errors

@@ -17,7 +17,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import rank_zero_warn
 
-from metricsync.compat.torchmetrics_names import computes as names
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.sharded.algorithm import (
     Algorithm,
     Computed,
@@ -128,7 +128,7 @@ def _precision_recall(options: _Options, curves: Curves, layout: CurveLayout) ->
 def _recall_at_precision(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     limit, dtype = options.min_precision, _wide_dtype(curves)  # stock compares in that dtype
     found = yield from _best_corners(curves, lambda at: (at.precision.to(dtype) >= limit, at.recall))
-    choose = functools.partial(names.recall_at_precision, limit=limit)
+    choose = functools.partial(tm.recall_at_precision, limit=limit)
     by_column, warnings = _precision_recall_curves(found, curves, layout)
     return _choose(choose, by_column, curves, layout, warnings)
 
@@ -136,7 +136,7 @@ def _recall_at_precision(options: _Options, curves: Curves, layout: CurveLayout)
 def _precision_at_recall(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     limit = options.min_recall
     found = yield from _best_corners(curves, lambda at: (at.recall >= limit, at.precision))
-    choose = functools.partial(names.precision_at_recall, limit=limit)
+    choose = functools.partial(tm.precision_at_recall, limit=limit)
     by_column, warnings = _precision_recall_curves(found, curves, layout)
     return _choose(choose, by_column, curves, layout, warnings)
 
@@ -144,7 +144,7 @@ def _precision_at_recall(options: _Options, curves: Curves, layout: CurveLayout)
 def _sensitivity_at_specificity(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     limit = options.min_specificity
     found = yield from _best_corners(curves, lambda at: (~(1 - at.false_positive_rate < limit), at.recall))
-    choose = functools.partial(names.sensitivity_at_specificity, limit=limit)
+    choose = functools.partial(tm.sensitivity_at_specificity, limit=limit)
     return _choose(
         choose, [_roc_curve(points, curves) for points in found], curves, layout, _roc_warnings(curves)
     )
@@ -153,7 +153,7 @@ def _sensitivity_at_specificity(options: _Options, curves: Curves, layout: Curve
 def _specificity_at_sensitivity(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     limit = options.min_sensitivity
     found = yield from _best_corners(curves, lambda at: (at.recall >= limit, -at.recall))
-    choose = functools.partial(names.specificity_at_sensitivity, limit=limit)
+    choose = functools.partial(tm.specificity_at_sensitivity, limit=limit)
     return _choose(
         choose, [_roc_curve(points, curves) for points in found], curves, layout, _roc_warnings(curves)
     )
@@ -162,14 +162,14 @@ def _specificity_at_sensitivity(options: _Options, curves: Curves, layout: Curve
 def _equal_error_rate(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
     if _has_macro_curve(options, layout):
         roc = yield from _roc(options, curves, layout)
-        return Computed(lambda: names.equal_error_rate(*roc.finish()), roc.warnings)
+        return Computed(lambda: tm.equal_error_rate(*roc.finish()), roc.warnings)
 
     def has_crossed(at: Points) -> Tensor:
         return at.false_positive_rate.nan_to_num_() >= 1 - at.recall.nan_to_num_()
 
     found = yield from curves.some_points(lambda segment: segment.keys_around(has_crossed))
     by_column = [_roc_curve(points, curves) for points in found]
-    return _choose(names.equal_error_rate, by_column, curves, layout, _roc_warnings(curves))
+    return _choose(tm.equal_error_rate, by_column, curves, layout, _roc_warnings(curves))
 
 
 def _log_auc(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[Computed]:
@@ -198,7 +198,7 @@ def _log_auc(options: _Options, curves: Curves, layout: CurveLayout) -> Rounds[C
         dtype = _wide_dtype(curves) if _roc_warnings(curves) else result_dtype()
         values = areas.to(curves.device, dtype)
         for column in order_dependent:
-            values[column] = names.log_auc(*_roc_curve(whole[column], curves), ends)
+            values[column] = tm.log_auc(*_roc_curve(whole[column], curves), ends)
         if layout.pooled:
             return values[0]
         if values.isnan().any():
@@ -373,7 +373,7 @@ def _join_curves(options: _Options, layout: CurveLayout, by_column: list[Curve],
     mean_x = torch.cat(xs).sort().values
     mean_y = torch.zeros_like(mean_x)
     for x, y in zip(xs, ys):
-        slopes = names.safe_divide(y.diff(), x.diff())
+        slopes = tm.safe_divide(y.diff(), x.diff())
         # Stock counts the points to the left, also where x is a precision and so is not in order.
         segments = (torch.searchsorted(x.sort().values, mean_x, right=True) - 1).clamp_(0, len(slopes) - 1)
         mean_y += slopes[segments] * mean_x + (y[:-1] - slopes * x[:-1])[segments]

@@ -18,7 +18,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from metricsync.compat.torchmetrics_names import computes as names
+from metricsync.compat import torchmetrics_names as tm
 from metricsync.sharded import arrays
 from metricsync.sharded.algorithm import (
     Algorithm,
@@ -230,7 +230,7 @@ def _read_options(metric: Metric) -> _Options:
     name = stock_name(metric, _OPTIONS)
     top_k = next((getattr(metric, option) for option in ("k", "top_k") if option in _OPTIONS[name]), None)
     return read_options(
-        _Options, metric, name=name, top_k=top_k, score_query=functools.partial(names.score_query, metric)
+        _Options, metric, name=name, top_k=top_k, score_query=functools.partial(tm.score_query, metric)
     )
 
 

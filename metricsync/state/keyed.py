@@ -22,7 +22,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from metricsync.compat import torchmetrics_names as tm
-from metricsync.compat.torchmetrics_names.states import MovesItsOwnStates
+from metricsync.compat.torchmetrics_names import MovesItsOwnStates
 from metricsync.errors import StateError, VersionError
 from metricsync.state.compact import JoinedList
 from metricsync.state.layout import layout_of

@@ -19,7 +19,7 @@ from pycocotools.cocoeval import COCOeval
 from sharded_helpers import box_precision, check, fed, in_shards, seeded, stock_compute
 
 import metricsync
-from metricsync.compat.torchmetrics_names.detection import coco_backend_name
+from metricsync.compat.torchmetrics_names import coco_backend_name
 from metricsync.sharded import why_not_shardable
 from metricsync.sharded.computing import compute_whole
 from metricsync.sharded.detection import algorithm, images, matching

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
 
-from metricsync.compat.torchmetrics_names.detection import coco_backend_name
+from metricsync.compat.torchmetrics_names import coco_backend_name
 from metricsync.sharded.algorithm import Algorithm, Computed, NeedsWholeState, SharedStates, read_options
 from metricsync.sharded.detection.images import (
     STATES,

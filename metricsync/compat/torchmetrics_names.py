@@ -1,23 +1,30 @@
-"""torchmetrics' private names: those for syncing here, and the others in `computes` and `states`.
+"""torchmetrics' private names. Only instances are changed, unless the user calls `install`.
 
-Only instances are changed, unless the user calls `install`.
+The file has three parts: the names for a sync, those for reading and replacing all that a metric has
+accumulated, and those for computing in shards.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
+import torchmetrics
 from torch import Tensor, nn
+from torch.nn import Module
 from torchmetrics import Metric, MetricCollection, SumMetric
 from torchmetrics.metric import CompositionalMetric
-from torchmetrics.utilities import data
+from torchmetrics.utilities import data, prints
 from torchmetrics.utilities.distributed import gather_all_tensors
+from torchmetrics.wrappers import MetricTracker, Running
 
 from metricsync.compat import require
 from metricsync.compat.torch_names import children
@@ -289,3 +296,212 @@ def after_construction(callback: Callable[[nn.Module], None]) -> Callable[[], No
             setattr(cls, name, method)
 
     return undo
+
+
+# Reading and replacing what a metric has accumulated.
+
+RUNNING_UPDATES = "_num_vals_seen"  # the attribute in which Running counts its updates
+
+
+class MovesItsOwnStates(Metric):
+    """A metric whose states are lists of records. torchmetrics' `to` would take their items for tensors."""
+
+    __hash__ = object.__hash__  # torchmetrics' hashes the items too
+
+    def move_states(self) -> None:
+        """Called when the metric's device has changed. A change of dtype leaves the states as they are."""
+
+    def _move_list_states_to_cpu(self) -> None:
+        """torchmetrics calls this after each update under compute_on_cpu. The update has seen to that."""
+
+    def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> Module:
+        device = self.device
+        super()._apply(fn, exclude_state=list(self._defaults))
+        if self.device != device:
+            self.move_states()
+        return self
+
+
+def never_sync(metric: Metric) -> None:
+    vars(metric).update(
+        sync_on_compute=False, _to_sync=False, dist_sync_on_step=False, dist_sync_fn=None, process_group=None
+    )
+    metric.distributed_available_fn = bool
+
+
+def switch_off_compute_groups(collection: MetricCollection) -> None:
+    vars(collection).update(_enable_compute_groups=False, _groups_checked=False, _groups={})
+
+
+def own_defaults(metric: Metric) -> dict[str, Any]:
+    """The default of each state that the metric holds itself. ClasswiseWrapper only shows its child's."""
+    own = defaults(metric)
+    inner = (child for child in children(metric).values() if isinstance(child, Metric))
+    return {} if any(defaults(child) is own for child in inner) else own
+
+
+def persistent_states(metric: Metric) -> list[str]:
+    """The metric's own states that go in a `state_dict`."""
+    return [name for name in own_defaults(metric) if metric._persistent.get(name)]
+
+
+def local_value(metric: Metric, name: str) -> Any:
+    """This rank's own value of a state or attribute, even while the metric is synced."""
+    saved = saved_state(metric) if is_synced(metric) else None
+    return saved[name] if saved and name in saved else getattr(metric, name, None)
+
+
+def count_updates(metric: Metric) -> int:
+    return metric._num_vals_seen if isinstance(metric, Running) else metric.update_count
+
+
+def awaits_its_size(metric: Metric) -> bool:
+    """MeanIoU may declare its states again in its first update, once it has seen how many classes exist."""
+    is_mean_iou = any(base.__name__ == "MeanIoU" for base in type(metric).__mro__)
+    return is_mean_iou and not vars(metric).get("_is_initialized", True)
+
+
+def replace_state(
+    metric: Metric, states: Mapping[str, Any], attributes: Mapping[str, Any], updates: int
+) -> None:
+    """States that are not given go back to their defaults."""
+    leave_sync(metric)
+    if awaits_its_size(metric) and states:
+        vars(metric).update(_is_initialized=True)
+        defaults(metric).update({name: torch.zeros_like(value) for name, value in states.items()})
+    for name, default in own_defaults(metric).items():
+        fresh: Any = default.detach().clone().to(metric.device) if isinstance(default, Tensor) else []
+        setattr(metric, name, states.get(name, fresh))
+    if not awaits_its_size(metric):
+        vars(metric).update(attributes)
+    counter = RUNNING_UPDATES if isinstance(metric, Running) else "_update_count"
+    vars(metric).update({counter: updates}, _computed=None, _forward_cache=None)
+
+
+@contextlib.contextmanager
+def updates_undone(metrics: list[Metric]) -> Iterator[None]:
+    """Let the metrics work on copies of their states, and afterwards put back all their attributes."""
+    originals = [(metric, dict(vars(metric)), dict(defaults(metric))) for metric in metrics]
+    copies: dict[int, Any] = {}  # members of a compute group share their states, and must go on doing so
+    for metric in metrics:
+        for name in own_defaults(metric):
+            if id(value := getattr(metric, name)) not in copies:
+                copies[id(value)] = value.clone() if isinstance(value, Tensor) else copy.copy(value)
+            setattr(metric, name, copies[id(value)])
+    try:
+        yield
+    finally:
+        for metric, attributes, old_defaults in originals:
+            vars(metric).update(attributes, _forward_cache=metric._forward_cache)
+            defaults(metric).update(old_defaults)  # a first update may have declared the states again
+
+
+def postpone_compute_groups(collection: MetricCollection, undo: contextlib.ExitStack) -> None:
+    """A collection's first update groups the members whose states are equal. Stop that for the time being."""
+    if not collection._groups_checked and (setting := collection._enable_compute_groups):
+        collection._enable_compute_groups = False
+        undo.callback(setattr, collection, "_enable_compute_groups", setting)
+
+
+def window_slots(running: Running) -> list[dict[str, str]]:
+    """For each batch that Running keeps: the name of the state that holds each of its base's states."""
+    names = defaults(running.base_metric)
+    return [{name: f"{name}_{slot}" for name in names} for slot in range(running.window)]
+
+
+def link_compute_groups(collection: MetricCollection) -> None:
+    """Before torchmetrics 1.9, only the first member of a group is up to date until the group is read."""
+    collection.items(keep_base=True, copy_state=False)
+
+
+def forget_compute_groups(collection: MetricCollection) -> None:
+    """Groups that were guessed from earlier data need not hold for a loaded state, so guess again."""
+    if collection._enable_compute_groups is True:
+        collection._groups_checked = False
+        collection._init_compute_groups()
+
+
+@contextlib.contextmanager
+def resized(tracker: MetricTracker, steps: int) -> Iterator[None]:
+    """Give the tracker so many steps, and undo that if the block raises."""
+    members, was_started = dict(children(tracker)), tracker._increment_called
+    try:
+        while tracker.n_steps < steps:
+            tracker.increment()
+        while tracker.n_steps > steps:
+            children(tracker).popitem()
+        tracker._increment_called = steps > 0
+        yield
+    except BaseException:
+        children(tracker).clear()
+        children(tracker).update(members)
+        tracker._increment_called = was_started
+        raise
+
+
+# Computing in shards.
+
+SCORE_QUERY = "_metric"
+# The methods that decide what a state holds, and how it is synced.
+SYNC_HOOKS = ("update", "sync", "unsync", "sync_context", "_sync_dist", "_wrap_compute")
+ON_CPU = {"_device": torch.device("cpu")}  # what makes a copy's `device` say so
+
+
+def release() -> str:
+    return str(torchmetrics.__version__)
+
+
+def is_own_warning(warning: warnings.WarningMessage) -> bool:
+    """Whether it came through `rank_zero_warn`, rather than from torch or from another thread."""
+    return warning.filename == prints.__file__
+
+
+def _function(module: str, name: str) -> Any:
+    """Looked up on use: some are missing from older releases, and a newer one may move any of them."""
+    return getattr(importlib.import_module(f"torchmetrics.{module}"), name)
+
+
+def safe_divide(numerator: Tensor, denominator: Tensor) -> Any:
+    return _function("utilities.compute", "_safe_divide")(numerator, denominator)
+
+
+# These take one curve, as `compute` has it, and choose a point or take an area.
+
+
+def recall_at_precision(precision: Tensor, recall: Tensor, thresholds: Tensor, limit: float) -> Any:
+    choose = _function("functional.classification.recall_fixed_precision", "_recall_at_precision")
+    return choose(precision, recall, thresholds, limit)
+
+
+def precision_at_recall(precision: Tensor, recall: Tensor, thresholds: Tensor, limit: float) -> Any:
+    choose = _function("functional.classification.precision_fixed_recall", "_precision_at_recall")
+    return choose(precision, recall, thresholds, limit)
+
+
+def sensitivity_at_specificity(fpr: Tensor, tpr: Tensor, thresholds: Tensor, limit: float) -> Any:
+    choose = _function("functional.classification.sensitivity_specificity", "_sensitivity_at_specificity")
+    return choose(tpr, 1 - fpr, thresholds, limit)
+
+
+def specificity_at_sensitivity(fpr: Tensor, tpr: Tensor, thresholds: Tensor, limit: float) -> Any:
+    choose = _function("functional.classification.specificity_sensitivity", "_specificity_at_sensitivity")
+    return choose(1 - fpr, tpr, thresholds, limit)
+
+
+def equal_error_rate(fpr: Tensor, tpr: Tensor, thresholds: Tensor) -> Any:
+    return _function("functional.classification.eer", "_binary_eer_compute")(fpr, tpr)
+
+
+def log_auc(fpr: Tensor, tpr: Tensor, thresholds: Tensor, fpr_range: tuple[float, float]) -> Any:
+    return _function("functional.classification.logauc", "_binary_logauc_compute")(fpr, tpr, fpr_range)
+
+
+def score_query(metric: Any, scores: Tensor, targets: Tensor) -> Tensor:
+    """A retrieval metric's own value for one query."""
+    value: Tensor = metric._metric(scores, targets)
+    return value
+
+
+def coco_backend_name(metric: Metric) -> str:
+    """The `backend` argument. Before torchmetrics 1.7, the metric kept it itself."""
+    return str(getattr(metric, "_coco_backend", metric).backend)
