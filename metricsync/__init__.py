@@ -5,6 +5,7 @@
 """
 
 import importlib
+import sys
 from types import ModuleType
 
 from metricsync.adapter import compute, install, synced, uncounted, wrap
@@ -26,7 +27,7 @@ from metricsync.settings import configure
 from metricsync.state import Kind, SyncableState, states
 from metricsync.sync_fn import dist_sync_fn
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ByKey",
     "ErrorBars",
@@ -57,6 +58,9 @@ __all__ = [
     "uncounted",
     "wrap",
 ]
+
+# Pickles name `metricsync.binding.restore` and `metricsync.batch.compute_collection`, so these must import.
+sys.modules[f"{__name__}.binding"] = sys.modules[f"{__name__}.batch"] = sys.modules[f"{__name__}.adapter"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -6,7 +6,7 @@ import argparse
 import functools
 import sys
 
-from metricsync.tools import bench, check, crowd, overhead
+from metricsync.tools import bench, check, crowd
 from metricsync.tools.launch import launch
 from metricsync.tools.workloads import WORKLOADS
 
@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument("--against", choices=("nothing", "stock", "peers"), default="stock")
     timing.add_argument("--memory", action="store_true", help="also measure memory; needs Linux")
     timing.add_argument("--json", metavar="FILE", help="also write the times there")
-    commands.add_parser("bench-overhead", help=overhead.__doc__)
+    commands.add_parser("bench-overhead", help=bench.run_overhead.__doc__)
     commands.add_parser("bench-roll-call", help=crowd.__doc__).add_argument(
         "--ranks", type=_ranks, default=1024
     )
@@ -58,7 +58,7 @@ def main() -> int:
         return launch(check.run, options, options.timeout)
     if options.command == "bench":
         return launch(bench.run, options, options)
-    return overhead.run() if options.command == "bench-overhead" else crowd.run(options.ranks)
+    return bench.run_overhead() if options.command == "bench-overhead" else crowd.run(options.ranks)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ from metricsync.errors import by_rank
 from metricsync.tensors import CPU, SMALL_BYTES
 from metricsync.tools.launch import describe_job, say
 
-Check = Callable[["Job"], None]
+Check = Callable[["CheckedGroup"], None]
 Status = Literal["passed", "failed", "skipped"]
 
 
@@ -42,7 +42,7 @@ def run(device: torch.device, timeout: float) -> int:
         for title, group in (("On all ranks", dist.group.WORLD), ("On subgroups", _own_subgroup())):
             say(title)
             for check in CHECKS:
-                outcome = ("passed", "") if group is None else _try(check, Job(device, group))
+                outcome = ("passed", "") if group is None else _try(check, CheckedGroup(device, group))
                 counts[_report(check, metricsync.all_gather(outcome))] += 1
     except metricsync.SyncError as error:
         print(f"FAILED on rank {dist.get_rank()}: {error}", flush=True)
@@ -60,7 +60,7 @@ def _own_subgroup() -> dist.ProcessGroup | None:
     return own
 
 
-def _try(check: Check, job: Job) -> tuple[Status, str]:
+def _try(check: Check, job: CheckedGroup) -> tuple[Status, str]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method")  # idle ranks are on purpose
@@ -85,9 +85,9 @@ def _report(check: Check, outcomes: list[tuple[Status, str]]) -> Status:
     return "passed"
 
 
-# Each check takes a `Job`, and raises if it finds a fault. `VALUE_CHECKS` hold on every device: each route
-# through a sync gives the value of one process. `ACCELERATOR_CHECKS` watch how a sync treats an accelerator:
-# its choice of device, memory, copies and streams.
+# Each check takes a `CheckedGroup`, and raises if it finds a fault. `VALUE_CHECKS` hold on every device: each
+# route through a sync gives the value of one process. `ACCELERATOR_CHECKS` watch how a sync treats an
+# accelerator: its choice of device, memory, copies and streams.
 
 
 class Skipped(Exception):
@@ -95,7 +95,7 @@ class Skipped(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class CheckedGroup:
     device: torch.device
     group: dist.ProcessGroup
 
@@ -224,19 +224,19 @@ class AllocationLimit(TorchFunctionMode):
 _SUM_ELEMENTS = 2**18  # enough for the sum to travel apart from the message, in chunks
 
 
-def uneven_shards(job: Job) -> None:
+def uneven_shards(job: CheckedGroup) -> None:
     job.compare([BinaryROC, BinaryAccuracy], lambda rank: 5 + rank)
 
 
-def idle_ranks(job: Job) -> None:
+def idle_ranks(job: CheckedGroup) -> None:
     job.compare([BinaryROC, BinaryAccuracy], lambda rank: 9 * (rank % 2))
 
 
-def large_state(job: Job) -> None:
+def large_state(job: CheckedGroup) -> None:
     job.compare([BinaryROC, BinaryAccuracy], lambda rank: 60_000 // job.world + 100 * (rank % 5))
 
 
-def reordered_computes(job: Job) -> None:
+def reordered_computes(job: CheckedGroup) -> None:
     totals = {index: metricsync.wrap(SumMetric(process_group=job.group)).to(job.device) for index in range(3)}
     for index, total in totals.items():
         total.update(10**index)
@@ -258,11 +258,11 @@ class _ElementwiseSum(Metric):
         return self.total
 
 
-def large_float_sum(job: Job) -> None:
+def large_float_sum(job: CheckedGroup) -> None:
     job.compare([_ElementwiseSum], lambda rank: _SUM_ELEMENTS)
 
 
-def sharded_compute(job: Job) -> None:
+def sharded_compute(job: CheckedGroup) -> None:
     # These few rows would otherwise travel in the roll call, or in an all-gather.
     with configured(shard_above=0), recorded_collectives() as collectives:
         job.compare([BinaryAUROC], lambda rank: 100 + rank % 5)
@@ -272,7 +272,7 @@ def sharded_compute(job: Job) -> None:
     )
 
 
-def chunked_gathers(job: Job) -> None:
+def chunked_gathers(job: CheckedGroup) -> None:
     parts = [job.scores_and_labels(rank, 100_000 if rank == 1 else rank)[0] for rank in range(job.world)]
     with configured(chunk_bytes=65_536 * job.world):
         everywhere = metricsync.all_cat(parts[job.rank], job.group)
@@ -281,13 +281,13 @@ def chunked_gathers(job: Job) -> None:
     assert_close(on_host, None if job.rank else torch.cat(parts).cpu(), rtol=0, atol=0)
 
 
-def gradients(job: Job) -> None:
+def gradients(job: CheckedGroup) -> None:
     mine = torch.ones(1 + job.rank % 3, device=job.device, requires_grad=True)
     metricsync.all_cat(mine, job.group, sync_grads=True).sum().backward()
     assert_close(mine.grad, torch.full_like(mine, job.world))
 
 
-def async_compute_beside_a_collective(job: Job) -> None:
+def async_compute_beside_a_collective(job: CheckedGroup) -> None:
     """The last rank joins an all-reduce only once it has its value, so the others' is running all along."""
     rows = metricsync.wrap(CatMetric(process_group=job.group)).to(job.device)
     parts = [job.scores_and_labels(rank, 200_000 // job.world + 1)[0] for rank in range(job.world)]
@@ -303,7 +303,7 @@ def async_compute_beside_a_collective(job: Job) -> None:
     expect(not collectives, "the compute started a collective on the job's process group")
 
 
-def refusal_leaves_the_group_usable(job: Job) -> None:
+def refusal_leaves_the_group_usable(job: CheckedGroup) -> None:
     matrix = MulticlassConfusionMatrix(3 + job.rank % 2, process_group=job.group).to(job.device)
     metricsync.wrap(matrix).update(*torch.zeros(2, 1, dtype=torch.int64, device=job.device))
     try:
@@ -336,23 +336,23 @@ _MEMORY_FUNCTIONS = ("memory_allocated", "max_memory_allocated", "reset_peak_mem
 _MOST_RANKS_FOR_COPIES = 128  # with more, the ranks' manifests together are too large for one copy
 
 
-def _need_accelerator(job: Job) -> None:
+def _need_accelerator(job: CheckedGroup) -> None:
     if job.device == CPU:
         raise Skipped("no accelerator")
 
 
-def _need_collectives_on_accelerator(job: Job) -> None:
+def _need_collectives_on_accelerator(job: CheckedGroup) -> None:
     _need_accelerator(job)
     if GroupTransport(job.group).collective_device(any_on_accelerator=True) == CPU:
         raise Skipped("this backend's collectives run on the host")
 
 
-def _ones(job: Job, total_bytes: int) -> Tensor:
+def _ones(job: CheckedGroup, total_bytes: int) -> Tensor:
     """One rank's share of a state that has about this size over all ranks."""
     return torch.ones(total_bytes // 4 // job.world, device=job.device)
 
 
-def thread_that_never_sets_its_device(job: Job) -> None:
+def thread_that_never_sets_its_device(job: CheckedGroup) -> None:
     _need_accelerator(job)
     with ThreadPoolExecutor() as threads:
         threads.submit(large_state, job).result()
@@ -375,7 +375,7 @@ class _CountedRows(Metric):
         return self.rows.count_nonzero(), self.count
 
 
-def host_state_stays_on_the_host(job: Job) -> None:
+def host_state_stays_on_the_host(job: CheckedGroup) -> None:
     _need_accelerator(job)
     module = getattr(torch, job.device.type)
     if not all(hasattr(module, name) for name in _MEMORY_FUNCTIONS):
@@ -392,7 +392,7 @@ def host_state_stays_on_the_host(job: Job) -> None:
     expect(used <= 4 * _MIB, f"16 MiB of host state took {used / _MIB:.0f} MiB of the device, in chunks of 1")
 
 
-def few_copies_for_a_collection(job: Job) -> None:
+def few_copies_for_a_collection(job: CheckedGroup) -> None:
     _need_accelerator(job)
     if job.world > _MOST_RANKS_FOR_COPIES:
         raise Skipped(f"more than {_MOST_RANKS_FOR_COPIES} ranks")
@@ -412,7 +412,7 @@ def few_copies_for_a_collection(job: Job) -> None:
     )
 
 
-def no_all_to_all_for_a_modest_state(job: Job) -> None:
+def no_all_to_all_for_a_modest_state(job: CheckedGroup) -> None:
     """NCCL pays for an all-to-all's connections in device memory, so by default only large data takes one."""
     _need_collectives_on_accelerator(job)
     rows = _ones(job, 2 * _MIB)
@@ -432,7 +432,7 @@ def no_all_to_all_for_a_modest_state(job: Job) -> None:
     )
 
 
-def out_of_memory_fails_every_rank(job: Job) -> None:
+def out_of_memory_fails_every_rank(job: CheckedGroup) -> None:
     _need_accelerator(job)
     # A scalar on a device with no room at all, and rows on one with room for small syncs only.
     for total_bytes, most_bytes in ((4 * job.world, 0), (4 * _MIB, SMALL_BYTES)):
@@ -448,7 +448,7 @@ def out_of_memory_fails_every_rank(job: Job) -> None:
         assert_close(metric.compute(), rows.repeat(job.world))
 
 
-def buffers_wait_for_their_stream(job: Job) -> None:
+def buffers_wait_for_their_stream(job: CheckedGroup) -> None:
     """One rank starts each collective late. A rank that does not wait for its stream then runs ahead."""
     _need_collectives_on_accelerator(job)
     rows = _ones(job, 2 * _MIB)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection, classification, regression, retrieval
 
 import metricsync
-from metricsync.tools import contenders, loops
+from metricsync.tools import contenders
 from metricsync.tools.contenders import Contenders, Setup, State, States
 
 
@@ -163,16 +163,16 @@ _REPORT: dict[str, Callable[..., Metric]] = {
 
 def _log_scalars(setup: Setup) -> Contenders:
     numbers = {f"loss/{key}": torch.rand((), device=setup.device) for key in range(setup.scaled(50))}
-    return loops.scalars(numbers, setup)
+    return contenders.scalars(numbers, setup)
 
 
 def _log_slices(setup: Setup) -> Contenders:
     keys = torch.arange(setup.scaled(200), device=setup.device).repeat(20)
     scores = torch.rand(len(keys), device=setup.device)
-    return loops.slices(keys, scores, torch.bernoulli(scores).long(), setup)
+    return contenders.slices(keys, scores, torch.bernoulli(scores).long(), setup)
 
 
-def _epoch(setup: Setup) -> list[loops.Batch]:
+def _epoch(setup: Setup) -> list[contenders.Batch]:
     rows = 256 * setup.scaled(200)
     ids = torch.randperm(rows) + rows * dist.get_rank()
     scores = torch.rand(rows, device=setup.device)
@@ -185,7 +185,7 @@ def _log_collection(setup: Setup) -> Contenders:
     }
     metrics = metricsync.wrap(MetricCollection(dict(members), compute_groups=False)).to(setup.device)
     metrics.update(*(column.to(setup.device) for column in _clicks(setup)))
-    return loops.reads(metrics)
+    return contenders.reads(metrics)
 
 
 def _log_auroc(setup: Setup) -> Contenders:
@@ -193,11 +193,13 @@ def _log_auroc(setup: Setup) -> Contenders:
     metrics = metricsync.wrap(MetricCollection(dict(members))).to(setup.device)
     for _ in range(setup.scaled(100)):
         metrics.update(*(column.to(setup.device) for column in _clicks(setup)))
-    return loops.reads(metrics)
+    return contenders.reads(metrics)
 
 
 def _steps(log: Callable[[Setup], Contenders], every: int) -> Workload:
-    return Workload("loop", lambda setup: loops.busy_loops(log(setup), every, setup), steps=loops.STEPS)
+    return Workload(
+        "loop", lambda setup: contenders.busy_loops(log(setup), every, setup), steps=contenders.STEPS
+    )
 
 
 WORKLOADS = {
@@ -223,8 +225,8 @@ WORKLOADS = {
     "log-slices": Workload("loop", _log_slices),
     "log-collection": Workload("loop", _log_collection),
     "log-auroc": Workload("loop", _log_auroc),
-    "epoch-slices": Workload("loop", lambda setup: loops.sliced_epoch(_epoch(setup), setup)),
-    "epoch-error-bars": Workload("loop", lambda setup: loops.error_bars_epoch(_epoch(setup), setup)),
+    "epoch-slices": Workload("loop", lambda setup: contenders.sliced_epoch(_epoch(setup), setup)),
+    "epoch-error-bars": Workload("loop", lambda setup: contenders.error_bars_epoch(_epoch(setup), setup)),
     "step-scalars": _steps(_log_scalars, every=1),
-    "step-auroc": _steps(_log_auroc, every=loops.STEPS),
+    "step-auroc": _steps(_log_auroc, every=contenders.STEPS),
 }

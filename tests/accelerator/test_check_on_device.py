@@ -17,7 +17,7 @@ from standin_device import Runtime, needs_support
 from metricsync.__main__ import main
 from metricsync.comm import GroupTransport, PendingGather
 from metricsync.tools import check as checks
-from metricsync.tools.check import Job, Skipped
+from metricsync.tools.check import CheckedGroup, Skipped
 
 pytestmark = needs_support
 
@@ -58,7 +58,7 @@ FAULTS = {
 
 
 def run_with_its_fault(check):
-    job = Job(*join())
+    job = CheckedGroup(*join())
     try:
         with FAULTS[check]:
             check(job)
@@ -85,7 +85,7 @@ def test_each_check_notices_its_fault(ranks, check, complaint):
 
 @on_ranks()
 def test_what_cannot_be_measured_is_skipped():
-    job = Job(*join("gloo"))
+    job = CheckedGroup(*join("gloo"))
     with pytest.raises(Skipped, match="collectives run on the host"):
         checks.buffers_wait_for_their_stream(job)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Skipped, match="peak memory"):
