@@ -449,7 +449,8 @@ class _Jackknife:
         ]
         slices = metric.union.unpack(self._blocks, metric.device).values() if retrievers else ()
         for index in retrievers:
-            by_group = [torch.cat(slice_[index]["indexes"]).unique() for slice_ in slices]
+            batches = filter(None, (slice_[index].get("indexes") for slice_ in slices))
+            by_group = [torch.cat(indexes).unique() for indexes in batches]
             queries, counts = torch.cat(by_group).unique(return_counts=True)
             if len(split := queries[counts > 1]):
                 raise ValueError(

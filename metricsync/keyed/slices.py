@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection, classification
+from torchmetrics.retrieval.base import RetrievalMetric
 from torchmetrics.wrappers import BootStrapper
 
 from metricsync import sharded
@@ -251,6 +252,8 @@ class SliceUpdater(SliceRunner):
                 )
 
     def _patch(self, member: Metric) -> None:
+        if not self._names_keys and _drops_ignored_documents(member):
+            vars(member)["update"] = functools.partial(_update_unless_all_ignored, member)
         if (base := _deciding_base(type(member))) is None:
             return
         original = next(old for old, new in zip(self._originals, self.members) if new is member)
@@ -411,6 +414,16 @@ def _update_as_decided(
         else:
             with _groups_numbered_as(member, groups.unique(), decisions.groups[member_id]):
                 base.update(member, preds, target, *args, **kwargs)
+
+
+def _drops_ignored_documents(member: Metric) -> bool:
+    return type(member).update is RetrievalMetric.update and member.ignore_index is not None
+
+
+def _update_unless_all_ignored(member: Metric, /, preds: Tensor, target: Tensor, indexes: Tensor) -> None:
+    """A retrieval metric raises if it ignores every row. That is no fault in a group that we have formed."""
+    if (target != vars(member)["ignore_index"]).any():
+        type(member).update(member, preds, target, indexes)
 
 
 def _has_logits(member: Metric, rule: _LogitRule, preds: Tensor, target: Tensor) -> Tensor:

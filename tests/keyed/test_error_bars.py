@@ -411,3 +411,16 @@ def test_members_of_a_collection_merges_and_resets():
     other.merge_state(both["f1"])
     agree(other.compute(), estimate(BinaryF1Score(), scores, labels))
     assert "alike" in refusal(ValueError, other.merge_state, ErrorBars(BinaryF1Score(), groups=8))
+
+
+def test_a_group_whose_documents_are_all_ignored_is_no_error():
+    scores, labels = binary(0, 400)
+    queries = torch.arange(400) // 10
+    labels[queries % 3 == 0] = -100
+    bars, plain = ErrorBars(RetrievalMRR(ignore_index=-100)), RetrievalMRR(ignore_index=-100)
+    for rows in torch.arange(400).chunk(10):
+        bars.update(scores[rows], labels[rows], queries[rows], ids=queries[rows])
+        plain.update(scores[rows], labels[rows], queries[rows])
+    result = bars.compute()
+    same(result.value, plain.compute())
+    assert 0 < result.stderr < 0.1
