@@ -1,8 +1,10 @@
 """`sync()` on a bound metric: puts all the ranks' states in the place of this rank's.
 
-`sync_states` does that for nearly every metric. The rest of the file is for classes that do some of the
-syncing themselves. Stock torchmetrics leaves the plain Python items of a list state on their rank, so such
-classes often gather them. We gather them too, and no item may be counted twice:
+Inside an ordinary `compute`, `take_result` does that with the result that has been fetched already. Any other
+`sync()` goes to `sync_states`. The rest of the file is for classes that do some of the syncing themselves.
+
+Stock torchmetrics leaves the plain Python items of a list state on their rank, so such classes
+often gather them. We gather them too, and no item may be counted twice:
 
 - A class may override `sync` or `_sync_dist`. `run_class_sync` runs its method, with our exchange in the
   place of the stock one beneath it. Plain items stay out of that exchange. If the class turns out to leave

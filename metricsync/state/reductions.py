@@ -6,10 +6,12 @@ tensor(3)
 
 A sync calls `encode` on each rank's value, `find_conflict` on their metadata, and `merge` on what arrives.
 A checkpoint that resumes on fewer ranks calls `fold`. For tensors both end in `combine`, which is the
-arithmetic. Lists are joined in rank order instead.
+arithmetic. Lists are joined in rank order instead. If all ranks' metadata is equal, a sync needs no
+`find_conflict`, and small states that have an `elementwise` are reduced with that in place of `merge`.
 
 To add a kind of state, subclass `Reduction` in a file of its own, and give `add_state` an instance of it as
-`dist_reduce_fx`. Syncs, checkpoints and `ByKey` then use it through its methods, and no other file changes.
+`dist_reduce_fx`. Syncs, checkpoints and `ByKey` then use it through its methods. Other files change only if
+it has items of a new class, or needs its own way to travel.
 """
 
 from __future__ import annotations
@@ -54,11 +56,10 @@ class Reduction:
 
     name: str  # as ranks compare it, and as checkpoints store it
     needs_updates: ClassVar[bool] = False  # whether the parts given to `merge` carry their counts of updates
-    is_keyed: ClassVar[bool] = (
-        False  # whether `encode` gives `Keyed` blocks, whose keys need travel only once
-    )
+    is_keyed: ClassVar[bool] = False  # whether `encode` gives `Keyed` blocks, whose keys travel only once
     loads_on_cpu: ClassVar[bool] = False  # whether a checkpoint's value stays there, wherever the metric is
-    elementwise: np.ufunc | None = None  # does all that `combine` does, for `exchange/fused.py`
+    # `exchange/fused.py` uses this in place of `combine`, so set it to None if you override that method.
+    elementwise: np.ufunc | None = None
 
     def combine(self, tensors: Sequence[Tensor], updates: Sequence[int] | None = None) -> Any:
         """A new value from tensors of one dtype. A fold says in `updates` how many batches each saw."""
@@ -80,7 +81,7 @@ class Reduction:
         return self._encode_tensor(value)
 
     def stored_form(self, value: Any) -> Any:
-        """What a checkpoint or a `ByKey` keeps of this value. It has to be a valid state again."""
+        """What a checkpoint keeps of this value, as does `ByKey` of a list. It must be a valid state."""
         return value
 
     def gathers_plain_items(self, form: object) -> bool:
@@ -111,7 +112,11 @@ class Reduction:
         return self._merge_items(items) if items else items
 
     def can_fold(self, values: Sequence[object]) -> bool:
-        """Whether folding some of these values now, and merging later, equals merging them at once."""
+        """Whether folding some of these values now, and merging later, equals merging them at once.
+
+        For an approximate state, nearly equal is enough. If this is False, a checkpoint cannot resume on
+        fewer ranks, unless the metric has a `merge_state` of its own.
+        """
         return True
 
     def fold(self, values: Sequence[Any], updates: Sequence[int]) -> Any:
@@ -125,6 +130,7 @@ class Reduction:
         return compact.shrink(tensor, may_omit_zeros=False)
 
     def _remedy_for_shapes(self, shapes: list[tuple[int, ...]]) -> str | None:
+        """None if tensors of these shapes can be merged, or else the advice for the error message."""
         if len(set(shapes)) > 1:
             return "Build the metric with the same arguments on every rank, and feed it like inputs."
         return None
@@ -133,6 +139,7 @@ class Reduction:
         return self.combine([tensor.dense(dtype, device) for tensor in _tensors_of(_with_data(parts))])
 
     def _merge_items(self, items: list[object]) -> object:
+        """The state for `compute`, from all ranks' items. `merge` calls this, and `fold` does not."""
         return items
 
 
