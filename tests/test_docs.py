@@ -171,7 +171,7 @@ def test_internals_names_the_file_that_defines_each_function():
     misplaced = [
         (name, file)
         for name, file in places
-        if not re.search(rf"^( *def | *class |){name}\b", (SOURCE / file).read_text(), re.MULTILINE)
+        if not re.search(rf"^( *def | *class |){name}\b", find_path(file).read_text(), re.MULTILINE)
     ]
     assert len(places) > 10 and misplaced == []
 

@@ -7,7 +7,9 @@ from importlib import metadata
 
 from metricsync.errors import VersionError
 
-TESTED_WITH = "torch 2.4 to 2.16, torchmetrics 1.4 to 1.9 and Lightning 2.4 to 2.6"
+TESTED_WITH = (
+    "torch 2.4 to 2.16, torchmetrics 1.4.3 to 1.9, Lightning 2.4 to 2.6 and transformers 4.57 to 5.27"
+)
 
 
 def require(owner: object, names: Iterable[str], distribution: str) -> None:
