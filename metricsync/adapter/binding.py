@@ -68,7 +68,7 @@ from metricsync.search import (
     walk,
 )
 from metricsync.sharded import corrected_compute
-from metricsync.state import independent_draws
+from metricsync.state import Replica, order_of_replicas, reorder_replicas
 from metricsync.sync_fn import GatherFunction, dist_sync_fn, is_ours
 
 _T = TypeVar("_T")
@@ -266,7 +266,17 @@ class MetricAdapter:
 def _resample_independently(
     bootstrap: BootStrapper, update: Callable[..., None], /, *args: object, **kwargs: object
 ) -> None:
-    with independent_draws(metrics_in(bootstrap.metrics[0])[-1]):  # a wrapper's members come after it
+    """A BootStrapper's `update`, with the replicas in this rank's own order. `state/draws.py` says why."""
+    by_replica = list(map(metrics_in, bootstrap.metrics))
+    order = order_of_replicas(bootstrap, by_replica[0][-1])  # a wrapper's members come after it
+    if not any(member.update_called for members in by_replica for member in members):
+        for draw, position in enumerate(order):
+            for index, bound in enumerate(map(bound_of, by_replica[position])):
+                if bound:
+                    siblings = id(bootstrap), index
+                    bound.replica = Replica(siblings, len(order), position, draw, torch.initial_seed())
+    with contextlib.ExitStack() as undo:
+        reorder_replicas(bootstrap, order, undo)
         update(*args, **kwargs)
 
 

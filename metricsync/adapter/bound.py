@@ -33,7 +33,7 @@ from metricsync.matching import (
     live_metrics,
 )
 from metricsync.search import Node, unbound_copy, walk
-from metricsync.state import Layout, draws_in_compute, layout_of, start_of
+from metricsync.state import Layout, Replica, draws_in_compute, layout_of, start_of
 from metricsync.sync_fn import is_ours
 from metricsync.tensors import CPU
 
@@ -88,6 +88,7 @@ class BoundMetric(TrackedMetric):
         # The states that stay on their rank. None if the user has not passed `local=`.
         self.local: tuple[str, ...] | None = None
         self.item_copies: ItemCopies = {}  # from its latest `async_compute`
+        self.replica: Replica | None = None  # if a BootStrapper has updated it
         self._prefetched: tuple[Result, Snapshot] | None = None
         self._starts: dict[str, Tensor | None] = {}
         self._layout = Layout()
@@ -221,6 +222,8 @@ class BoundMetric(TrackedMetric):
             shardable,
             dict_key,
             torch.get_rng_state() if draws_in_compute(metric) else None,
+            # Loaded states may come from ranks that did share a seed.
+            self.replica if self.replica and not self.history.total_loads else None,
         )
 
     def _history_to_send(self, call: CallStack | None) -> History:

@@ -28,7 +28,7 @@ from metricsync.exchange.merging import (
     move_and_merge,
 )
 from metricsync.exchange.rereads import Rereads
-from metricsync.exchange.staging import KnownKeys, Metadata, Staged, stage
+from metricsync.exchange.staging import KnownKeys, Metadata, Staged, in_stocks_order, seeds_all_differ, stage
 from metricsync.matching import (
     Captured,
     Loans,
@@ -128,6 +128,12 @@ def _take_steps(channel: Channel, request: Request[TrackedMetric]) -> dict[Track
         staged, pending = _stage_again(channel, request, captures, dst)
     while (metadata := _read_payloads(metrics, captures, staged, pending)) is None:  # twice at most
         staged, pending = _stage_again(channel, request, captures, pending.dst)
+    own_payloads = staged.payloads
+    if not pending.identical and seeds_all_differ(metadata):  # see `state/draws.py`
+        captures = in_stocks_order(captures)
+        staged, pending = _stage_again(channel, request, captures, pending.dst)
+        metadata = _read_payloads(metrics, captures, staged, pending)
+        assert metadata is not None  # the ranks have just learnt the same keys
     results: list[Result] = [Unchanged()] * len(metrics)
     if not all(payload.has_cached_value for payloads in metadata for payload in payloads):
         in_shards = choose_for_shards(metadata)
@@ -145,7 +151,7 @@ def _take_steps(channel: Channel, request: Request[TrackedMetric]) -> dict[Track
 
     if request.purpose is Purpose.TOTAL:
         rereads.note_exchange(channel, metrics)
-        for metric, (own, payloads) in dict(zip(metrics, zip(staged.payloads, metadata))).items():
+        for metric, (own, payloads) in dict(zip(metrics, zip(own_payloads, metadata))).items():
             if own.layout:  # a class with its own sync may have come without its states
                 has_data = not own.idle or any(not payload.idle for payload in payloads)
                 metric.history.note_exchange(metric.updates, idle=own.idle, any_rank_had_data=has_data)

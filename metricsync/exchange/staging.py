@@ -58,6 +58,7 @@ class Payload(NamedTuple):
     offer: ShardOffer | None = None
     known_keys: str | None = None  # the version of the sender's `KnownKeys`, if a state is keyed
     generator_state: Tensor | None = None  # the sender's, if the class's `compute` draws random numbers
+    seed: int | None = None  # with which a BootStrapper has resampled the sender's rows
 
 
 Metadata = Sequence[Sequence[Payload]]  # for each metric, every rank's payload without its data
@@ -141,6 +142,7 @@ def _make_payload(captured: Captured, forms: list[Form], offer: ShardOffer | Non
         attributes={name: captured.attributes[name] for name in quirks.set_by_update} or None,
         offer=offer,
         generator_state=captured.generator_state,
+        seed=captured.replica.seed if captured.replica else None,
     )
 
 
@@ -148,6 +150,28 @@ def _accelerator_of(captures: Sequence[Captured]) -> torch.device | None:
     """Where the merged states will go, for a rank that sends nothing from an accelerator."""
     devices = (captured.device_of(value) for captured in captures for value in captured.values)
     return next((device for device in devices if device.type not in ("cpu", "meta")), None)
+
+
+def seeds_all_differ(metadata: Metadata) -> bool:
+    """True if BootStrappers' replicas are among the metrics, and no two ranks resampled with one seed."""
+    seeds = [[payload.seed for payload in payloads if payload.seed is not None] for payloads in metadata]
+    return any(seeds) and all(len(set(by_rank)) == len(by_rank) for by_rank in seeds)
+
+
+def in_stocks_order(captures: Sequence[Captured]) -> list[Captured]:
+    """Give each replica the states that it would have on stock, if all its siblings are here too."""
+    by_draw: dict[tuple[int, int], dict[int, Captured]] = {}
+    for captured in captures:
+        if replica := captured.replica:
+            by_draw.setdefault(replica.siblings, {})[replica.draw] = captured
+    return [
+        by_draw[replica.siblings][replica.position]._replace(
+            identity=captured.identity, history=captured.history
+        )
+        if (replica := captured.replica) and len(by_draw[replica.siblings]) == replica.replicas
+        else captured
+        for captured in captures
+    ]
 
 
 def _template_key(captures: Sequence[Captured]) -> tuple[Hashable, list[Tensor]]:
@@ -158,7 +182,7 @@ def _template_key(captures: Sequence[Captured]) -> tuple[Hashable, list[Tensor]]
         has_only_numbers = captured.layout.is_elementwise and not captured.is_windowed
         if not (has_only_numbers and captured.updates):  # without an update it may be idle
             return None, []
-        described += captured.layout.text, captured.history, captured.has_cached_value
+        described += captured.layout.text, captured.history, captured.has_cached_value, captured.replica
         values += captured.values
     try:
         traits = tuple(map(_traits_of, values))

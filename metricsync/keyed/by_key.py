@@ -43,7 +43,7 @@ from metricsync.keyed.slices import (
     to_device,
 )
 from metricsync.search import metrics_in
-from metricsync.state import Quirks, draws_in_compute, independent_draws
+from metricsync.state import Quirks, draws_in_compute, order_of_replicas, reorder_replicas
 from metricsync.state.keyed import Key, Keyed, KeyedMetric, keys_in, pickled_as, type_of_key
 from metricsync.wire import copy_value
 
@@ -155,8 +155,12 @@ class SlicedMetric(KeyedMetric):
         self._flush()
         own = self._make_writable()
         self._require_room_for(keys if isinstance(keys, list) else [keys])
-        updater = SliceUpdater(self.template, self._names_keys)
-        with independent_draws(self) if self._holds_bootstrapper else contextlib.nullcontext():
+        with contextlib.ExitStack() as undo:
+            for member in all_metrics_in(self.template) if self._holds_bootstrapper else ():
+                # A ByKey inside another finds the replicas reordered already.
+                if isinstance(member, BootStrapper) and "metrics" not in vars(member):
+                    reorder_replicas(member, order_of_replicas(member, self), undo)
+            updater = SliceUpdater(self.template, self._names_keys)
             own.update(updater.update(own, _split_by_key(keys, call), call))
 
     def _hold_back(self, keys: list[Key], call: Arguments) -> bool:

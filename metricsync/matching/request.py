@@ -15,7 +15,7 @@ from metricsync.callsite import is_in_trainer_without_callback
 from metricsync.comm import Tag, make_tag
 from metricsync.errors import name_some
 from metricsync.matching.identity import Identity
-from metricsync.state import Layout, holds_no_data
+from metricsync.state import Layout, Replica, holds_no_data
 from metricsync.tensors import CPU
 from metricsync.wire import record
 
@@ -73,6 +73,7 @@ class Captured(NamedTuple):
     shardable: Shardable | str = "it has no states"  # or the reason why it is not
     dict_key: str = ""  # its key in the dict given to `metricsync.compute`, if any
     generator_state: Tensor | None = None  # the process's, if the class's `compute` draws random numbers
+    replica: Replica | None = None  # if a BootStrapper has updated it
 
     def is_idle(self) -> bool:
         """True if it has had no update, and its states equal their defaults. This may wait for a device."""

@@ -4,7 +4,13 @@ A new kind of state is a subclass of `Reduction`, as in `reductions.py`.
 """
 
 from metricsync.state.compact import LARGE, CompactTensor, Form, JoinedList, Received, Shape, read
-from metricsync.state.draws import draws_in_compute, independent_draws, shared_draws
+from metricsync.state.draws import (
+    Replica,
+    draws_in_compute,
+    order_of_replicas,
+    reorder_replicas,
+    shared_draws,
+)
 from metricsync.state.keyed import Keyed
 from metricsync.state.layout import (
     Kind,

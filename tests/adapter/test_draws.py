@@ -5,9 +5,10 @@ import pickle
 
 import pytest
 import torch
-from helpers import alone, exactly, on_ranks, ours, rank, same, world
+from helpers import alone, binary, exactly, on_ranks, ours, rank, same, world
 from torch import nn
 from torchmetrics import MeanMetric, MetricCollection
+from torchmetrics.classification import BinaryAUROC
 from torchmetrics.image.inception import InceptionScore
 from torchmetrics.image.kid import KernelInceptionDistance
 from torchmetrics.wrappers import BootStrapper
@@ -124,19 +125,29 @@ def test_a_compute_that_seeds_itself_keeps_its_value():
         same(fed(ours, ROWS.chunk(2)[rank()]).compute(), fed(alone, ROWS).compute())
 
 
-class DrawingMean(MeanMetric):
-    def update(self, value):
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            odds = torch.arange(1.0, 9)
-            self.drawn = torch.randperm(8), torch.poisson(odds), torch.multinomial(input=odds, num_samples=4)
-        super().update(value)
+REPLICAS = {"sums": MeanMetric, "shards": BinaryAUROC}
 
 
-@on_ranks()
-def test_a_bootstrap_leaves_its_members_own_draws_alone():
-    bootstrap, reference = metricsync.wrap(BootStrapper(DrawingMean(), 3)), DrawingMean()
-    bootstrap.update(SCORES)
-    reference.update(SCORES)
-    for member in bootstrap.metrics:
-        exactly(member.drawn, reference.drawn)
+@pytest.mark.parametrize(("kind", "way"), [("sums", "async"), ("sums", "compute"), ("shards", "compute")])
+@on_ranks(world=4)
+def test_a_bootstrap_on_ranks_whose_seeds_differ_keeps_stocks_value(kind, way):
+    metricsync.configure(shard_above=0)
+    bootstrap = metricsync.wrap(BootStrapper(REPLICAS[kind](), 5, raw=True))
+    reference = BootStrapper(alone(REPLICAS[kind]), 5, raw=True)
+    for epoch in range(2):
+        for owner in range(3):  # the last rank is idle
+            for metric in (reference, bootstrap) if owner == rank() else (reference,):
+                torch.manual_seed(2**64 - 1 - owner - 10 * epoch)
+                metric.update(*binary(owner, 50))
+        torch.manual_seed(0)
+        same(WAYS[way](bootstrap), reference.compute())
+        bootstrap.reset()
+        reference.reset()
+
+
+@on_ranks(world=4)
+def test_a_bootstrap_by_key_on_ranks_that_share_a_seed_gives_the_true_error():
+    sliced = metricsync.ByKey(BootStrapper(MeanMetric(), 100))
+    torch.manual_seed(0)
+    sliced.update("all", SCORES[rank() :: world()])
+    same(sliced.compute()["all"]["std"], torch.tensor(0.025), rtol=0.25, atol=0)
