@@ -19,6 +19,8 @@ PRELOADED = [
     "lightning.pytorch",
     "pytorch_lightning",
     "accelerate",
+    "transformers.trainer_seq2seq",
+    "transformers.models.bert.modeling_bert",
     "sklearn.metrics",
     "hypothesis.strategies",
 ]

@@ -1,6 +1,5 @@
 """`metricsync.transformers.attach`. Most tests compare three attached ranks with a plain Trainer on one."""
 
-import gc
 import json
 import os
 import pickle
@@ -43,11 +42,10 @@ if hasattr(TrainingArguments, "train_sampling_strategy"):
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """The ranks fork from this process, since importing transformers takes longer than all these tests."""
+def run(ranks, tmp_path_factory):
+    """A Trainer leaves state behind, so it gets its own ranks from the server that `ranks` starts."""
     folder = tmp_path_factory.mktemp("trainer")
-    gc.freeze()  # so that the ranks' collections neither scan nor copy what the import has made
-    with RankPool("fork") as pool:
+    with RankPool("forkserver") as pool:
         yield lambda function, *args, world=3: pool.run(as_launched, folder, function, args, world=world)
 
 
