@@ -104,11 +104,13 @@ def test_a_member_that_is_cached_on_one_rank_joins_a_call_from_a_new_place():
 
 @on_ranks()
 def test_bootstrap_copies_that_drew_no_sample_on_one_rank():
-    torch.manual_seed(rank())
     spread = metricsync.wrap(BootStrapper(SumMetric(), num_bootstraps=8, raw=True))
-    for _ in range(4):
-        spread.update(torch.ones(1))
-        expected = torch.stack([copy.sum_value for copy in spread.metrics])
+    stock = BootStrapper(SumMetric(), num_bootstraps=8)
+    for step in range(4):
+        for bootstrap in (spread, stock):
+            torch.manual_seed(2 * step + rank())
+            bootstrap.update(torch.ones(1))
+        expected = torch.stack([copy.sum_value for copy in stock.metrics])
         dist.all_reduce(expected)
         exactly(spread.compute()["raw"], expected)
 
