@@ -23,7 +23,7 @@ def draw(times: dict[str, dict[str, float]], path: Path) -> None:
     axes.set_yticks([index + 0.4 - height / 2 for index in range(len(times))], list(times))
     axes.set(xscale="log", xlabel="Milliseconds (shorter is better)")
     axes.invert_yaxis()
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(contenders), frameon=False)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
     figure.savefig(path)
 
 
