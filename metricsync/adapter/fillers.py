@@ -17,9 +17,11 @@ from metricsync.search import metrics_in
 
 
 class _ThreadState(threading.local):
-    undo: Patches | None = None  # while the thread is in a filler step
-    counts_local = False
-    is_on_copies = False  # a `forward` is running, whose changes will be dropped
+    def __init__(self) -> None:
+        # Not class attributes, which torch.compile in torch 2.4 would read in place of the thread's own.
+        self.undo: Patches | None = None  # while the thread is in a filler step
+        self.counts_local = False
+        self.is_on_copies = False  # a `forward` is running, whose changes will be dropped
 
 
 _step = _ThreadState()

@@ -64,7 +64,6 @@ stock_gather = gather_all_tensors
 
 # Each of these reads one private attribute of a metric.
 declared: Callable[[Metric], dict[str, Any]] = attrgetter("_reductions")  # each state's reduction
-defaults: Callable[[Metric], dict[str, Any]] = attrgetter("_defaults")
 cached_value: Callable[[Metric], object] = attrgetter("_computed")
 is_synced: Callable[[Metric], bool] = attrgetter("_is_synced")
 saved_state: Callable[[Metric], dict[str, Any] | None] = attrgetter("_cache")  # what `unsync` would put back
@@ -331,6 +330,11 @@ def never_sync(metric: Metric) -> None:
 
 def switch_off_compute_groups(collection: MetricCollection) -> None:
     vars(collection).update(_enable_compute_groups=False, _groups_checked=False, _groups={})
+
+
+def defaults(metric: Metric) -> dict[str, Any]:
+    """Each state's default. Not an `attrgetter`, which torch.compile cannot trace in a filler step."""
+    return metric._defaults
 
 
 def own_defaults(metric: Metric) -> dict[str, Any]:

@@ -188,9 +188,12 @@ def test_plot_on_one_rank_after_compute():
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
-def test_scripting():
-    for module in (ours(BinaryAccuracy), metricsync.wrap(MetricCollection([BinaryAccuracy()]))):
-        assert isinstance(torch.jit.script(module), torch.jit.ScriptModule)
+@pytest.mark.parametrize("in_collection", [False, True])
+def test_scripting(in_collection):
+    if in_collection and torchmetrics.__version__ == "1.4.3":
+        pytest.skip("stock cannot script a collection in this version")
+    module = metricsync.wrap(MetricCollection([BinaryAccuracy()])) if in_collection else ours(BinaryAccuracy)
+    assert isinstance(torch.jit.script(module), torch.jit.ScriptModule)
 
 
 class Model(torch.nn.Module):

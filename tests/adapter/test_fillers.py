@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import binary, on_ranks, ours, rank, same
 from torch.utils.data import DataLoader, DistributedSampler
-from torchmetrics import CatMetric, MetricCollection, SumMetric, wrappers
+from torchmetrics import CatMetric, MeanSquaredError, MetricCollection, SumMetric, wrappers
 from torchmetrics.classification import BinaryAccuracy
 
 import metricsync
@@ -82,6 +82,16 @@ def test_a_compiled_model_counts_no_filler():
         with uncounted(not real):
             assert compiled(torch.ones(2)) == 2
     assert model.updated.compute() == model.called.compute() == 4
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers may not trace stock's forward whole")
+def test_a_model_that_is_compiled_as_one_graph_takes_a_filler():
+    error = ours(MeanSquaredError)
+    compiled = torch.compile(lambda batch: error(batch, 0 * batch), backend="eager", fullgraph=True)
+    for value, real in ((1.0, True), (9.0, False), (3.0, True), (9.0, False)):
+        with uncounted(not real):
+            assert compiled(torch.full((2,), value)) == value**2
+    assert error.compute() == 5
 
 
 def test_an_inner_block_does_not_switch_off_an_outer_one_and_an_error_ends_both():
