@@ -266,17 +266,21 @@ class MetricAdapter:
 def _resample_independently(
     bootstrap: BootStrapper, update: Callable[..., None], /, *args: object, **kwargs: object
 ) -> None:
-    """A BootStrapper's `update`, with the replicas in this rank's own order. `state/draws.py` says why."""
+    """A BootStrapper's `update`, whose draws must not match another rank's. `state/draws.py` says how."""
     by_replica = list(map(metrics_in, bootstrap.metrics))
     order = order_of_replicas(bootstrap, by_replica[0][-1])  # a wrapper's members come after it
-    if not any(member.update_called for members in by_replica for member in members):
-        for draw, position in enumerate(order):
-            for index, bound in enumerate(map(bound_of, by_replica[position])):
-                if bound:
-                    siblings = id(bootstrap), index
-                    bound.replica = Replica(siblings, len(order), position, draw, torch.initial_seed())
+    first = [bound for member in by_replica[0] if (bound := bound_of(member))]
     with contextlib.ExitStack() as undo:
-        reorder_replicas(bootstrap, order, undo)
+        if is_plain_wrapper(bootstrap) and all(map(BoundMetric.can_travel_with_others, first)):
+            is_first_update = not any(member.update_called for members in by_replica for member in members)
+            for position, members in enumerate(by_replica):
+                for index, bound in enumerate(map(bound_of, members)):
+                    if bound and (is_first_update or bound.replica is None):
+                        siblings, seed = (id(bootstrap), index), torch.initial_seed()
+                        bound.replica = Replica(siblings, len(order), position, order[position], seed)
+                    tm.drop_cached_value(members[index])  # so that one that draws no row is sent too
+        else:
+            reorder_replicas(bootstrap, order, undo)
         update(*args, **kwargs)
 
 

@@ -148,6 +148,10 @@ class BoundMetric(TrackedMetric):
         call.pretends_update = False
         tm.add_to_update_count(self.metric, -1)
 
+    def can_travel_with_others(self) -> bool:
+        """True if it is of a kind that can be prefetched, whether or not it would sync just now."""
+        return self.nesting is Nesting.FREE and self.leaves_sync_to_us()
+
     def can_prefetch(self) -> bool:
         """True if its states can be exchanged before its `compute`. A parent metric may yet fill a child."""
         return self.nesting is Nesting.FREE and self.would_sync()
@@ -222,8 +226,7 @@ class BoundMetric(TrackedMetric):
             shardable,
             dict_key,
             torch.get_rng_state() if draws_in_compute(metric) else None,
-            # Loaded states may come from ranks that did share a seed.
-            self.replica if self.replica and not self.history.total_loads else None,
+            self.replica,
         )
 
     def _history_to_send(self, call: CallStack | None) -> History:

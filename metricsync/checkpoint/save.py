@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
+from metricsync.adapter import bound_of
 from metricsync.checkpoint.format import (
     SAME_AS,
     Containers,
@@ -21,12 +21,12 @@ from metricsync.checkpoint.format import (
     metrics_by_path,
     write_checkpoint,
 )
-from metricsync.comm import channel_for, group_sort_key, resolve_group
+from metricsync.comm import Channel, channel_for, group_sort_key, resolve_group
 from metricsync.compat import torchmetrics_names as tm
 from metricsync.errors import MismatchError, StateError, by_rank
 from metricsync.matching import share
 from metricsync.search import metrics_in, walk
-from metricsync.state import holds_no_data, quirks_of, reduction_for
+from metricsync.state import holds_no_data, quirks_of, reduction_for, shuffle_replicas
 from metricsync.tensors import CPU
 from metricsync.wire import copy_value
 
@@ -44,11 +44,25 @@ def save_states(
     by_group = by_group or {resolve_group(None): {}}  # other ranks may have metrics that this one lacks
     saved: dict[str, SavedMetric] = {}
     for group in sorted(by_group, key=group_sort_key):
-        own_parts = functools.partial(_own_parts, by_group[group], as_if_reset)
-        saved_by_rank = share(channel_for(group) if group else None, "saving the metrics' states", own_parts)
+        saved_by_rank = _gather_parts(channel_for(group) if group else None, by_group[group], as_if_reset)
         # The tensors are views of the received bytes, and torch.save refuses views of several dtypes.
         saved |= _joined(copy_value(saved_by_rank, CPU) if group else saved_by_rank)
     return write_checkpoint(saved)
+
+
+def _gather_parts(
+    channel: Channel | None, modules: Mapping[str, Saveable], as_if_reset: Collection[int]
+) -> dict[int, dict[str, SavedMetric]]:
+    """Every rank's parts. Ranks that ran a BootStrapper with one seed send again, as in `state/draws.py`."""
+    label = "saving the metrics' states"
+    replicas = [bound.replica if (bound := bound_of(module)) else None for module in modules.values()]
+    own_seeds = sorted({replica.seed for replica in replicas if replica})
+    received = share(channel, label, lambda: (own_seeds, _own_parts(modules, as_if_reset)))
+    seeds = [seed for seeds_of_rank, _ in received.values() for seed in seeds_of_rank]
+    if len(set(seeds)) == len(seeds):
+        return {rank: parts for rank, (_, parts) in received.items()}
+    shuffled = dict(zip(modules, shuffle_replicas(list(modules.values()), replicas)))
+    return share(channel, label, lambda: _own_parts(shuffled, as_if_reset))
 
 
 def group_of(module: Saveable) -> dist.ProcessGroup | None:

@@ -28,7 +28,14 @@ from metricsync.exchange.merging import (
     move_and_merge,
 )
 from metricsync.exchange.rereads import Rereads
-from metricsync.exchange.staging import KnownKeys, Metadata, Staged, in_stocks_order, seeds_all_differ, stage
+from metricsync.exchange.staging import (
+    KnownKeys,
+    Metadata,
+    Staged,
+    ranks_share_a_seed,
+    stage,
+    with_replicas_shuffled,
+)
 from metricsync.matching import (
     Captured,
     Loans,
@@ -129,8 +136,8 @@ def _take_steps(channel: Channel, request: Request[TrackedMetric]) -> dict[Track
     while (metadata := _read_payloads(metrics, captures, staged, pending)) is None:  # twice at most
         staged, pending = _stage_again(channel, request, captures, pending.dst)
     own_payloads = staged.payloads
-    if not pending.identical and seeds_all_differ(metadata):  # see `state/draws.py`
-        captures = in_stocks_order(captures)
+    if ranks_share_a_seed(metadata, pending.identical):  # see `state/draws.py`
+        captures = with_replicas_shuffled(captures)
         staged, pending = _stage_again(channel, request, captures, pending.dst)
         metadata = _read_payloads(metrics, captures, staged, pending)
         assert metadata is not None  # the ranks have just learnt the same keys

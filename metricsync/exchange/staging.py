@@ -25,7 +25,7 @@ from metricsync.comm import Channel
 from metricsync.errors import StateError, name_some
 from metricsync.exchange.fused import FusedReducer, can_fuse
 from metricsync.matching import Captured, History, Shardable
-from metricsync.state import Form, Keyed
+from metricsync.state import Form, Keyed, shuffle_replicas
 from metricsync.wire import Message, Unsendable, pack, record
 
 _MOST_TEMPLATES = 256
@@ -152,25 +152,18 @@ def _accelerator_of(captures: Sequence[Captured]) -> torch.device | None:
     return next((device for device in devices if device.type not in ("cpu", "meta")), None)
 
 
-def seeds_all_differ(metadata: Metadata) -> bool:
-    """True if BootStrappers' replicas are among the metrics, and no two ranks resampled with one seed."""
-    seeds = [[payload.seed for payload in payloads if payload.seed is not None] for payloads in metadata]
-    return any(seeds) and all(len(set(by_rank)) == len(by_rank) for by_rank in seeds)
+def ranks_share_a_seed(metadata: Metadata, are_identical: bool) -> bool:
+    """True if two ranks resampled one BootStrapper with one seed. Of identical payloads, one may be given."""
+    seeds = ([payload.seed for payload in payloads if payload.seed is not None] for payloads in metadata)
+    return any(are_identical or len(set(by_rank)) < len(by_rank) for by_rank in seeds if by_rank)
 
 
-def in_stocks_order(captures: Sequence[Captured]) -> list[Captured]:
-    """Give each replica the states that it would have on stock, if all its siblings are here too."""
-    by_draw: dict[tuple[int, int], dict[int, Captured]] = {}
-    for captured in captures:
-        if replica := captured.replica:
-            by_draw.setdefault(replica.siblings, {})[replica.draw] = captured
+def with_replicas_shuffled(captures: Sequence[Captured]) -> list[Captured]:
+    """The captures, with the states of a BootStrapper's replicas in this rank's own order."""
+    sources = shuffle_replicas(captures, [captured.replica for captured in captures])
     return [
-        by_draw[replica.siblings][replica.position]._replace(
-            identity=captured.identity, history=captured.history
-        )
-        if (replica := captured.replica) and len(by_draw[replica.siblings]) == replica.replicas
-        else captured
-        for captured in captures
+        source._replace(identity=captured.identity, history=captured.history)
+        for captured, source in zip(captures, sources)
     ]
 
 

@@ -10,6 +10,7 @@ from metricsync.state.draws import (
     order_of_replicas,
     reorder_replicas,
     shared_draws,
+    shuffle_replicas,
 )
 from metricsync.state.keyed import Keyed
 from metricsync.state.layout import (

@@ -3,9 +3,10 @@
 KID and Inception Score shuffle the merged rows in `compute`, so all ranks need the same draws.
 
 `BootStrapper` resamples a rank's own rows in `update`, once for each of its replicas. Ranks that share a seed
-would resample alike, and their errors would add up instead of averaging out. So each rank hands its draws to
-the replicas in an order of its own. Only a sync shows whether the seeds were shared. If they were not, it
-puts the replicas back in stock's order, so that such a program keeps its value.
+would resample alike, and their errors would add up instead of averaging out. Only an exchange shows whether a
+seed was shared. If it was, each rank sends its replicas again in an order of its own; and if not, the value
+is stock's. Replicas that do not travel in one exchange cannot change places there, so `update` hands them
+their draws in that order from the start.
 
 In both cases the process's generator advances exactly as on stock, so the rest of the program draws what it
 would have drawn.
@@ -17,7 +18,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,8 @@ from torchmetrics import Metric
 from torchmetrics.wrappers import BootStrapper
 
 from metricsync.tensors import CPU
+
+_T = TypeVar("_T")
 
 
 class _SharedShuffles(TorchFunctionMode):
@@ -85,17 +88,31 @@ def shared_draws(generator_state: Tensor | None) -> contextlib.AbstractContextMa
 
 
 class Replica(NamedTuple):
-    """Says of a metric in one of a BootStrapper's replicas whose draws it has had."""
+    """Says of a metric that it is in one of a BootStrapper's replicas."""
 
     siblings: tuple[int, int]  # equal for the same metric in all the replicas of one BootStrapper
     replicas: int  # how many there are
     position: int  # of its replica
-    draw: int  # the position of the replica that would have had these draws on stock
+    source: int  # the position of the replica that is sent in its place, if ranks share a seed
     seed: int  # the process's, at the first update since the last reset
 
 
+def shuffle_replicas(items: Sequence[_T], replicas: Sequence[Replica | None]) -> list[_T]:
+    """Replace each replica's item by that of its source, if all its siblings are here too."""
+    by_position: dict[tuple[int, int], dict[int, _T]] = {}
+    for item, replica in zip(items, replicas):
+        if replica:
+            by_position.setdefault(replica.siblings, {})[replica.position] = item
+    return [
+        by_position[replica.siblings][replica.source]
+        if replica and len(by_position[replica.siblings]) == replica.replicas
+        else item
+        for item, replica in zip(items, replicas)
+    ]
+
+
 def order_of_replicas(bootstrap: BootStrapper, synced: Metric) -> list[int]:
-    """Which replica gets each draw, by this rank's index in the group of `synced`. The first keeps stock's.
+    """This rank's order of the replicas, by its index in the group of `synced`. The first keeps stock's.
 
     The orders are random, because regular ones, such as rotations, would make the ranks' errors cancel.
     """

@@ -112,6 +112,7 @@ def test_bootstrap_copies_that_drew_no_sample_on_one_rank():
             bootstrap.update(torch.ones(1))
         expected = torch.stack([copy.sum_value for copy in stock.metrics])
         dist.all_reduce(expected)
+        exactly([copy.sum_value for copy in spread.metrics], [copy.sum_value for copy in stock.metrics])
         exactly(spread.compute()["raw"], expected)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import alone, binary, exactly, on_ranks, ours, rank, same, world
 from torch import nn
-from torchmetrics import MeanMetric, MetricCollection
+from torchmetrics import MeanMetric, MetricCollection, SumMetric
 from torchmetrics.classification import BinaryAUROC
 from torchmetrics.image.inception import InceptionScore
 from torchmetrics.image.kid import KernelInceptionDistance
@@ -70,7 +70,13 @@ def test_a_compute_leaves_each_ranks_generator_where_stock_does():
     assert vars(metric).keys() == vars(drawing_metric("kid", ours, ROWS)).keys()
 
 
+class OwnCompute(BootStrapper):
+    def compute(self):
+        return super().compute()
+
+
 BOOTSTRAPS = {
+    "a subclass whose replicas sync one by one": lambda: metricsync.wrap(OwnCompute(MeanMetric(), 100)),
     "wrapped": lambda: metricsync.wrap(BootStrapper(MeanMetric(), 100)),
     "multinomial": lambda: metricsync.wrap(BootStrapper(MeanMetric(), 100, sampling_strategy="multinomial")),
     "only the member is given our function": lambda: BootStrapper(ours(MeanMetric), 100),
@@ -88,7 +94,7 @@ def test_a_bootstrap_on_ranks_that_share_a_seed_gives_the_true_error(kind):
 
 
 @on_ranks()
-def test_a_bootstrap_repeats_with_its_seed_and_leaves_the_generator_where_stock_does():
+def test_a_bootstrap_leaves_its_replicas_and_the_generator_as_stock_does():
     def run(bootstrap):
         torch.manual_seed(0)
         bootstrap.update(SCORES)
@@ -96,13 +102,29 @@ def test_a_bootstrap_repeats_with_its_seed_and_leaves_the_generator_where_stock_
         bootstrap.update(SCORES)
         return first, torch.stack([member.weight for member in bootstrap.metrics]) - first, torch.rand(3)
 
-    first, second, next_draw = result = run(metricsync.wrap(BootStrapper(MeanMetric())))
-    stock = run(BootStrapper(MeanMetric()))
-    exactly(run(metricsync.wrap(BootStrapper(MeanMetric()))), result)
-    exactly(next_draw, stock[2])
-    assert not first.equal(second)
-    assert first.equal(stock[0]) == (rank() == 0)
-    exactly(run(metricsync.wrap(BootStrapper(MeanMetric(sync_on_compute=False)))), stock)
+    exactly(run(metricsync.wrap(BootStrapper(MeanMetric()))), run(BootStrapper(MeanMetric())))
+
+
+@on_ranks(world=4)
+def test_a_bootstrap_with_a_shared_seed_keeps_its_value_in_the_background_and_in_a_checkpoint():
+    bootstrap, resumed = (metricsync.wrap(BootStrapper(MeanMetric(), 100, raw=True)) for _ in range(2))
+    torch.manual_seed(0)
+    bootstrap.update(SCORES[rank() :: world()])
+    metricsync.Resumable(resumed).load_state_dict(metricsync.Resumable(bootstrap).state_dict())
+    same(resumed.compute(), bootstrap.compute())
+    same(metricsync.async_compute(bootstrap).result(), bootstrap.compute())
+
+
+@on_ranks()
+def test_replicas_that_drew_no_row_with_a_shared_seed_still_change_places():
+    stepwise, at_once = (metricsync.wrap(BootStrapper(SumMetric(), 16, raw=True)) for _ in range(2))
+    for bootstrap in (stepwise, at_once):
+        torch.manual_seed(0)
+        bootstrap.update(torch.ones(9))
+        if bootstrap is stepwise:
+            bootstrap.compute()
+        bootstrap.update(torch.ones(1))
+    exactly(stepwise.compute(), at_once.compute())
 
 
 class SeededScore(InceptionScore):
