@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -16,15 +17,21 @@ from metricsync.compat.python_names import Patches
 from metricsync.search import metrics_in
 
 
-class _ThreadState(threading.local):
+@dataclasses.dataclass
+class _FillerStep:
+    undo: Patches
+    counts_local: bool
+    is_on_copies: bool = False  # a `forward` is running, whose changes will be dropped
+
+
+class _ThisThread(threading.local):
+    """torch.compile in torch 2.4 misses changes to a thread-local, so the patches are given their step."""
+
     def __init__(self) -> None:
-        # Not class attributes, which torch.compile in torch 2.4 would read in place of the thread's own.
-        self.undo: Patches | None = None  # while the thread is in a filler step
-        self.counts_local = False
-        self.is_on_copies = False  # a `forward` is running, whose changes will be dropped
+        self.step: _FillerStep | None = None  # as a class attribute, it would always be read as None there
 
 
-_step = _ThreadState()
+_this_thread = _ThisThread()
 
 
 @contextlib.contextmanager
@@ -51,49 +58,51 @@ def uncounted(enabled: bool = True, *, count_local: bool = False) -> Iterator[No
     if not enabled or is_uncounted():
         yield
         return
-    with Patches() as _step.undo:
-        _step.undo.callback(setattr, _step, "undo", None)
-        _step.counts_local = count_local
+    with Patches() as undo:
+        undo.callback(setattr, _this_thread, "step", None)
+        _this_thread.step = _FillerStep(undo, count_local)
         for bound in live_bound_metrics():
             skip_fillers(bound)
         yield
 
 
 def is_uncounted() -> bool:
-    return _step.undo is not None
+    return _this_thread.step is not None
 
 
 def skip_fillers(bound: BoundMetric) -> None:
     """Make the metric leave out the running filler step, if there is one."""
-    if _step.undo is None:
+    if (step := _this_thread.step) is None:
         return
-    if _step.counts_local and not (bound.metric.sync_on_compute or bound.metric.dist_sync_on_step):
+    if step.counts_local and not (bound.metric.sync_on_compute or bound.metric.dist_sync_on_step):
         return
     for name, ours in (("update", _update), ("forward", _forward)):
         method = getattr(bound.metric, name)
-        patch = functools.update_wrapper(InstanceMethod(ours, bound, method), method)
-        _step.undo.replace(bound.metric, name, patch)
+        patch = functools.update_wrapper(InstanceMethod(ours, step, bound, method), method)
+        step.undo.replace(bound.metric, name, patch)
 
 
-def _update(bound: BoundMetric, update: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+def _update(
+    step: _FillerStep, bound: BoundMetric, update: Callable[..., None], /, *args: object, **kwargs: object
+) -> None:
     """A metric's `update` during a filler step. It runs only for a `forward`, which works on copies."""
     # With dist_sync_on_step the other ranks would see the batch, so this rank joins them without data.
-    is_for_local_value = _step.is_on_copies and not bound.metric.dist_sync_on_step
-    if _step.undo is None or is_for_local_value:
+    is_for_local_value = step.is_on_copies and not bound.metric.dist_sync_on_step
+    if not is_uncounted() or is_for_local_value:
         update(*args, **kwargs)
     elif bound.collection and (collection := bound.collection()) is not None:
-        tm.postpone_compute_groups(collection, _step.undo)
+        tm.postpone_compute_groups(collection, step.undo)
 
 
 def _forward(
-    bound: BoundMetric, forward: Callable[..., object], /, *args: object, **kwargs: object
+    step: _FillerStep, bound: BoundMetric, forward: Callable[..., object], /, *args: object, **kwargs: object
 ) -> object:
     """A metric's `forward` during a filler step. It gives the batch's value, and changes no state."""
-    if _step.undo is None or _step.is_on_copies:
+    if not is_uncounted() or step.is_on_copies:
         return forward(*args, **kwargs)
-    _step.is_on_copies = True
+    step.is_on_copies = True
     try:
         with tm.updates_undone(metrics_in(bound.metric)):
             return forward(*args, **kwargs)
     finally:
-        _step.is_on_copies = False
+        step.is_on_copies = False
