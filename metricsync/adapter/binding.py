@@ -272,16 +272,21 @@ def _resample_independently(
     first = [bound for member in by_replica[0] if (bound := bound_of(member))]
     with contextlib.ExitStack() as undo:
         if is_plain_wrapper(bootstrap) and all(map(BoundMetric.can_travel_with_others, first)):
-            is_first_update = not any(member.update_called for members in by_replica for member in members)
-            for position, members in enumerate(by_replica):
-                for index, bound in enumerate(map(bound_of, members)):
-                    if bound and (is_first_update or bound.replica is None):
-                        siblings, seed = (id(bootstrap), index), torch.initial_seed()
-                        bound.replica = Replica(siblings, len(order), position, order[position], seed)
-                    tm.drop_cached_value(members[index])  # so that one that draws no row is sent too
+            _ready_for_shuffling(bootstrap, by_replica, order)
         else:
             reorder_replicas(bootstrap, order, undo)
         update(*args, **kwargs)
+
+
+def _ready_for_shuffling(bootstrap: BootStrapper, by_replica: list[list[Metric]], order: list[int]) -> None:
+    """Let the next exchange send the replicas in this order, if it finds that ranks share a seed."""
+    is_first_update = not any(member.update_called for members in by_replica for member in members)
+    for position, members in enumerate(by_replica):
+        for index, member in enumerate(members):
+            if (bound := bound_of(member)) and (is_first_update or bound.replica is None):
+                siblings, seed = (id(bootstrap), index), torch.initial_seed()
+                bound.replica = Replica(siblings, len(order), position, order[position], seed)
+            tm.drop_cached_value(member)  # so that one that draws no row is sent too
 
 
 @dataclasses.dataclass
