@@ -102,7 +102,16 @@ def test_a_bootstrap_leaves_its_replicas_and_the_generator_as_stock_does():
         bootstrap.update(SCORES)
         return first, torch.stack([member.weight for member in bootstrap.metrics]) - first, torch.rand(3)
 
-    exactly(run(metricsync.wrap(BootStrapper(MeanMetric()))), run(BootStrapper(MeanMetric())))
+    first, second, _ = stock = run(BootStrapper(MeanMetric()))
+    assert not first.equal(second)
+    exactly(run(metricsync.wrap(BootStrapper(MeanMetric()))), stock)
+    for cls in (BootStrapper, OwnCompute):
+        exactly(run(metricsync.wrap(cls(MeanMetric(sync_on_compute=False)))), stock)
+
+    reordered, _, next_draw = result = run(metricsync.wrap(OwnCompute(MeanMetric())))
+    exactly(run(metricsync.wrap(OwnCompute(MeanMetric()))), result)
+    exactly(next_draw, stock[2])
+    assert reordered.equal(first) == (rank() == 0)
 
 
 @on_ranks(world=4)

@@ -156,6 +156,7 @@ def test_forward_on_wrappers_gives_what_stock_gives():
     for build in (
         lambda: wrappers.MinMaxMetric(BinaryAccuracy()),
         lambda: wrappers.BootStrapper(BinaryAccuracy(), 3),
+        lambda: wrappers.BootStrapper(BinaryAccuracy(sync_on_compute=False), 3),
         lambda: BinaryAccuracy() + BinaryAccuracy(dist_sync_on_step=True),
         lambda: MetricCollection([BinaryAccuracy(dist_sync_on_step=True), MeanSquaredError()]),
     ):
